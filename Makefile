@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: install serve test test-install lint bench
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "duplex needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+serve: $(READY)
+	$(BIN)/duplex serve $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+test-install: $(READY)
+	$(BIN)/pytest -m slow tests/e2e/test_install.py
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.hop
+	$(BIN)/python -m benchmarks.decoder
+	$(BIN)/python -m benchmarks.conversation

@@ -1,0 +1,1 @@
+"""Sample formats, streaming resampling and audio files."""

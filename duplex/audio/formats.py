@@ -1,0 +1,37 @@
+"""Mono sample formats. Between formats, audio is float32 from -1 to 1."""
+
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from duplex.audio import g711
+
+Samples = NDArray[np.float32]
+
+
+def from_pcm16(data: bytes | bytearray) -> Samples:
+    return np.frombuffer(data, "<i2").astype(np.float32) / np.float32(32768)
+
+
+def to_pcm16(samples: Samples) -> bytes:
+    return np.rint(samples * 32768).clip(-32768, 32767).astype("<i2").tobytes()
+
+
+class AudioFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Little-endian 16-bit PCM, or G.711 in its mu-law or A-law form."""
+
+    encoding: Literal["pcm16", "pcmu", "pcma"] = "pcm16"
+    rate_hz: Annotated[int, msgspec.Meta(ge=8000, le=96000)] = 24000
+
+    @property
+    def sample_bytes(self) -> int:
+        return 2 if self.encoding == "pcm16" else 1
+
+    def decode(self, data: bytes) -> Samples:
+        return from_pcm16(data if self.encoding == "pcm16" else g711.expand(data, self.encoding))
+
+    def encode(self, samples: Samples) -> bytes:
+        pcm = to_pcm16(samples)
+        return pcm if self.encoding == "pcm16" else g711.compress(pcm, self.encoding)

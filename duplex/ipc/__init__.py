@@ -1,0 +1,1 @@
+"""Shared-memory rings, their doorbells and the job board."""

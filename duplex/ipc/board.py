@@ -1,0 +1,75 @@
+"""The job board: how control overtakes the data that is queued in rings.
+
+Each job has a cell, written only by its session and read by stages before every step. A job's id
+is its cell's index plus a generation, so a cell's next tenant is never taken for its last.
+
+Every field is one aligned 64-bit word, which no processor tears. A cell is filled before its job's
+first chunk is sent, so the doorbell makes it visible in time. A later change may be seen a moment
+late, which costs a step at most; one that a sleeping stage must act on is followed by a doorbell.
+"""
+
+import mmap
+from collections import deque
+from typing import Self
+
+from duplex.ipc.memory import allocate
+
+_LIVE_JOB, _DEADLINE_US, _CREDIT_MS, _SEED = range(4)
+_WORDS = 4
+
+
+class Board:
+    """A stage's view of the board."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._words = memoryview(mmap.mmap(fd, 0)).cast("q")
+        self._cells = len(self._words) // _WORDS
+
+    def is_live(self, job: int) -> bool:
+        return self._words[self._at(job) + _LIVE_JOB] == job
+
+    def deadline(self, job: int) -> float:
+        """When the job's listener runs out of audio, on the clock of `time.monotonic`."""
+        return self._words[self._at(job) + _DEADLINE_US] / 1e6
+
+    def credit_ms(self, job: int) -> int:
+        """How much more audio the job's session has room for."""
+        return self._words[self._at(job) + _CREDIT_MS]
+
+    def seed(self, job: int) -> int:
+        return self._words[self._at(job) + _SEED]
+
+    def _at(self, job: int) -> int:
+        return job % self._cells * _WORDS
+
+
+class BoardWriter(Board):
+    """The sessions' view, which hands out the cells."""
+
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        self._free_ids = deque(range(self._cells, 2 * self._cells))  # 0 marks an empty cell
+
+    @classmethod
+    def create(cls, cells: int) -> Self:
+        return cls(allocate(cells * _WORDS * 8))
+
+    def post(self, deadline: float, credit_ms: int, seed: int) -> int | None:
+        """Return the id of a new job, or None if every cell is taken."""
+        if not self._free_ids:
+            return None
+        job = self._free_ids.popleft()
+        self.steer(job, deadline, credit_ms)
+        self._words[self._at(job) + _SEED] = seed
+        self._words[self._at(job) + _LIVE_JOB] = job
+        return job
+
+    def steer(self, job: int, deadline: float, credit_ms: int) -> None:
+        self._words[self._at(job) + _DEADLINE_US] = int(deadline * 1e6)
+        self._words[self._at(job) + _CREDIT_MS] = credit_ms
+
+    def retire(self, job: int) -> None:
+        assert self.is_live(job)
+        self._words[self._at(job) + _LIVE_JOB] = 0
+        self._free_ids.append(job + self._cells)

@@ -1,0 +1,90 @@
+"""The two ends of a ring on an event loop, carrying msgspec values."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import msgspec
+
+from duplex.ipc.ring import Consumer, Producer, Ring
+
+T = TypeVar("T")
+
+
+class Sender:
+    """Sends without blocking, and rings the doorbell once for all that one callback sent.
+
+    The owner bounds the backlog: it reads `backlog_bytes`, and `on_room` says when that shrank.
+    """
+
+    def __init__(self, ring: Ring, on_room: Callable[[], None] = lambda: None) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._ring = ring
+        self._on_room = on_room
+        self._producer = Producer(ring)
+        self._encode_into = msgspec.msgpack.Encoder().encode_into
+        self._buffer = bytearray()
+        self._owes_bell = False
+        self._loop.add_reader(ring.room_bell[0], self._take_room)
+
+    @property
+    def backlog_bytes(self) -> int:
+        return self._producer.backlog_bytes
+
+    def send(self, value: object) -> None:
+        self._encode_into(value, self._buffer)
+        self._producer.write(self._buffer)
+        self.wake()
+
+    def wake(self) -> None:
+        """Wake the receiver even if nothing was sent, as when the job board has changed."""
+        if not self._owes_bell:
+            self._owes_bell = True
+            self._loop.call_soon(self.flush)
+
+    def flush(self) -> None:
+        """Ring now, for a caller that is about to keep the loop busy."""
+        if not self._owes_bell:
+            return
+        if self._producer.publish():
+            self._owes_bell = False
+        else:
+            self._loop.add_writer(self._ring.data_bell[1], self._flush_when_writable)
+
+    def close(self) -> None:
+        self._owes_bell = False
+        self._loop.remove_reader(self._ring.room_bell[0])
+        self._loop.remove_writer(self._ring.data_bell[1])
+
+    def _flush_when_writable(self) -> None:
+        self._loop.remove_writer(self._ring.data_bell[1])
+        self.flush()
+
+    def _take_room(self) -> None:
+        if self._producer.take_room():
+            self._owes_bell = True
+            self.flush()
+            self._on_room()
+
+
+class Receiver(Generic[T]):
+    """Hands each batch to `on_batch`. A bare wake-up gives an empty one."""
+
+    def __init__(
+        self,
+        ring: Ring,
+        decoder: msgspec.msgpack.Decoder[T],
+        on_batch: Callable[[list[T]], None],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._ring = ring
+        self._decode = decoder.decode
+        self._on_batch = on_batch
+        self._consumer = Consumer(ring)
+        self._loop.add_reader(ring.data_bell[0], self._drain)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._ring.data_bell[0])
+
+    def _drain(self) -> None:
+        self._on_batch(list(map(self._decode, self._consumer.read())))

@@ -1,0 +1,16 @@
+"""Shared memory with no name, so that it is gone when its last holder is, however that ends."""
+
+import os
+import sys
+import tempfile
+
+
+def allocate(size: int) -> int:
+    """Return a descriptor for `size` zeroed bytes, which a child process can inherit and map."""
+    if sys.platform == "linux":
+        fd = os.memfd_create("duplex")
+    else:
+        with tempfile.TemporaryFile() as unlinked:
+            fd = os.dup(unlinked.fileno())
+    os.ftruncate(fd, size)
+    return fd
