@@ -1,0 +1,1 @@
+"""Stages, the processes that run them and the config that describes them."""

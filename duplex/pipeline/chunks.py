@@ -1,0 +1,60 @@
+"""What travels in a ring: a stamp, and a payload or one of four signals."""
+
+from collections.abc import Iterable
+from functools import reduce
+from operator import or_
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from duplex.pipeline.payloads import Payload
+from duplex.pipeline.stage import EndReason
+
+Body = TypeVar("Body")
+
+
+class Signal(msgspec.Struct, tag=lambda name: f"!{name}", array_like=True, frozen=True):
+    pass
+
+
+class End(Signal, frozen=True):
+    """The job's last chunk on this edge. It is numbered like the payloads before it."""
+
+    reason: EndReason = "complete"
+
+
+class Failed(Signal, frozen=True):
+    """From any stage straight to the session."""
+
+    message: str
+
+
+class Cancelled(Signal, frozen=True):
+    """From the session to the stages, which have the news on the board but may be asleep."""
+
+
+class Left(Signal, frozen=True):
+    """From the session to every stage: it has closed."""
+
+
+class Stamp(msgspec.Struct, array_like=True, frozen=True):
+    session: int
+    turn: int
+    epoch: int
+    job: int
+
+
+class Chunk(msgspec.Struct, Generic[Body], array_like=True, frozen=True):
+    stamp: Stamp
+    seq: int
+    body: Body
+
+
+def decoder(payloads: Iterable[type[Payload]]) -> msgspec.msgpack.Decoder[Chunk[Payload | Signal]]:
+    """A decoder for chunks that carry a signal or one of `payloads`."""
+    bodies: list[Any] = [End, Failed, Cancelled, Left, *payloads]
+    return msgspec.msgpack.Decoder(Chunk[reduce(or_, bodies)])  # type: ignore[misc]
+
+
+def gap(seq: int, expected: int) -> str:
+    return f"chunk {seq} of a job arrived where chunk {expected} was due"

@@ -1,0 +1,80 @@
+"""What a deployment can set. The keys of a stage's table are defined by its kind."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from duplex.audio.formats import AudioFormat
+from duplex.pipeline.stage import Count, StageConfig
+
+Milliseconds = Annotated[int, Meta(ge=0, le=3_600_000)]
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+
+
+class Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class ServerConfig(Table, frozen=True, kw_only=True):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8998
+    max_sessions: Count = 8
+    # Every session gets this seed. Without it each draws its own.
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] | None = None
+
+
+class Settings(Table, frozen=True, kw_only=True):
+    """What a client can change about its session. The config gives the starting values."""
+
+    instructions: str = ""
+    speak: bool = True
+    voice: str | None = None
+    speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
+    language: str | None = None
+    max_tokens: Count | None = None
+    input_format: AudioFormat = AudioFormat()
+    output_format: AudioFormat = AudioFormat()
+    # The defaults of the next four are those of OpenAI's `server_vad`, which clients expect.
+    turn_detection: Literal["silence", "manual"] = "silence"
+    threshold: Annotated[float, Meta(ge=0, le=1)] = 0.5
+    pre_roll_ms: Annotated[int, Meta(ge=0, le=10_000)] = 300
+    silence_ms: Annotated[int, Meta(ge=0, le=60_000)] = 500
+    auto_respond: bool = True
+    interruptible: bool = True
+
+
+class TurnConfig(Table, frozen=True, kw_only=True):
+    # Two frames of the detector: enough to ignore a click, short enough for a clipped "no".
+    min_speech_ms: Milliseconds = 64
+    # Once speech has begun, it goes on until its probability is this far under the threshold.
+    hysteresis: Annotated[float, Meta(ge=0, le=1)] = 0.15
+    # A turn that never pauses is ended here, so that a noisy line is still answered.
+    max_turn_s: Seconds = 120.0
+    # Audio that is not yet part of a committed turn. More is refused. Ten minutes is 19 MB.
+    max_buffer_s: Seconds = 600.0
+
+
+class PlaybackConfig(Table, frozen=True, kw_only=True):
+    # How far sending runs ahead of playing: the jitter a call survives, and the most that a client
+    # which cannot flush its player will hear after a cancel.
+    lead_ms: Annotated[int, Meta(ge=80, le=3_600_000)] = 300
+    # How far synthesis runs ahead of playing. The rest of the time goes to other callers.
+    run_ahead_ms: Annotated[int, Meta(ge=100, le=3_600_000)] = 3000
+
+
+class PipelineConfig(Table, frozen=True, kw_only=True):
+    edges: list[str]
+    # A job that is owed output and gets none for this long fails, so no caller waits for ever.
+    stall_timeout_s: Seconds = 30.0
+
+
+class Config(Table, frozen=True, kw_only=True):
+    """A whole deployment. `load_config` makes one."""
+
+    server: ServerConfig = ServerConfig()
+    session: Settings = Settings()
+    turns: TurnConfig = TurnConfig()
+    playback: PlaybackConfig = PlaybackConfig()
+    pipeline: PipelineConfig
+    stages: dict[str, StageConfig]

@@ -1,0 +1,113 @@
+"""Reading a config: its file, the files that it extends, and overrides."""
+
+import codecs
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from duplex.assets import asset_folder
+from duplex.pipeline.config import Config
+from duplex.pipeline.kinds import find_kind
+from duplex.pipeline.schema import ConfigError, convert, nearest
+from duplex.pipeline.stage import StageConfig
+from duplex.pipeline.topology import route
+
+RawTable = dict[str, Any]
+
+
+def load_config(
+    source: str | os.PathLike[str] = "cpu", overrides: Mapping[str, object] | None = None
+) -> Config:
+    """Read and check a bundled config by name, or a TOML file. No model is loaded.
+
+    `overrides` maps dotted keys, such as "stages.llm.threads", to values.
+    Raises `ConfigError`, which names the key at fault.
+    """
+    changes: RawTable = {}
+    for key, value in (overrides or {}).items():
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        changes = _merge(changes, value)
+    table = _merge(_read(_locate(os.fspath(source), Path()), ()), changes)
+
+    tables = table.get("stages", {})
+    if not isinstance(tables, dict):
+        raise ConfigError("stages: expected one table for each stage")
+    config = convert(table | {"stages": {}}, Config)
+    stages = {name: _stage(stage, f"stages.{name}") for name, stage in tables.items()}
+    route(config.pipeline.edges, {name: find_kind(stage.kind) for name, stage in stages.items()})
+    _check_processes(stages)
+    return msgspec.structs.replace(config, stages=stages)
+
+
+def parse_override(assignment: str) -> tuple[str, object]:
+    """Split "KEY=VALUE". The value is TOML, or else a string without its quotes."""
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not (key and equals):
+        raise ConfigError(f'"{assignment}" is not of the form KEY=VALUE')
+    try:
+        parsed = tomllib.loads(f"value = {text}")
+    except tomllib.TOMLDecodeError:
+        return key, text
+    return key, parsed["value"] if len(parsed) == 1 else text
+
+
+def _locate(source: str, beside: Path) -> Path:
+    bundled = {path.stem: path for path in asset_folder("configs").glob("*.toml")}
+    if source in bundled:
+        return bundled[source]
+    path = beside / Path(source).expanduser()
+    if not path.exists():
+        hint = "" if path.suffix else nearest(source, bundled)
+        raise ConfigError(f'"{path}" is neither a file nor the name of a bundled config{hint}')
+    return path
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> RawTable:
+    if path.resolve() in extended_by:
+        raise ConfigError(f"extends: {path} ends up extending itself")
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        table = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}): save it so") from error
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from error
+    match table.pop("extends", None):
+        case None:
+            return table
+        case str(base):
+            inherited = _read(_locate(base, path.parent), (*extended_by, path.resolve()))
+            return dict(_merge(inherited, table))
+        case _:
+            raise ConfigError(f"extends: expected a config's name or a file's path in {path}")
+
+
+def _merge(base: Any, changes: Any) -> Any:
+    """Tables merge key by key, except that a stage of another kind starts afresh."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    if "kind" in base and changes.get("kind", base["kind"]) != base["kind"]:
+        return changes
+    return base | {key: _merge(base.get(key), value) for key, value in changes.items()}
+
+
+def _stage(table: object, path: str) -> StageConfig:
+    if not (isinstance(table, dict) and isinstance(table.get("kind"), str)):
+        raise ConfigError(f"{path}: expected a table with a kind; is the stage's name right?")
+    return convert(table, find_kind(table["kind"], f"{path}.kind").Config, path)
+
+
+def _check_processes(stages: Mapping[str, StageConfig]) -> None:
+    first: dict[str, str] = {}
+    for name, stage in stages.items():
+        other = first.setdefault(stage.process or name, name)
+        if stages[other].nice != stage.nice:
+            raise ConfigError(f"stages.{name}.nice: differs from {other}'s, in the same process")

@@ -1,0 +1,28 @@
+"""Finding a stage's class from the `kind` in its table."""
+
+from importlib.metadata import EntryPoint, entry_points
+
+from duplex.pipeline.schema import ConfigError, nearest
+from duplex.pipeline.stage import BatchStage, Stage, StreamStage
+
+GROUP = "duplex.stages"
+
+
+def find_kind(kind: str, key: str = "kind") -> type[Stage]:
+    """Import an entry point of `duplex.stages`, or a class given as "module:Class"."""
+    installed = entry_points(group=GROUP)
+    if kind in installed.names:
+        entry = installed[kind]
+    elif ":" in kind:
+        entry = None
+    else:
+        raise ConfigError(
+            f'{key}: no kind of stage is named "{kind}"{nearest(kind, installed.names)}'
+        )
+    try:
+        found = (entry or EntryPoint(kind, kind, GROUP)).load()
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f'{key}: cannot import "{kind}": {error}') from error
+    if not (isinstance(found, type) and issubclass(found, BatchStage | StreamStage)):
+        raise ConfigError(f'{key}: "{kind}" is neither a BatchStage nor a StreamStage')
+    return found

@@ -1,0 +1,97 @@
+"""What sessions and stages say to each other. A payload's type is its port: edges route by it."""
+
+from typing import Literal
+
+import msgspec
+
+LISTEN_RATE_HZ = 16000
+"""The rate of the caller's audio inside the pipeline. All audio there is mono 16-bit PCM."""
+
+
+class Payload(msgspec.Struct, tag=True, array_like=True, frozen=True):
+    """The base of everything a stage takes or gives. Class names must differ within a pipeline."""
+
+
+class Audio(Payload, frozen=True):
+    """The next piece of the caller's audio, of any length."""
+
+    pcm: bytes
+
+
+class Activity(Payload, frozen=True):
+    """The probability of speech in each of the next frames of `Audio`."""
+
+    frame_samples: int
+    probabilities: list[float]
+
+
+class Utterance(Payload, frozen=True):
+    """A stretch of the caller's audio to transcribe."""
+
+    pcm: bytes
+    language: str | None = None
+
+
+class Transcript(Payload, frozen=True):
+    """The words of an `Utterance`: empty if there were none."""
+
+    text: str
+
+
+class Message(msgspec.Struct, array_like=True, frozen=True):
+    role: Literal["system", "user", "assistant"]
+    text: str
+
+
+class Voice(msgspec.Struct, array_like=True, frozen=True):
+    """How to speak. A name that the synthesiser does not know means its default."""
+
+    name: str | None = None
+    speed: float = 1.0
+
+
+class Prompt(Payload, frozen=True):
+    """The whole conversation. It is answered with `Say` if there is a voice, else with `Text`.
+
+    With `max_tokens` 0 nothing is generated: the model may read ahead for the prompt to come.
+    """
+
+    messages: list[Message]
+    voice: Voice | None = None
+    max_tokens: int | None = None
+
+    def answer(self, text: str) -> "Say | Text":
+        return Text(text) if self.voice is None else Say(text, self.voice)
+
+
+class Text(Payload, frozen=True):
+    """The next piece of a written reply."""
+
+    text: str
+
+
+class Say(Payload, frozen=True):
+    """The next piece of text to speak, cut anywhere."""
+
+    text: str
+    voice: Voice
+
+
+class Word(msgspec.Struct, array_like=True, frozen=True):
+    """A word with the space before it, and its samples counted from the start of its chunk."""
+
+    text: str
+    start: int
+    end: int
+
+
+class Speech(Payload, frozen=True):
+    """The next piece of a spoken reply, and the words that start in it."""
+
+    pcm: bytes
+    rate_hz: int
+    words: list[Word]
+
+
+SESSION_GIVES: tuple[type[Payload], ...] = (Audio, Utterance, Prompt)
+SESSION_TAKES: tuple[type[Payload], ...] = (Activity, Transcript, Text, Speech)

@@ -1,0 +1,89 @@
+"""A running pipeline: the rings, the board and the stage processes that a config describes."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+import msgspec
+
+from duplex.ipc.board import BoardWriter
+from duplex.ipc.ring import Ring
+from duplex.pipeline.config import Config
+from duplex.pipeline.kinds import find_kind
+from duplex.pipeline.plan import Plan, StagePlan, Wiring
+from duplex.pipeline.supervisor import Supervisor
+from duplex.pipeline.switchboard import Switchboard
+from duplex.pipeline.topology import SESSION, Routes, route
+
+_JOBS_PER_SESSION = 32
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    switchboard: Switchboard
+    supervisors: list[Supervisor]
+
+    @property
+    def trouble(self) -> str | None:
+        """Why some stage cannot serve now, or None if all are warm."""
+        return "; ".join(each.trouble for each in self.supervisors if each.trouble) or None
+
+
+@asynccontextmanager
+async def run_pipeline(config: Config) -> AsyncIterator[Pipeline]:
+    """Start every stage and keep it running. Raises `StartError` if one cannot be loaded."""
+    kinds = {name: find_kind(stage.kind) for name, stage in config.stages.items()}
+    routes = route(config.pipeline.edges, kinds)
+    async with AsyncExitStack() as stack:
+        board = BoardWriter.create(config.server.max_sessions * _JOBS_PER_SESSION)
+        stack.callback(os.close, board.fd)
+        rings = {}
+        for edge in _edges(routes):
+            rings[edge] = ring = Ring.create()
+            stack.callback(ring.close)
+        switchboard = Switchboard(routes, rings, board)
+        stack.callback(switchboard.close)
+
+        supervisors = [
+            Supervisor(plan, switchboard.fail_jobs_at)
+            for plan in _plans(config, routes, rings, board.fd)
+        ]
+        for supervisor in supervisors:
+            stack.push_async_callback(supervisor.stop)
+        # Plain tasks: a task group would wrap a `StartError`, and whatever our caller raises.
+        tasks = [asyncio.create_task(supervisor.start()) for supervisor in supervisors]
+        stack.push_async_callback(_cancel, tasks)
+        await asyncio.gather(*tasks)
+        tasks += [asyncio.create_task(supervisor.watch()) for supervisor in supervisors]
+        yield Pipeline(switchboard, supervisors)
+
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _edges(routes: Routes) -> set[tuple[str, str]]:
+    """The edges that carry data, and a pair between the sessions and each stage for signals."""
+    edges = {(sender, to) for sender, receivers in routes.items() for to in receivers.values()}
+    for stage in routes.keys() - {SESSION}:
+        edges |= {(SESSION, stage), (stage, SESSION)}
+    return edges
+
+
+def _plans(
+    config: Config, routes: Routes, rings: Mapping[tuple[str, str], Ring], board: int
+) -> Iterator[Plan]:
+    plans: dict[str, Plan] = {}
+    for name, stage in config.stages.items():
+        wiring = Wiring(
+            inbound={by: ring for (by, to), ring in rings.items() if to == name},
+            outbound={to: ring for (by, to), ring in rings.items() if by == name},
+            routes=routes[name],
+        )
+        plan = plans.setdefault(stage.process or name, Plan(board, stage.nice, []))
+        plan.stages.append(StagePlan(name, msgspec.to_builtins(stage), wiring))
+    yield from plans.values()

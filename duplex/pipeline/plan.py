@@ -1,0 +1,33 @@
+"""What the server tells a stage process as it starts, and the one thing that it hears back."""
+
+from typing import Any
+
+import msgspec
+
+from duplex.ipc.ring import Ring
+
+
+class Wiring(msgspec.Struct, frozen=True):
+    """A stage's rings, by the name of their other end, and where each payload type goes."""
+
+    inbound: dict[str, Ring]
+    outbound: dict[str, Ring]
+    routes: dict[str, str]
+
+
+class StagePlan(msgspec.Struct, frozen=True):
+    name: str
+    config: dict[str, Any]
+    wiring: Wiring
+
+
+class Plan(msgspec.Struct, frozen=True):
+    board: int
+    nice: int
+    stages: list[StagePlan]
+
+
+class Report(msgspec.Struct, frozen=True):
+    """Sent when every stage of the process is warm, or one has failed to load."""
+
+    error: str | None = None

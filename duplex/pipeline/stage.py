@@ -1,0 +1,102 @@
+"""The contract between the runtime and a model. A stage never sees a ring or the board."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, TypeVar
+
+import msgspec
+
+from duplex.pipeline.payloads import Payload
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+EndReason = Literal["complete", "length"]
+State = TypeVar("State")
+
+
+class StageError(Exception):
+    """A failure whose message is written for the user, and is shown without a traceback."""
+
+
+class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A stage's table in the config. A kind subclasses it to add the keys that it reads."""
+
+    kind: str
+    # Stages that name the same process share it. By default each has its own.
+    process: str | None = None
+    # When stages compete for a core, the one with the lower number gets more of it.
+    nice: Annotated[int, msgspec.Meta(ge=0, le=19)] = 0
+
+
+class BatchStageConfig(StageConfig, frozen=True, kw_only=True):
+    batch_size: Count = 8
+
+
+class Job(Protocol[State]):
+    """One piece of work for one session, as a batch stage sees it."""
+
+    session: int
+    seed: int
+    state: State
+    """Whatever `BatchStage.open` returned."""
+    inbox: deque[Any]
+    """The payloads that have arrived. The stage takes them out."""
+    input_ended: bool
+
+    def emit(self, payload: Payload) -> None:
+        """Send `payload` along the edge that carries its type."""
+
+    def finish(self, reason: EndReason | None = None) -> None:
+        """End the job, by default for the reason that its input ended."""
+
+    def fail(self, message: str) -> None:
+        """End this job alone, and tell its session why."""
+
+
+class Stage:
+    """A model. It is built, and so loaded, in the stage's process."""
+
+    Config: ClassVar[type[StageConfig]] = StageConfig
+    takes: ClassVar[tuple[type[Payload], ...]]
+    gives: ClassVar[tuple[type[Payload], ...]]
+
+    def __init__(self, config: Any) -> None:
+        """Load the model and warm it up. Raise `StageError` to say what the user should do."""
+
+    def leave(self, session: int) -> None:
+        """Forget a session. Its jobs have been closed, and it may never have had any here."""
+
+
+class BatchStage(Stage, ABC, Generic[State]):
+    """Advances many jobs by one short step at a time."""
+
+    Config: ClassVar[type[StageConfig]] = BatchStageConfig
+
+    @abstractmethod
+    def open(self, job: Job[State]) -> State:
+        """Return the state of a job whose first payload is in its inbox.
+
+        An exception here fails only that job.
+        """
+
+    def is_ready(self, job: Job[State]) -> bool:
+        """Whether a step would advance the job."""
+        return bool(job.inbox) or job.input_ended
+
+    @abstractmethod
+    def step(self, jobs: Sequence[Job[State]]) -> None:
+        """Advance ready jobs, given most urgent first. An exception fails all of them."""
+
+    def close(self, job: Job[State]) -> None:
+        """Release an opened job, whether it finished, failed or was cancelled."""
+
+
+class StreamStage(Stage, ABC):
+    """Serves each job by itself, for an engine or endpoint that does its own batching."""
+
+    @abstractmethod
+    def serve(self, request: Any, seed: int) -> AsyncIterator[Payload | EndReason]:
+        """Yield the answer to a job's one payload, and last, if it was cut short, "length".
+
+        A cancelled job cancels the task that is iterating.
+        """

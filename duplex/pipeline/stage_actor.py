@@ -1,0 +1,216 @@
+"""The loop around a stage: chunks in, the board consulted, a step taken, chunks out."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import Any
+
+import structlog
+
+from duplex.ipc.board import Board
+from duplex.ipc.channel import Receiver, Sender
+from duplex.pipeline import chunks
+from duplex.pipeline.chunks import Chunk, End, Failed, Left, Signal, Stamp
+from duplex.pipeline.payloads import Payload
+from duplex.pipeline.plan import Wiring
+from duplex.pipeline.stage import BatchStage, EndReason, Stage, StageError, StreamStage
+from duplex.pipeline.topology import SESSION
+
+
+class RunningJob:
+    """Implements `Job`."""
+
+    def __init__(
+        self, stamp: Stamp, seed: int, senders: Mapping[str, Sender], routes: Mapping[str, str]
+    ) -> None:
+        self.stamp = stamp
+        self.session = stamp.session
+        self.seed = seed
+        self.state: Any = None
+        self.inbox: deque[Any] = deque()
+        self.input_ended = False
+        self.input_reason: EndReason = "complete"
+        self.received = 0
+        self.opened = False
+        self.done = False
+        self._senders = senders
+        self._routes = routes
+        self._sent: Counter[str] = Counter()
+
+    def emit(self, payload: Payload) -> None:
+        self._send(self._routes[type(payload).__name__], payload)
+
+    def finish(self, reason: EndReason | None = None) -> None:
+        # The end follows the job's data. With no data there is nothing to wait behind.
+        for receiver in list(self._sent) or [SESSION]:
+            self._send(receiver, End(reason or self.input_reason))
+        self.done = True
+
+    def fail(self, message: str) -> None:
+        self._send(SESSION, Failed(message))
+        self.done = True
+
+    def _send(self, receiver: str, body: Payload | Signal) -> None:
+        if not self.done:
+            self._senders[receiver].send(Chunk(self.stamp, self._sent[receiver], body))
+            self._sent[receiver] += 1
+
+
+class StageActor(ABC):
+    """Owns a stage and its jobs. It always drains its rings, whatever it is able to run."""
+
+    def __init__(self, name: str, stage: Stage, wiring: Wiring, board: Board) -> None:
+        self._name = name
+        self._leave = stage.leave
+        self._board = board
+        self._routes = wiring.routes
+        self._jobs: dict[int, RunningJob] = {}
+        self._senders = {to: Sender(ring, self._wake) for to, ring in wiring.outbound.items()}
+        decoder = chunks.decoder(stage.takes)
+        self._receivers = [Receiver(ring, decoder, self._take) for ring in wiring.inbound.values()]
+
+    @abstractmethod
+    def _open(self, job: RunningJob) -> None: ...
+
+    @abstractmethod
+    def _close(self, job: RunningJob) -> None: ...
+
+    @abstractmethod
+    def _wake(self) -> None:
+        """A chunk, some credit or some room has arrived."""
+
+    def _take(self, batch: list[Chunk[Payload | Signal]]) -> None:
+        # Cancelled jobs go first, so that a successor finds what they have left behind.
+        self._drop_cancelled()
+        for chunk in batch:
+            match chunk.body:
+                case Left():
+                    self._drop_cancelled()
+                    self._leave(chunk.stamp.session)
+                case Payload() | End() if self._board.is_live(chunk.stamp.job):
+                    self._deliver(chunk.stamp, chunk.seq, chunk.body)
+        self._wake()
+
+    def _deliver(self, stamp: Stamp, seq: int, body: Payload | End) -> None:
+        job = self._jobs.get(stamp.job)
+        if job is None:
+            seed = self._board.seed(stamp.job)
+            job = self._jobs[stamp.job] = RunningJob(stamp, seed, self._senders, self._routes)
+        if job.done:
+            return
+        if seq != job.received:
+            job.fail(f"stage {self._name}: {chunks.gap(seq, job.received)}")
+            return
+        job.received += 1
+        if isinstance(body, End):
+            job.input_ended, job.input_reason = True, body.reason
+            return
+        job.inbox.append(body)
+        if seq == 0:
+            try:
+                self._open(job)
+            except Exception as error:
+                self._fail([job], error)
+            else:
+                job.opened = True
+
+    def _drop_cancelled(self) -> None:
+        """A job stays listed until its session retires it, so that late chunks do not reopen it."""
+        for job_id, job in list(self._jobs.items()):
+            if not self._board.is_live(job_id):
+                job.done = True
+                del self._jobs[job_id]
+            if job.done and job.opened:
+                job.opened = False
+                self._close(job)
+
+    def _may_run(self, job: RunningJob) -> bool:
+        """Whether the job has credit and the rings have room. Until then it is skipped."""
+        return self._board.credit_ms(job.stamp.job) > 0 and not any(
+            sender.backlog_bytes for sender in self._senders.values()
+        )
+
+    def _fail(self, jobs: list[RunningJob], error: Exception) -> None:
+        foreseen = isinstance(error, StageError)
+        if not foreseen:
+            sessions = [job.session for job in jobs]
+            log = structlog.get_logger(stage=self._name, sessions=sessions)
+            log.error("stage raised", exc_info=error)
+        for job in jobs:
+            job.fail(str(error) if foreseen else f"stage {self._name} raised {error!r}")
+
+
+class BatchActor(StageActor):
+    def __init__(
+        self, name: str, stage: BatchStage[Any], wiring: Wiring, board: Board, batch_size: int
+    ) -> None:
+        super().__init__(name, stage, wiring, board)
+        self._stage = stage
+        self._batch_size = batch_size
+        self._step_due = False
+
+    def _open(self, job: RunningJob) -> None:
+        job.state = self._stage.open(job)
+
+    def _close(self, job: RunningJob) -> None:
+        self._stage.close(job)
+
+    def _wake(self) -> None:
+        # One step per turn of the event loop, so the rings are drained between any two.
+        if not self._step_due:
+            self._step_due = True
+            asyncio.get_running_loop().call_soon(self._step)
+
+    def _step(self) -> None:
+        self._step_due = False
+        self._drop_cancelled()
+        ready = [
+            job
+            for job in self._jobs.values()
+            if job.opened and self._may_run(job) and self._stage.is_ready(job)
+        ]
+        if not ready:
+            return
+        ready.sort(key=lambda job: self._board.deadline(job.stamp.job))
+        batch = ready[: self._batch_size]
+        try:
+            self._stage.step(batch)
+        except Exception as error:
+            self._fail(batch, error)
+        for sender in self._senders.values():
+            sender.flush()
+        self._wake()
+
+
+class StreamActor(StageActor):
+    """Each job is a task, kept as the job's state."""
+
+    def __init__(self, name: str, stage: StreamStage, wiring: Wiring, board: Board) -> None:
+        super().__init__(name, stage, wiring, board)
+        self._stage = stage
+        self._changed = asyncio.Event()
+
+    def _open(self, job: RunningJob) -> None:
+        job.state = asyncio.create_task(self._serve(job))
+
+    def _close(self, job: RunningJob) -> None:
+        job.state.cancel()
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def _serve(self, job: RunningJob) -> None:
+        reason: EndReason = "complete"
+        try:
+            async for output in self._stage.serve(job.inbox.popleft(), job.seed):
+                while not self._may_run(job):
+                    await self._changed.wait()
+                if isinstance(output, Payload):
+                    job.emit(output)
+                else:
+                    reason = output
+        except Exception as error:
+            self._fail([job], error)
+        job.finish(reason)

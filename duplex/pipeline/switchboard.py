@@ -1,0 +1,145 @@
+"""The sessions' end of the rings and the board."""
+
+import itertools
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+
+from duplex.ipc.board import BoardWriter
+from duplex.ipc.channel import Receiver, Sender
+from duplex.ipc.ring import Ring
+from duplex.pipeline import chunks
+from duplex.pipeline.chunks import Cancelled, Chunk, End, Failed, Left, Signal, Stamp
+from duplex.pipeline.payloads import SESSION_TAKES, Payload
+from duplex.pipeline.topology import SESSION, Routes, downstream
+
+# A stage this far behind is not reading. Jobs sent its way fail at once instead of queueing.
+_MAX_BACKLOG_BYTES = 64 << 20
+
+Outcome = Payload | End | Failed
+Deliver = Callable[[int, Outcome], None]
+
+
+@dataclass(eq=False)
+class Line:
+    """A session's connection to the pipeline. The session numbers its own jobs."""
+
+    session: int
+    seed: int
+    deliver: Deliver
+    jobs: dict[int, "_Job"] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class _Job:
+    line: Line
+    number: int
+    stamp: Stamp
+    entry: str
+    credit_ms: int
+    sent: int = 0
+    received: int = 0
+
+
+class Switchboard:
+    """Carries each session's jobs to the stages, and their output back to that session."""
+
+    def __init__(
+        self, routes: Routes, rings: Mapping[tuple[str, str], Ring], board: BoardWriter
+    ) -> None:
+        self._entries = routes[SESSION]
+        self._paths = {entry: downstream(routes, entry) for entry in self._entries.values()}
+        self._board = board
+        self._jobs: dict[int, _Job] = {}
+        self._sessions = itertools.count(1)
+        self._senders = {to: Sender(ring) for (by, to), ring in rings.items() if by == SESSION}
+        decoder = chunks.decoder(SESSION_TAKES)
+        self._receivers = [
+            Receiver(ring, decoder, self._take) for (_, to), ring in rings.items() if to == SESSION
+        ]
+
+    def connect(self, seed: int, deliver: Deliver) -> Line:
+        return Line(next(self._sessions), seed, deliver)
+
+    def disconnect(self, line: Line) -> None:
+        for number in list(line.jobs):
+            self.cancel(line, number)
+        for sender in self._senders.values():
+            sender.send(Chunk(Stamp(line.session, 0, 0, 0), 0, Left()))
+
+    def start(
+        self,
+        line: Line,
+        number: int,
+        payload: Payload,
+        *,
+        turn: int,
+        epoch: int,
+        deadline: float,
+        credit_ms: int,
+    ) -> None:
+        entry = self._entries[type(payload).__name__]
+        # Each job gets a seed of its own, which follows from the session's and the turn.
+        job_id = self._board.post(deadline, credit_ms, line.seed << 20 | turn % (1 << 20))
+        if job_id is None:
+            line.deliver(number, Failed("the server has too many jobs in progress"))
+            return
+        stamp = Stamp(line.session, turn, epoch, job_id)
+        self._jobs[job_id] = line.jobs[number] = _Job(line, number, stamp, entry, credit_ms)
+        self.feed(line, number, payload)
+
+    def feed(self, line: Line, number: int, payload: Payload) -> None:
+        if (job := line.jobs.get(number)) is None:
+            return
+        sender = self._senders[job.entry]
+        if sender.backlog_bytes > _MAX_BACKLOG_BYTES:
+            self._end(job, Failed(f"stage {job.entry} is not keeping up"))
+            return
+        sender.send(Chunk(job.stamp, job.sent, payload))
+        job.sent += 1
+
+    def steer(self, line: Line, number: int, deadline: float, credit_ms: int) -> None:
+        if (job := line.jobs.get(number)) is None:
+            return
+        self._board.steer(job.stamp.job, deadline, credit_ms)
+        if job.credit_ms <= 0 < credit_ms:
+            for stage in self._paths[job.entry]:
+                self._senders[stage].wake()
+        job.credit_ms = credit_ms
+
+    def cancel(self, line: Line, number: int) -> None:
+        if (job := line.jobs.pop(number, None)) is None:
+            return
+        del self._jobs[job.stamp.job]
+        self._board.retire(job.stamp.job)
+        for stage in self._paths[job.entry]:
+            self._senders[stage].send(Chunk(job.stamp, 0, Cancelled()))
+
+    def fail_jobs_at(self, stages: Collection[str], message: str) -> None:
+        for job in list(self._jobs.values()):
+            if job.stamp.job in self._jobs and not self._paths[job.entry].isdisjoint(stages):
+                self._end(job, Failed(message))
+
+    def close(self) -> None:
+        for sender in self._senders.values():
+            sender.close()
+        for receiver in self._receivers:
+            receiver.close()
+
+    def _take(self, batch: list[Chunk[Payload | Signal]]) -> None:
+        for chunk in batch:
+            if (job := self._jobs.get(chunk.stamp.job)) is None:
+                continue
+            match chunk.body:
+                case Failed():
+                    self._end(job, chunk.body)
+                case _ if chunk.seq != job.received:
+                    self._end(job, Failed(chunks.gap(chunk.seq, job.received)))
+                case End():
+                    self._end(job, chunk.body)
+                case Payload():
+                    job.received += 1
+                    job.line.deliver(job.number, chunk.body)
+
+    def _end(self, job: _Job, outcome: End | Failed) -> None:
+        self.cancel(job.line, job.number)
+        job.line.deliver(job.number, outcome)

@@ -1,0 +1,89 @@
+"""A stage process. It reads its plan from standard input and reports once on standard output."""
+
+import asyncio
+import ctypes
+import gc
+import os
+import sys
+import threading
+from typing import Any
+
+import msgspec
+import structlog
+import uvloop
+
+from duplex.ipc.board import Board
+from duplex.logs import configure_logs
+from duplex.pipeline.kinds import find_kind
+from duplex.pipeline.plan import Plan, Report, StagePlan
+from duplex.pipeline.stage import BatchStage, StageError, StreamStage
+from duplex.pipeline.stage_actor import BatchActor, StageActor, StreamActor
+
+
+def _exit_with_server() -> None:
+    """Standard input ends when the server does, however it ends and whatever we are busy with."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(0)
+
+
+def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """An error outside a step leaves the actor's state in doubt: let the supervisor start anew."""
+    log = structlog.get_logger()
+    log.error("stage process crashed", cause=context["message"], exc_info=context.get("exception"))
+    os._exit(1)
+
+
+def _start(plan: StagePlan, board: Board) -> StageActor:
+    kind = find_kind(plan.config["kind"])
+    config: Any = msgspec.convert(plan.config, kind.Config)
+    stage = kind(config)
+    if isinstance(stage, BatchStage):
+        return BatchActor(plan.name, stage, plan.wiring, board, config.batch_size)
+    assert isinstance(stage, StreamStage)
+    return StreamActor(plan.name, stage, plan.wiring, board)
+
+
+def _settle() -> None:
+    """Put loading behind us."""
+    gc.collect()
+    gc.freeze()  # or a full collection would walk every library's objects in mid-reply
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc keeps what loading freed: hundreds of megabytes
+
+
+async def _serve(plan: Plan, report_fd: int) -> None:
+    def report(error: str | None = None) -> None:
+        os.write(report_fd, msgspec.json.encode(Report(error)) + b"\n")
+
+    asyncio.get_running_loop().set_exception_handler(_crash)
+    board = Board(plan.board)
+    actors = []
+    for stage in plan.stages:
+        try:
+            actors.append(_start(stage, board))
+        except StageError as error:
+            report(f"stage {stage.name}: {error}")
+            return
+        except Exception as error:
+            structlog.get_logger().exception("stage failed to load", stage=stage.name)
+            report(f"stage {stage.name} failed to load: {error!r}")
+            return
+    _settle()
+    report()
+    await asyncio.Event().wait()
+
+
+def main() -> None:
+    # Whatever a library prints belongs with the logs, not in the report.
+    report_fd = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    plan = msgspec.json.decode(sys.stdin.buffer.readline(), type=Plan)
+    threading.Thread(target=_exit_with_server, daemon=True).start()
+    os.nice(plan.nice)
+    configure_logs()
+    uvloop.run(_serve(plan, report_fd))
+
+
+if __name__ == "__main__":
+    main()
