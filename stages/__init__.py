@@ -1,0 +1,1 @@
+"""The models. Private: the runtime finds them through the `duplex.stages` entry points."""

@@ -1,0 +1,87 @@
+"""The `whisper` stage: the words of an utterance of any length."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta
+
+from duplex.audio.formats import Samples, from_pcm16
+from duplex.pipeline.payloads import LISTEN_RATE_HZ, Transcript, Utterance
+from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
+from stages.cascade.options import Device
+
+_LONGEST_PIECE = 26 * LISTEN_RATE_HZ  # leaves the default padding inside Whisper's 30 s
+_SHORTEST_PIECE = 16 * LISTEN_RATE_HZ
+_CUT_FRAME = LISTEN_RATE_HZ // 5
+
+
+class WhisperConfig(BatchStageConfig, frozen=True, kw_only=True):
+    model: str = "openai/whisper-base"
+    device: Device = "cpu"
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    quantization: Literal["none", "int8"] = "int8"
+    threads: Count = 2
+    # A CPU gains little from a batch, and its first caller would wait for its last.
+    batch_size: Count = 1
+    language: str = "auto"
+    # The encoder reads the speech and this much silence, not the 30 s that it was trained on.
+    # With less than these, whisper-base starts to repeat itself. whisper-tiny needs all 30 s.
+    padding_s: Annotated[float, Meta(ge=0, le=30)] = 4.0
+    min_window_s: Annotated[float, Meta(ge=1, le=30)] = 8.0
+
+
+@dataclass
+class Dictation:
+    pieces: deque[Samples]
+    language: str | None
+    texts: list[str] = field(default_factory=list)
+
+
+def split_at_pauses(samples: Samples) -> deque[Samples]:
+    """Cut long speech into pieces that Whisper can read, each at the quietest moment in reach."""
+    pieces: deque[Samples] = deque()
+    while len(samples) > _LONGEST_PIECE:
+        # Stop short of the end: a scrap left over would be misheard.
+        reach = min(_LONGEST_PIECE, len(samples) - 2 * LISTEN_RATE_HZ) // _CUT_FRAME * _CUT_FRAME
+        frames = samples[_SHORTEST_PIECE:reach].reshape(-1, _CUT_FRAME)
+        cut = _SHORTEST_PIECE + int((np.square(frames).sum(axis=1).argmin() + 0.5) * _CUT_FRAME)
+        pieces.append(samples[:cut])
+        samples = samples[cut:]
+    pieces.append(samples)
+    return pieces
+
+
+class WhisperStage(BatchStage[Dictation]):
+    Config = WhisperConfig
+    takes = (Utterance,)
+    gives = (Transcript,)
+
+    def __init__(self, config: WhisperConfig) -> None:
+        from stages.cascade.whisper import Whisper
+
+        self._whisper = Whisper(config)
+        self._language = self._whisper.language_token(config.language)
+        self._whisper.transcribe([np.zeros(LISTEN_RATE_HZ, np.float32)], [self._language])
+
+    def open(self, job: Job[Dictation]) -> Dictation:
+        utterance: Utterance = job.inbox.popleft()
+        language = self._language
+        if utterance.language:
+            language = self._whisper.language_token(utterance.language)
+        return Dictation(split_at_pauses(from_pcm16(utterance.pcm)), language)
+
+    def is_ready(self, job: Job[Dictation]) -> bool:
+        return True
+
+    def step(self, jobs: Sequence[Job[Dictation]]) -> None:
+        texts = self._whisper.transcribe(
+            [job.state.pieces.popleft() for job in jobs], [job.state.language for job in jobs]
+        )
+        for job, text in zip(jobs, texts, strict=True):
+            job.state.texts.append(text)
+            if not job.state.pieces:
+                job.emit(Transcript(" ".join(filter(None, job.state.texts))))
+                job.finish()

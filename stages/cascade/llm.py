@@ -1,0 +1,77 @@
+"""The `decoder` stage: a Llama or Qwen checkpoint on our own batched decoder."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from duplex.pipeline.payloads import Prompt, Say, Text
+from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
+from stages.cascade.options import Device
+
+if TYPE_CHECKING:
+    from stages.cascade.writer import Draft
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    temperature: Annotated[float, Meta(ge=0)] = 0.7
+    top_k: Annotated[int, Meta(ge=0)] = 50
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 0.9
+    repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
+    max_tokens: Count = 256
+
+
+class DecoderConfig(BatchStageConfig, frozen=True, kw_only=True):
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    device: Device = "cpu"
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    quantization: Literal["none", "fp16"] = "none"
+    threads: Count = 2
+    sampling: Sampling = Sampling()
+    # One conversation's share, reply included. Older turns drop out.
+    context_tokens: Count = 2048
+    # The KV of all conversations. When it is full, those that have been idle longest lose theirs.
+    cache_tokens: Count = 16384
+    # Prompt tokens read in one step. Running replies wait that long for their next token.
+    prefill_tokens: Count = 64
+
+    def __post_init__(self) -> None:
+        if self.quantization == "fp16" and (self.device, self.dtype) != ("cpu", "float32"):
+            raise ValueError('quantization "fp16" is for float32 on the cpu; set it to "none"')
+        if self.context_tokens < 2 * self.sampling.max_tokens:
+            raise ValueError("context_tokens must be at least twice sampling.max_tokens")
+        if self.cache_tokens < self.context_tokens:
+            raise ValueError("cache_tokens must be at least context_tokens")
+
+
+class DecoderStage(BatchStage["Draft"]):
+    Config = DecoderConfig
+    takes = (Prompt,)
+    gives = (Say, Text)
+
+    def __init__(self, config: DecoderConfig) -> None:
+        from stages.cascade.writer import Writer
+
+        self._writer = Writer(config)
+
+    def open(self, job: Job["Draft"]) -> "Draft":
+        return self._writer.begin(job.session, job.inbox.popleft(), job.seed)
+
+    def is_ready(self, job: Job["Draft"]) -> bool:
+        return True
+
+    def step(self, jobs: Sequence[Job["Draft"]]) -> None:
+        for job, text in zip(jobs, self._writer.step([job.state for job in jobs]), strict=True):
+            if text:
+                job.emit(job.state.prompt.answer(text))
+            if job.state.error:
+                job.fail(job.state.error)
+            elif job.state.ended:
+                job.finish(job.state.ended)
+
+    def close(self, job: Job["Draft"]) -> None:
+        self._writer.shelve(job.session, job.state)
+
+    def leave(self, session: int) -> None:
+        self._writer.forget(session)

@@ -1,0 +1,111 @@
+"""One Piper voice: a clause is planned whole, which is quick, and then voiced in slices."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from piper import PiperConfig, PiperVoice
+
+from duplex.audio.formats import Samples, to_pcm16
+from duplex.pipeline.payloads import Speech, Word
+from duplex.pipeline.stage import StageError
+from stages.cascade.onnx_session import open_session
+from stages.cascade.piper_graph import split_voice
+from stages.hub import ModelFiles
+
+_REACH_FRAMES = 14  # how far the vocoder looks to each side; with this context, slices join exactly
+_NOISE_VALUES = 16381  # a prime, so that no two channels get the same stretch
+_VOICE_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(.+)-(\w+)")
+
+
+@dataclass
+class Clause:
+    latent: Samples  # [1, channels, frames]
+    words: list[tuple[str, int, int]]  # text, first frame, frame after its last
+    voiced: int
+    end: int
+
+
+class Piper:
+    def __init__(self, files: ModelFiles, name: str, device: str, threads: int) -> None:
+        file = _voice_file(files, name)
+        with files.reading(f"{file}.json") as path:
+            self._config = PiperConfig.from_dict(json.loads(path.read_bytes()))
+        with files.reading(file) as path:
+            halves = split_voice(path)
+            self._planner = open_session(halves.planner, device, threads)
+            self._vocoder = open_session(halves.vocoder, device, threads)
+        self._latent = halves.latent
+        self._speller = PiperVoice(self._planner, self._config)
+        self._speaker = {}
+        if self._config.num_speakers > 1:
+            self._speaker = {"sid": np.array([self._config.default_speaker_id])}
+
+    def plan(self, words: Sequence[str], speed: float, generator: np.random.Generator) -> Clause:
+        config = self._config
+        phonemes = self._phonemes("".join(words))
+        ids = self._speller.phonemes_to_ids(phonemes)
+        scales = config.noise_scale, config.length_scale / speed, config.noise_w_scale
+        latent, durations = self._planner.run(
+            None,
+            {
+                "input": np.array([ids]),
+                "input_lengths": np.array([len(ids)]),
+                "scales": np.array(scales, np.float32),
+                "noise": generator.standard_normal(_NOISE_VALUES, np.float32),
+                **self._speaker,
+            },
+        )
+        edges = self._word_edges(words, durations.ravel()).tolist()
+        timed = list(zip(words, edges, edges[1:], strict=False))
+        return Clause(latent, timed, voiced=0, end=latent.shape[2])
+
+    def voice(self, clause: Clause, most_s: float) -> Speech:
+        """Synthesise the clause's next slice."""
+        hop, rate_hz = self._config.hop_length, self._config.sample_rate
+        start = clause.voiced
+        end = start + round(most_s * rate_hz / hop)
+        if end + 2 * _REACH_FRAMES >= clause.end:  # a scrap would cost more than it saves
+            end = clause.end
+        first = max(0, start - _REACH_FRAMES)
+        latent = np.ascontiguousarray(clause.latent[:, :, first : end + _REACH_FRAMES])
+        [samples] = self._vocoder.run(None, {self._latent: latent, **self._speaker})
+        clause.voiced = end
+        words = []
+        while clause.words and (clause.words[0][1] < end or end == clause.end):
+            text, begins, ends = clause.words.pop(0)
+            words.append(Word(text, (begins - start) * hop, (ends - start) * hop))
+        pcm = to_pcm16(samples.ravel()[(start - first) * hop : (end - first) * hop])
+        return Speech(pcm, rate_hz, words)
+
+    def _phonemes(self, text: str) -> list[str]:
+        known = self._config.phoneme_id_map
+        sentences = self._speller.phonemize(text)
+        return [each for sentence in sentences for each in (" ", *sentence) if each in known][1:]
+
+    def _word_edges(self, words: Sequence[str], durations: Samples) -> NDArray[np.int64]:
+        """The frame where each word starts, and where the last one ends.
+
+        The phonemiser joins "of the" and makes four words of "98.6", so its spaces are no guide.
+        Each word gets the share of the clause's phonemes that it has when spelt out alone.
+        """
+        shares = np.cumsum([0] + [len(self._phonemes(word)) + 1 for word in words])
+        frames = np.concatenate(([0], np.cumsum(durations))).astype(np.int64)
+        # Two ids open a clause and one closes it.
+        ids = 2 + np.rint(shares / shares[-1] * (len(durations) - 3)).astype(np.int64)
+        edges: NDArray[np.int64] = frames[ids]
+        return edges
+
+
+def _voice_file(files: ModelFiles, name: str) -> str:
+    """A folder may hold its voices side by side; the makers' repository nests them by language."""
+    if files.folder and files.find(f"{name}.onnx"):
+        return f"{name}.onnx"
+    if parts := _VOICE_NAME.fullmatch(name):
+        locale, language, speaker, quality = parts.groups()
+        if files.find(nested := f"{language}/{locale}/{speaker}/{quality}/{name}.onnx"):
+            return nested
+    raise StageError(f'"{files.name}" has no voice "{name}"; names are like en_US-john-medium')

@@ -1,0 +1,87 @@
+"""The `piper` stage: speech for text, clause by clause as the text arrives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from duplex.pipeline.payloads import Say, Speech, Voice
+from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
+from stages.cascade.clauses import Clauses
+from stages.cascade.options import Device
+from stages.hub import ModelFiles
+
+if TYPE_CHECKING:
+    from stages.cascade.piper import Clause, Piper
+
+# Slices start short, for a waiting listener, and double: each also pays for context at its edges.
+_FIRST_SLICE_S = 0.4
+_LONGEST_SLICE_S = 3.2
+
+
+class PiperConfig(BatchStageConfig, frozen=True, kw_only=True):
+    model: str = "rhasspy/piper-voices"
+    voices: Annotated[tuple[str, ...], Meta(min_length=1)] = ("en_US-ljspeech-medium",)
+    device: Device = "cpu"
+    threads: Count = 2
+    # Clauses differ in length, so those of a step are voiced in turn.
+    batch_size: Count = 1
+    # The first clause ends at the first space after this many characters, if not before.
+    first_clause_chars: Count = 12
+
+
+@dataclass
+class Recital:
+    piper: "Piper"
+    speed: float
+    generator: np.random.Generator
+    clauses: Clauses
+    clause: "Clause | None" = None
+    slice_s: float = _FIRST_SLICE_S
+
+
+class PiperStage(BatchStage[Recital]):
+    Config = PiperConfig
+    takes = (Say,)
+    gives = (Speech,)
+
+    def __init__(self, config: PiperConfig) -> None:
+        from stages.cascade.piper import Piper
+
+        self._config = config
+        files = ModelFiles(config.model)
+        self._voices = {
+            name: Piper(files, name, config.device, config.threads) for name in config.voices
+        }
+        for piper in self._voices.values():
+            piper.voice(piper.plan(["Hello."], 1.0, np.random.default_rng(0)), _FIRST_SLICE_S)
+
+    def open(self, job: Job[Recital]) -> Recital:
+        voice: Voice = job.inbox[0].voice
+        piper = self._voices.get(voice.name or "") or self._voices[self._config.voices[0]]
+        clauses = Clauses(self._config.first_clause_chars)
+        return Recital(piper, voice.speed, np.random.default_rng(job.seed), clauses)
+
+    def is_ready(self, job: Job[Recital]) -> bool:
+        clauses = job.state.clauses
+        while job.inbox:
+            clauses.push(job.inbox.popleft().text)
+        if job.input_ended:
+            clauses.flush()
+        return bool(job.state.clause or clauses.ready or job.input_ended)
+
+    def step(self, jobs: Sequence[Job[Recital]]) -> None:
+        for job in jobs:
+            recital = job.state
+            if not recital.clause and recital.clauses.ready:
+                words = recital.clauses.ready.popleft()
+                recital.clause = recital.piper.plan(words, recital.speed, recital.generator)
+            if clause := recital.clause:
+                job.emit(recital.piper.voice(clause, recital.slice_s))
+                recital.slice_s = min(2 * recital.slice_s, _LONGEST_SLICE_S)
+                if clause.voiced == clause.end:
+                    recital.clause = None
+            if job.input_ended and not (recital.clause or recital.clauses.ready):
+                job.finish()

@@ -1,0 +1,86 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import structlog
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.file_download import repo_folder_name
+from tqdm import tqdm
+
+from duplex.pipeline.stage import StageError
+
+
+class ModelFiles:
+    """A file is downloaded when first asked for. After that the network is not needed."""
+
+    def __init__(self, model: str) -> None:
+        self.name = model
+        folder = Path(model).expanduser()
+        self.folder = folder if folder.is_dir() else None
+        if not self.folder and (model.startswith(("/", ".", "~")) or model.count("/") > 1):
+            raise StageError(f'the model folder "{model}" does not exist')
+
+    def get(self, file: str) -> Path:
+        if path := self.find(file):
+            return path
+        raise StageError(f'"{self.name}" has no {file}: is it the right model for this stage?')
+
+    def find(self, file: str) -> Path | None:
+        """Return None if the model has no such file. Raises `StageError` if we cannot tell."""
+        if self.folder:
+            return self.folder / file if (self.folder / file).is_file() else None
+        try:
+            if cached := try_to_load_from_cache(self.name, file):
+                return Path(cached) if isinstance(cached, str) else None
+            return Path(hf_hub_download(self.name, file, tqdm_class=_Progress))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError as error:
+            raise StageError(
+                f'"{self.name}" is gated: accept its terms at https://huggingface.co/{self.name}, '
+                "then run `hf auth login` or set HF_TOKEN"
+            ) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise StageError(
+                f'"{self.name}" is neither a folder nor a model on the hub: check the name, and if '
+                "it is private run `hf auth login` or set HF_TOKEN"
+            ) from error
+        except Exception as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise StageError(
+                f'cannot download {file} of "{self.name}" ({cause}): check the name, the network '
+                "and the free disk space, or set the stage's model to a folder that holds it"
+            ) from error
+
+    @contextmanager
+    def reading(self, file: str) -> Iterator[Path]:
+        """Give a file to a parser, whose errors are then reported as damage."""
+        path = self.get(file)
+        try:
+            yield path
+        except StageError:
+            raise
+        except Exception as error:
+            remedy = f"replace {path}"
+            if not self.folder:
+                cache = repo_folder_name(repo_id=self.name, repo_type="model")
+                remedy = f"delete {Path(constants.HF_HUB_CACHE, cache)} to download it again"
+            raise StageError(f'{file} of "{self.name}" is damaged ({error}): {remedy}') from error
+
+
+class _Progress(tqdm):  # type: ignore[type-arg]
+    """Stages download side by side, and bars would overwrite each other: log the progress."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.pop("name", None)
+        quiet: Any = {"disable": False, "file": io.StringIO(), "mininterval": 2, "leave": True}
+        super().__init__(*args, **options | quiet)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if self.total and self.total > 1e6:
+            progress = f"{self.n / 1e6:.0f} of {self.total / 1e6:.0f} MB"
+            structlog.get_logger().info("downloading", file=self.desc, progress=progress)

@@ -1,0 +1,1 @@
+"""Batched, streaming network parts that every model family shares."""

@@ -1,0 +1,54 @@
+"""Where weights live and in what form. The only place that knows torch's `quantized` operators."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import structlog
+import torch
+from torch import Tensor
+
+from duplex.pipeline.stage import StageError
+
+Linear = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    # Decoding on a CPU waits on memory, so weights kept in fp16 halve its time. The arithmetic
+    # stays fp32, and bf16 weights, as most checkpoints have, fit fp16 almost exactly.
+    packed_fp16: bool = False
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype, copy=True)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """Return x [tokens, in] -> [tokens, out] for `weight` [out, in]."""
+        weight, bias = self.tensor(weight), None if bias is None else self.tensor(bias)
+        if self.packed_fp16 and _can_pack():
+            packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+            multiply = torch.ops.quantized.linear_dynamic_fp16.default
+            return lambda x: multiply(x, packed)
+        return partial(torch.nn.functional.linear, weight=weight, bias=bias)
+
+
+def place(device: str, dtype: str, quantization: str = "none") -> Placement:
+    """Return the placement that a stage's config names, if this machine has that device."""
+    where = torch.device(device)
+    if where.type == "cuda":
+        if (where.index or 0) >= (found := torch.cuda.device_count()):
+            raise StageError(f'device is "{device}", but torch finds {found} CUDA devices')
+        torch.cuda.set_device(where.index or 0)
+    return Placement(where, getattr(torch, dtype), quantization == "fp16")
+
+
+@cache
+def _can_pack() -> bool:
+    try:
+        torch.ops.quantized.linear_prepack_fp16(torch.zeros(1, 1), None)
+    except (RuntimeError, AttributeError):
+        structlog.get_logger().warning("torch cannot pack fp16 weights here; keeping them in fp32")
+        return False
+    return True

@@ -1,0 +1,56 @@
+"""The position-to-slot table: which slot of the KV store holds each position of each row.
+
+Rows may share slots, so a row that starts with another's prefix costs nothing. No tensors here.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+SCRATCH_SLOT = 0
+"""Belongs to no row. Rows that only pad a batch write here."""
+
+
+class SlotPool:
+    def __init__(self, slots: int) -> None:
+        self.size = slots + 1
+        self._holders = np.zeros(self.size, np.int32)
+        self._holders[SCRATCH_SLOT] = 1
+
+    @property
+    def free(self) -> int:
+        return self.size - int(np.count_nonzero(self._holders))
+
+    def take(self, count: int) -> NDArray[np.int64]:
+        """The lowest free slots, so that the store's pages are touched only as it fills."""
+        slots = np.flatnonzero(self._holders == 0)[:count]
+        assert len(slots) == count, "the caller checks `free` first"
+        self.hold(slots, +1)
+        return slots
+
+    def hold(self, slots: NDArray[np.int64], change: int) -> None:
+        self._holders[slots] += change
+
+
+class Row:
+    """One sequence's cached positions."""
+
+    def __init__(self, pool: SlotPool) -> None:
+        self._pool = pool
+        self.slots: NDArray[np.int64] = np.empty(0, np.int64)
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def grow(self, count: int) -> None:
+        self.slots = np.concatenate((self.slots, self._pool.take(count)))
+
+    def truncate(self, length: int) -> None:
+        self._pool.hold(self.slots[length:], -1)
+        self.slots = self.slots[:length]
+
+    def fork(self, length: int) -> "Row":
+        """A new row that shares this one's first `length` positions."""
+        row = Row(self._pool)
+        row.slots = self.slots[:length]
+        self._pool.hold(row.slots, +1)
+        return row
