@@ -1,0 +1,32 @@
+"""A self-hosted server for spoken conversation in which both sides can talk at once.
+
+What this module exports is the public API. Everything else may change.
+"""
+
+from duplex.gateway.app import create_app
+from duplex.pipeline import payloads
+from duplex.pipeline.config import Config
+from duplex.pipeline.config_file import load_config
+from duplex.pipeline.schema import ConfigError
+from duplex.pipeline.stage import (
+    BatchStage,
+    BatchStageConfig,
+    Job,
+    StageConfig,
+    StageError,
+    StreamStage,
+)
+
+__all__ = [
+    "BatchStage",
+    "BatchStageConfig",
+    "Config",
+    "ConfigError",
+    "Job",
+    "StageConfig",
+    "StageError",
+    "StreamStage",
+    "create_app",
+    "load_config",
+    "payloads",
+]

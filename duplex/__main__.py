@@ -1,0 +1,3 @@
+from duplex.cli import app
+
+app(prog_name="duplex")

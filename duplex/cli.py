@@ -1,0 +1,102 @@
+"""The `duplex` command."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvloop
+
+from duplex import call as calling
+from duplex.audio.files import AudioFileError, read_audio, write_wav
+from duplex.audio.formats import from_pcm16
+from duplex.gateway import server
+from duplex.logs import configure_logs
+from duplex.pipeline.config_file import load_config, parse_override
+from duplex.pipeline.schema import ConfigError
+from duplex.pipeline.supervisor import StartError
+
+app = typer.Typer(
+    help="A server for spoken conversation in which both sides can talk at once.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def serve(
+    config: Annotated[
+        str, typer.Option(metavar="NAME|FILE", help="A bundled config, or a TOML file.")
+    ] = "cpu",
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a key: stages.llm.threads=2"),
+    ] = None,
+    host: Annotated[str | None, typer.Option(help="Overrides server.host (127.0.0.1).")] = None,
+    port: Annotated[int | None, typer.Option(help="Overrides server.port (8998).")] = None,
+    llm: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="A hub name or folder, or a model at --llm-url."),
+    ] = None,
+    llm_url: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="An OpenAI-compatible endpoint. Its key, if any, is read from DUPLEX_LLM_API_KEY.",
+        ),
+    ] = None,
+) -> None:
+    """Serve conversations until Ctrl-C."""
+    flags = {
+        "server.host": host,
+        "server.port": port,
+        "stages.llm.model": llm,
+        "stages.llm.url": llm_url,
+        "stages.llm.kind": "openai-chat" if llm_url else None,
+    }
+    with _explained():
+        overrides = dict(map(parse_override, assignments or []))
+        overrides |= {key: value for key, value in flags.items() if value is not None}
+        if llm_url and "stages.llm.model" not in overrides:
+            raise ConfigError("--llm-url needs --llm, the name of a model at that endpoint")
+        loaded = load_config(config, overrides)
+        configure_logs()
+        uvloop.run(
+            server.serve(loaded, lambda at: typer.echo(f"Listening at ws://{at}/v1/realtime"))
+        )
+
+
+@app.command()
+def call(
+    audio_file: Annotated[Path, typer.Argument(help="WAV, FLAC, MP3 or Ogg.")],
+    url: Annotated[str, typer.Option(help="The server.")] = "ws://127.0.0.1:8998",
+    out: Annotated[Path, typer.Option(help="Where to save the reply.")] = Path("reply.wav"),
+) -> None:
+    """Speak a recording to a server, print both sides and save the reply."""
+    with _explained():
+        samples = read_audio(audio_file, calling.RATE_HZ)
+        if out.exists() and out.samefile(audio_file):
+            raise AudioFileError(f"the reply would overwrite {audio_file}: choose another --out")
+        exchange = uvloop.run(calling.call(url, samples))
+        typer.echo(f"You:     {_printable(' '.join(exchange.heard))}")
+        typer.echo(f"Agent:   {_printable(exchange.answer)}")
+        if exchange.latency_s is not None:
+            typer.echo(f"Latency: {exchange.latency_s * 1000:.0f} ms, end of speech to first audio")
+        write_wav(out, from_pcm16(exchange.pcm), calling.RATE_HZ)
+        typer.echo(f"Saved:   {out}")
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Errors that the user can put right are one line, not a traceback."""
+    try:
+        yield
+    except (AudioFileError, calling.CallError, ConfigError, StartError) as error:
+        typer.echo(f"duplex: {_printable(str(error))}", err=True)
+        raise typer.Exit(1) from None
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in text)

@@ -1,0 +1,1 @@
+"""The ASGI app and one codec per wire protocol."""

@@ -1,0 +1,1 @@
+"""One conversation: its events, its pure core and the actor around it."""

@@ -1,0 +1,111 @@
+"""A conversation as a pure function: `(input, now) -> effects`.
+
+There is no I/O, clock or randomness here or in any part that this imports, so the same inputs at
+the same times always give the same effects.
+"""
+
+import math
+
+import msgspec
+
+from duplex.pipeline.chunks import End, Failed
+from duplex.pipeline.config import Config, Settings
+from duplex.pipeline.payloads import Payload
+from duplex.pipeline.schema import ConfigError, convert
+from duplex.session import events
+from duplex.session.dialogue import Dialogue
+from duplex.session.effects import Context, Effect, Wake
+from duplex.session.events import Command, RefusedError
+from duplex.session.floor import ServerFloor
+
+
+class Open(msgspec.Struct, frozen=True):
+    """The first input."""
+
+
+class Tick(msgspec.Struct, frozen=True):
+    """The time of the last `Wake` has come."""
+
+
+class JobOutput(msgspec.Struct, frozen=True):
+    job: int
+    outcome: Payload | End | Failed
+
+
+Input = Open | Tick | JobOutput | Command
+
+
+class Core:
+    def __init__(self, session_id: str, config: Config) -> None:
+        self._context = context = Context(session_id, config)
+        self._dialogue = Dialogue(context)
+        self._floor = ServerFloor(context, self._dialogue)
+        self._wake_at = math.inf
+
+    def handle(self, given: Input, now: float) -> list[Effect]:
+        context = self._context
+        context.now = now
+        match given:
+            case JobOutput(job, outcome):
+                if work := context.work.get(job):
+                    work.take(outcome)
+            case Command():
+                try:
+                    self._obey(given)
+                except RefusedError as refusal:
+                    context.emit(events.Rejected(refusal.code, str(refusal), given.id))
+            case Tick():
+                self._wake_at = math.inf
+                self._fail_stalled_work()
+            case Open():
+                context.emit(events.Opened(context.session_id, context.settings))
+        self._floor.advance()
+        self._dialogue.advance(floor_is_free=self._floor.is_free)
+        self._ask_to_wake()
+        effects, context.effects = context.effects, []
+        return effects
+
+    def _obey(self, command: Command) -> None:
+        match command:
+            case events.AppendAudio(audio):
+                self._floor.append(audio)
+            case events.Commit():
+                self._floor.commit()
+            case events.ClearInput():
+                self._floor.clear()
+            case events.Configure(changes):
+                self._configure(changes)
+            case events.AddItem():
+                self._dialogue.add_text(command)
+            case events.Respond():
+                self._dialogue.respond(command)
+            case events.CancelResponse(response_id):
+                self._dialogue.cancel(response_id)
+            case events.Truncate(item_id, played_ms):
+                self._dialogue.truncate(item_id, played_ms)
+
+    def _configure(self, changes: dict[str, object]) -> None:
+        context = self._context
+        try:
+            context.settings = convert(msgspec.to_builtins(context.settings) | changes, Settings)
+        except ConfigError as error:
+            raise RefusedError("invalid_value", str(error)) from None
+        context.emit(events.Configured(context.settings))
+
+    def _fail_stalled_work(self) -> None:
+        context = self._context
+        while work := next((w for w in context.work.values() if w.stalls_at <= context.now), None):
+            waited_s = context.config.pipeline.stall_timeout_s
+            work.take(Failed(f"the models gave no output for {waited_s:g} s"))
+
+    def _ask_to_wake(self) -> None:
+        """Only ever earlier: a tick that finds nothing to do is cheaper than a `Wake` per frame."""
+        reply = self._dialogue.reply
+        at = min(
+            self._floor.listener.retry_at,
+            reply.wake_at if reply else math.inf,
+            *(work.stalls_at for work in self._context.work.values()),
+        )
+        if at < self._wake_at:
+            self._wake_at = at
+            self._context.effects.append(Wake(at))

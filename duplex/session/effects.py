@@ -1,0 +1,138 @@
+"""What the core wants done. Its parts write here, and the actor carries it out."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+
+import msgspec
+
+from duplex.pipeline.chunks import End, Failed
+from duplex.pipeline.config import Config
+from duplex.pipeline.payloads import Payload
+from duplex.pipeline.stage import EndReason
+from duplex.session.events import Event
+
+UNLIMITED_MS = 2**31
+
+
+class StartJob(msgspec.Struct, frozen=True):
+    job: int
+    payload: Payload
+    turn: int
+    epoch: int
+    deadline: float
+    credit_ms: int
+
+
+class FeedJob(msgspec.Struct, frozen=True):
+    job: int
+    payload: Payload
+
+
+class SteerJob(msgspec.Struct, frozen=True):
+    job: int
+    deadline: float
+    credit_ms: int
+
+
+class CancelJob(msgspec.Struct, frozen=True):
+    job: int
+
+
+class Wake(msgspec.Struct, frozen=True):
+    """Send a `Tick` at this time, or soon after. It replaces the last `Wake`."""
+
+    at: float
+
+
+Effect = Event | StartJob | FeedJob | SteerJob | CancelJob | Wake
+
+
+class Context:
+    """What all parts of a core share: the time, the settings, the counters and the effects."""
+
+    def __init__(self, session_id: str, config: Config) -> None:
+        self.session_id = session_id
+        self.config = config
+        self.settings = config.session
+        self.now = 0.0
+        self.turn = 0
+        self.epoch = 0
+        self.effects: list[Effect] = []
+        self.work: dict[int, Work] = {}
+        self.job_numbers = itertools.count(1)
+        self._ids: Counter[str] = Counter()
+
+    def emit(self, event: Event, turn: int | None = None) -> None:
+        event.turn = self.turn if turn is None else turn
+        event.epoch = self.epoch
+        self.effects.append(event)
+
+    def new_id(self, prefix: str) -> str:
+        self._ids[prefix] += 1
+        return f"{prefix}_{self.session_id}_{self._ids[prefix]}"
+
+
+class Work(ABC):
+    """The session's end of a job. Unless stopped, a job is heard to end or fail exactly once."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._job: int | None = None
+        self.stalls_at = math.inf
+
+    @abstractmethod
+    def on_output(self, payload: Payload) -> None: ...
+
+    @abstractmethod
+    def on_end(self, reason: EndReason) -> None: ...
+
+    @abstractmethod
+    def on_failure(self, message: str) -> None: ...
+
+    def take(self, outcome: Payload | End | Failed) -> None:
+        if isinstance(outcome, Payload):
+            self._expect_output(True, anew=True)
+            self.on_output(outcome)
+            return
+        self.stop()
+        if isinstance(outcome, End):
+            self.on_end(outcome.reason)
+        else:
+            self.on_failure(outcome.message)
+
+    def stop(self) -> None:
+        if self._job is not None:
+            del self._context.work[self._job]
+            self._context.effects.append(CancelJob(self._job))
+            self._job = None
+
+    def _start(
+        self, payload: Payload, *, due_in_s: float = 0, credit_ms: int = UNLIMITED_MS
+    ) -> None:
+        context = self._context
+        self._job = job = next(context.job_numbers)
+        context.work[job] = self
+        deadline = context.now + due_in_s
+        context.effects.append(
+            StartJob(job, payload, context.turn, context.epoch, deadline, credit_ms)
+        )
+        self._expect_output(True, anew=True)
+
+    def _feed(self, payload: Payload) -> None:
+        assert self._job is not None
+        self._context.effects.append(FeedJob(self._job, payload))
+
+    def _steer(self, due_in_s: float, credit_ms: int = UNLIMITED_MS) -> None:
+        if self._job is not None:
+            self._context.effects.append(
+                SteerJob(self._job, self._context.now + due_in_s, credit_ms)
+            )
+            self._expect_output(credit_ms > 0)
+
+    def _expect_output(self, expected: bool, *, anew: bool = False) -> None:
+        if not expected:
+            self.stalls_at = math.inf
+        elif anew or self.stalls_at == math.inf:
+            self.stalls_at = self._context.now + self._context.config.pipeline.stall_timeout_s

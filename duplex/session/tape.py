@@ -1,0 +1,49 @@
+"""The caller's audio, at the pipeline's rate, addressed by samples since the session began."""
+
+from duplex.audio.formats import AudioFormat, to_pcm16
+from duplex.audio.resample import Resampler
+from duplex.pipeline.payloads import LISTEN_RATE_HZ
+
+SAMPLES_PER_MS = LISTEN_RATE_HZ // 1000
+
+
+class Tape:
+    def __init__(self, audio_format: AudioFormat) -> None:
+        self.start = 0
+        self._pcm = bytearray()
+        self._odd_bytes = b""
+        self._load(audio_format)
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self._pcm) // 2
+
+    def append(self, data: bytes) -> None:
+        """Add audio in the client's format. It may stop in the middle of a sample."""
+        data = self._odd_bytes + data
+        whole = len(data) - len(data) % self._format.sample_bytes
+        self._odd_bytes = data[whole:]
+        self._pcm += to_pcm16(self._resampler.push(self._format.decode(data[:whole])))
+
+    def flush(self) -> None:
+        """Take in the last millisecond, which the resampler holds back."""
+        self._pcm += to_pcm16(self._resampler.flush())
+
+    def set_format(self, audio_format: AudioFormat) -> None:
+        if audio_format != self._format:
+            self.flush()
+            self._load(audio_format)
+
+    def read(self, start: int, end: int) -> bytes:
+        assert self.start <= start <= end <= self.end
+        return bytes(self._pcm[2 * (start - self.start) : 2 * (end - self.start)])
+
+    def forget_before(self, position: int) -> None:
+        if position > self.start:
+            del self._pcm[: 2 * (position - self.start)]
+            self.start = position
+
+    def _load(self, audio_format: AudioFormat) -> None:
+        self._format = audio_format
+        self._resampler = Resampler(audio_format.rate_hz, LISTEN_RATE_HZ)
+        self._odd_bytes = b""
