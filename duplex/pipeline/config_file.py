@@ -38,7 +38,7 @@ def load_config(
     if not isinstance(tables, dict):
         raise ConfigError("stages: expected one table for each stage")
     config = convert(table | {"stages": {}}, Config)
-    stages = {name: _stage(stage, f"stages.{name}") for name, stage in tables.items()}
+    stages = {name: _stage(name, tables) for name in tables}
     route(config.pipeline.edges, {name: find_kind(stage.kind) for name, stage in stages.items()})
     _check_processes(stages)
     return msgspec.structs.replace(config, stages=stages)
@@ -99,9 +99,11 @@ def _merge(base: Any, changes: Any) -> Any:
     return base | {key: _merge(base.get(key), value) for key, value in changes.items()}
 
 
-def _stage(table: object, path: str) -> StageConfig:
+def _stage(name: str, tables: RawTable) -> StageConfig:
+    table, path = tables[name], f"stages.{name}"
     if not (isinstance(table, dict) and isinstance(table.get("kind"), str)):
-        raise ConfigError(f"{path}: expected a table with a kind; is the stage's name right?")
+        hint = nearest(name, others) if (others := tables.keys() - {name}) else ""
+        raise ConfigError(f"{path}: a new stage needs a table with a kind{hint}")
     return convert(table, find_kind(table["kind"], f"{path}.kind").Config, path)
 
 

@@ -1,0 +1,58 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stages.cascade.clauses import Clauses
+
+
+def cut(pieces, first_chars=12):
+    clauses = Clauses(first_chars)
+    for piece in pieces:
+        clauses.push(piece)
+    clauses.flush()
+    return ["".join(words) for words in clauses.ready]
+
+
+@pytest.mark.parametrize(
+    ("text", "clauses"),
+    [
+        ("It is 98.6 today.", ["It is 98.6 today."]),
+        ("It was 1980. Next one.", ["It was 1980.", " Next one."]),
+        ("The capital of France is Paris.", ["The capital of", " France is Paris."]),
+        (
+            "Yes, Dr. Lee of the U.S. paid $1,200.",
+            ["Yes,", " Dr. Lee of the U.S. paid", " $1,200."],
+        ),
+        ("你好。今天很好！", ["你好。", "今天很好！"]),
+        ("", []),
+    ],
+)
+def test_text_arriving_a_character_at_a_time_is_cut_at_clauses(text, clauses):
+    assert cut(text) == clauses
+
+
+@pytest.mark.parametrize(
+    ("text", "spoken"),
+    [
+        ("## Plan\n\n- **Go** _now_\n* `run` ~~it~~\n---\n1. Rest", "Plan Go now run it 1. Rest"),
+        ("See [the docs](https://x.org/a_b), ![a cat](c.png).", "See the docs, a cat."),
+        ("Hi 👋🏽 there 👨‍👩‍👧❤️! 🇫🇷 1️⃣", "Hi there! 1"),
+        ("```python\nx\n```\n> Quote", "x Quote"),
+        ("| a | b |\n|---|---|", "a b"),
+        ("2*3 = 6 & snake_case at 20°C", "2*3 = 6 & snake_case at 20°C"),
+        ("[[ raw ]] 🎉", "raw"),
+    ],
+)
+def test_markdown_and_emoji_are_not_spoken(text, spoken):
+    assert "".join(cut(text)) == spoken
+
+
+@given(st.text("ab1 .,*#-\n。", max_size=300), st.integers(1, 9))
+def test_the_clauses_do_not_depend_on_the_pieces_and_lose_no_letter(text, size):
+    clauses = cut(text[at : at + size] for at in range(0, len(text), size))
+    assert clauses == cut([text])
+    assert [*filter(str.isalnum, "".join(clauses))] == [*filter(str.isalnum, text)]
+
+
+def test_text_with_no_punctuation_or_no_spaces_is_still_cut():
+    assert max(map(len, cut("word " * 500) + cut("x" * 2000))) <= 220

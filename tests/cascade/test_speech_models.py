@@ -1,0 +1,144 @@
+"""Silero, Whisper and Piper, with their real weights."""
+
+from collections import deque
+
+import numpy as np
+import pytest
+import transformers
+
+from duplex import StageError
+from duplex.audio.formats import from_pcm16, to_pcm16
+from duplex.audio.resample import resample
+from duplex.pipeline.payloads import Audio, Say, Utterance, Voice
+from stages.cascade.asr import WhisperConfig, WhisperStage
+from stages.cascade.mel import log_mel
+from stages.cascade.tts import PiperConfig, PiperStage
+from stages.cascade.vad import SileroConfig, SileroStage
+from tests import speech, tones
+
+
+class FakeJob:
+    def __init__(self, payloads, seed):
+        self.inbox, self.seed = deque(payloads), seed
+        self.outputs, self.input_ended, self.done = [], True, False
+
+    def emit(self, payload):
+        self.outputs.append(payload)
+
+    def finish(self):
+        self.done = True
+
+
+def run(stage, *inputs, seed=0):
+    """The outputs of one job for each list of payloads."""
+    jobs = [FakeJob(payloads, seed) for payloads in inputs]
+    for job in jobs:
+        job.state = stage.open(job)
+    while ready := [job for job in jobs if not job.done and stage.is_ready(job)]:
+        stage.step(ready)
+    return [job.outputs for job in jobs]
+
+
+@pytest.fixture(scope="module")
+def asr():
+    return WhisperStage(WhisperConfig(kind="whisper", language="en"))
+
+
+@pytest.fixture(scope="module")
+def tts():
+    return PiperStage(
+        PiperConfig(kind="piper", voices=("en_US-ljspeech-medium", "en_US-john-medium"))
+    )
+
+
+def say(tts, text, seed=0, **voice):
+    [chunks] = run(tts, [Say(char, Voice(**voice)) for char in text], seed=seed)
+    return from_pcm16(b"".join(chunk.pcm for chunk in chunks)), chunks
+
+
+def test_the_detector_finds_speech_whatever_its_pieces_and_neighbours():
+    vad = SileroStage(SileroConfig(kind="silero"))
+    pcm = to_pcm16(
+        np.concatenate([tones.silence(1024, 16000), speech.synthesise("Hello there.", 16000)])
+    )
+    pieces = [Audio(pcm[at : at + 634]) for at in range(0, len(pcm), 634)]
+    [alone] = run(vad, [Audio(pcm)])
+    _, among = run(vad, [Audio(to_pcm16(tones.cough(700, 16000)))], pieces)
+    alone, among = (np.concatenate([a.probabilities for a in each]) for each in (alone, among))
+    np.testing.assert_allclose(among, alone, atol=1e-4)
+    assert len(alone) == len(pcm) // 1024
+    assert alone[:32].max() < 0.1 < 0.9 < alone[32:].max()
+
+
+@pytest.mark.parametrize("bins", [80, 128])
+def test_mel_frames_equal_those_of_transformers(bins):
+    samples = speech.synthesise(speech.SENTENCES[0], 16000)
+    extract = transformers.WhisperFeatureExtractor(feature_size=bins)
+    expected = extract(samples, sampling_rate=16000).input_features[0, :, :800]
+    np.testing.assert_allclose(log_mel(samples, bins, 800), expected, atol=1e-3)
+
+
+def test_speech_longer_than_thirty_seconds_is_heard_to_its_end(asr):
+    said = [
+        *speech.SENTENCES,
+        *(f"Carriage number {n} is waiting at the station." for n in range(21, 31)),
+    ]
+    samples = np.concatenate([speech.synthesise(text, 16000) for text in said])
+    assert len(samples) > 35 * 16000
+    [[heard]] = run(asr, [Utterance(to_pcm16(samples))])
+    assert speech.word_error_rate([" ".join(said)], [heard.text]) < 0.1
+
+
+def test_a_window_short_enough_to_make_whisper_repeat_itself_is_caught():
+    whisper = speech.whisper(padding_s=0, min_window_s=1)
+    said = ["Go forward.", "Ten of clubs.", "Thank you.", "Where is it?"]
+    clips = [speech.synthesise(text, 16000) for text in said]
+    unguarded = [whisper._read([clip], ["<|en|>"], whisper._window_s(clip))[0] for clip in clips]
+    looping = [index for index, reading in enumerate(unguarded) if reading.ran_on][:1]
+    assert looping
+    guarded = whisper.transcribe([clips[i] for i in looping], ["<|en|>"])
+    assert speech.word_error_rate([said[i] for i in looping], guarded) < 0.5
+
+
+def test_the_language_can_be_set_or_detected(asr):
+    pcm = to_pcm16(speech.synthesise(speech.SENTENCES[1], 16000))
+    english, detected, russian = run(
+        asr, *([Utterance(pcm, code)] for code in ("en-GB", "auto", "ru"))
+    )
+    assert english == detected != russian
+    with pytest.raises(StageError, match=r"'klingon' is not auto or one of: af .* de "):
+        run(asr, [Utterance(pcm, "klingon")])
+
+
+def test_a_clause_voiced_in_slices_is_the_clause_voiced_whole():
+    piper, words = speech.voice(), ["The", " train", " was", " late", " again", " today."]
+    sliced, whole = (piper.plan(words, 1.0, np.random.default_rng(0)) for _ in range(2))
+    slices = []
+    while sliced.voiced < sliced.end:
+        slices.append(piper.voice(sliced, 0.3).pcm)
+    assert len(slices) > 3
+    expected = from_pcm16(piper.voice(whole, 99).pcm)
+    np.testing.assert_allclose(from_pcm16(b"".join(slices)), expected, atol=1e-4)
+
+
+def test_words_are_timed_to_within_one_of_what_whisper_hears(tts):
+    text = "The **old** bridge opened in 1883, and many of the people crossed it on foot. 🌉"
+    samples, chunks = say(tts, text)
+    words, offset = [], 0
+    for chunk in chunks:
+        words += [(word.text, offset + word.end) for word in chunk.words]
+        offset += len(chunk.pcm) // 2
+    assert "".join(text for text, _ in words) == text.replace("*", "")[:-2]
+    for count in (3, 7, 11, len(words)):
+        heard = speech.transcribe(samples[: words[count - 1][1]], chunks[0].rate_hz)
+        assert abs(len(heard.split()) - count) <= 1, heard
+
+
+def test_voice_speed_and_seed_are_the_sessions(tts):
+    text = "Please water the plants."
+    plain, _ = say(tts, text)
+    np.testing.assert_array_equal(say(tts, text, name="alloy")[0], plain)
+    assert len(say(tts, text, speed=1.5)[0]) < 0.85 * len(plain)
+    for other in (say(tts, text, seed=1)[0], say(tts, text, name="en_US-john-medium")[0]):
+        assert not np.array_equal(other, plain)
+        assert "water the plants" in speech.transcribe(resample(other, 22050, 24000))

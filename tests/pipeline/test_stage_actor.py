@@ -1,0 +1,137 @@
+"""A stage's loop and the switchboard, joined by real rings within one process."""
+
+import asyncio
+import os
+from collections import defaultdict
+
+import pytest
+
+from duplex import BatchStage
+from duplex.ipc.board import Board, BoardWriter
+from duplex.ipc.ring import Ring
+from duplex.pipeline.chunks import End, Failed
+from duplex.pipeline.payloads import Message, Prompt, Text
+from duplex.pipeline.plan import Wiring
+from duplex.pipeline.stage_actor import BatchActor
+from duplex.pipeline.switchboard import Switchboard
+
+
+class Speller(BatchStage):
+    """Gives its prompt back a letter a step."""
+
+    takes = (Prompt,)
+    gives = (Text,)
+
+    def __init__(self):
+        self.steps, self.closed, self.left = [], [], []
+
+    def open(self, job):
+        [message] = job.inbox.popleft().messages
+        return list(message.text)
+
+    def is_ready(self, job):
+        return True
+
+    def step(self, jobs):
+        self.steps.append("".join(job.state[0] for job in jobs))
+        for job in jobs:
+            job.emit(Text(job.state.pop(0)))
+            if not job.state:
+                job.finish()
+
+    def close(self, job):
+        self.closed.append("".join(job.state))
+
+    def leave(self, session):
+        self.left.append(session)
+
+
+class Bench:
+    def __init__(self, rings, board):
+        self.stage = Speller()
+        wiring = Wiring({"session": rings[0]}, {"session": rings[1]}, {"Text": "session"})
+        self.actor = BatchActor("speller", self.stage, wiring, Board(board.fd), batch_size=2)
+        routes = {"session": {"Prompt": "speller"}, "speller": wiring.routes}
+        edges = {("session", "speller"): rings[0], ("speller", "session"): rings[1]}
+        self.switchboard = Switchboard(routes, edges, board)
+        self.got = defaultdict(list)
+        self.line = self.switchboard.connect(0, lambda job, outcome: self.got[job].append(outcome))
+
+    def start(self, job, *texts, deadline=0.0, credit_ms=1):
+        prompt = Prompt([Message("user", text) for text in texts])
+        self.switchboard.start(
+            self.line, job, prompt, turn=0, epoch=0, deadline=deadline, credit_ms=credit_ms
+        )
+
+    async def until(self, condition):
+        async with asyncio.timeout(10):
+            while not condition():
+                await asyncio.sleep(0)
+
+    async def outcome(self, job):
+        await self.until(lambda: self.got[job] and isinstance(self.got[job][-1], End | Failed))
+        return self.got[job][-1]
+
+
+@pytest.fixture
+async def bench():
+    rings, board = [Ring.create(256), Ring.create(256)], BoardWriter.create(4)
+    bench = Bench(rings, board)
+    yield bench
+    loop = asyncio.get_running_loop()
+    for ring in rings:
+        for fd in ring.fds:
+            loop.remove_reader(fd)
+        ring.close()
+    os.close(board.fd)
+
+
+async def test_the_earliest_deadlines_fill_the_batch(bench):
+    for job, (text, deadline) in enumerate([("cc", 3), ("aa", 1), ("bb", 2)]):
+        bench.start(job, text, deadline=deadline)
+    assert await bench.outcome(0) == End()
+    assert bench.stage.steps == ["ab", "ab", "c", "c"]
+
+
+async def test_a_job_without_credit_waits_without_holding_up_others(bench):
+    bench.start(1, "held", credit_ms=0)
+    bench.start(2, "free")
+    await bench.outcome(2)
+    assert not bench.got[1]
+    bench.switchboard.steer(bench.line, 1, 0, credit_ms=1)
+    await bench.outcome(1)
+    assert bench.got[1] == [*map(Text, "held"), End()]
+
+
+async def test_a_cancel_overtakes_queued_work_and_a_running_job_is_closed(bench):
+    bench.start(1, "queued")
+    bench.switchboard.cancel(bench.line, 1)
+    bench.start(2, "x" * 100_000)
+    await bench.until(lambda: bench.got[2])
+    bench.switchboard.disconnect(bench.line)
+    steps, delivered = len(bench.stage.steps), len(bench.got[2])
+    await bench.until(lambda: bench.stage.left)
+    assert bench.stage.steps == ["x"] * steps
+    assert bench.stage.closed == ["x" * (100_000 - steps)]
+    assert (bench.got[1], len(bench.got[2])) == ([], delivered)
+
+
+async def test_a_job_that_cannot_be_opened_fails_alone(bench):
+    bench.start(1, "one", "too many")
+    bench.start(2, "fine")
+    assert "speller raised ValueError" in (await bench.outcome(1)).message
+    assert await bench.outcome(2) == End()
+
+
+async def test_a_gap_in_a_jobs_chunks_fails_it(bench):
+    bench.start(1, "never run", credit_ms=0)
+    bench.line.jobs[1].sent += 1
+    bench.switchboard.feed(bench.line, 1, Prompt([]))
+    assert "chunk 2 of a job arrived where chunk 1 was due" in (await bench.outcome(1)).message
+
+
+async def test_a_full_board_fails_the_job_that_does_not_fit(bench):
+    for job in range(5):
+        bench.start(job, "held", credit_ms=0)
+    assert list(bench.got) == [4]
+    assert "too many jobs" in bench.got[4][0].message

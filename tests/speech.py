@@ -1,0 +1,72 @@
+"""Real speech for tests: synthesised here, or recorded by people if those files are at hand."""
+
+import csv
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import jiwer
+import numpy as np
+
+from duplex.audio.files import read_audio
+from duplex.audio.formats import from_pcm16
+from duplex.audio.resample import resample
+from stages.hub import ModelFiles
+
+RECORDINGS = Path(os.environ.get("DUPLEX_SPEECH", Path(__file__).parents[2] / "shared" / "speech"))
+SENTENCES = (
+    "How old is the tallest building in the city?",
+    "Please remind me to water the plants on Sunday.",
+    "The train was late, so we walked along the river.",
+    "Should I bring a coat or an umbrella today?",
+)
+
+
+@cache
+def voice(name="en_US-john-medium"):
+    from stages.cascade.piper import Piper
+
+    return Piper(ModelFiles("rhasspy/piper-voices"), name, "cpu", 2)
+
+
+@cache
+def synthesise(text, rate_hz=24000, name="en_US-john-medium", speed=1.0):
+    piper = voice(name)
+    words = [f" {word}" for word in text.split()]
+    speech = piper.voice(piper.plan(words, speed, np.random.default_rng(1)), most_s=1e3)
+    return resample(from_pcm16(speech.pcm), speech.rate_hz, rate_hz)
+
+
+@cache
+def whisper(**options):
+    from stages.cascade.asr import WhisperConfig
+    from stages.cascade.whisper import Whisper
+
+    return Whisper(WhisperConfig(kind="whisper", **options))
+
+
+def transcribe(samples, rate_hz=24000):
+    return whisper().transcribe([resample(samples, rate_hz, 16000)], ["<|en|>"])[0]
+
+
+def labelled_clips(rate_hz=24000):
+    """Pairs of samples and what is said in them."""
+    if not (RECORDINGS / "manifest.tsv").exists():
+        return [(synthesise(text, rate_hz), text) for text in SENTENCES]
+    with (RECORDINGS / "manifest.tsv").open() as manifest:
+        rows = [row for row in csv.DictReader(manifest, delimiter="\t") if row["transcript"]]
+    return [(read_audio(RECORDINGS / row["file"], rate_hz), row["transcript"]) for row in rows]
+
+
+@cache
+def _normaliser():
+    from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
+
+    spellings = ModelFiles("openai/whisper-base").get("normalizer.json")
+    return EnglishTextNormalizer(json.loads(spellings.read_text()))
+
+
+def word_error_rate(said, heard):
+    """Over lists of texts, after Whisper's normaliser."""
+    return jiwer.wer([*map(_normaliser(), said)], [*map(_normaliser(), heard)])
