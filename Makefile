@@ -27,7 +27,14 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
+# The rival has an environment of its own. Its pins clash with ours, and most are not needed here.
+.rival/.installed: benchmarks/rival-requirements.txt
+	$(PYTHON) -m venv .rival
+	.rival/bin/pip install --quiet --no-deps speech-to-speech==1.1.0 silero-vad
+	.rival/bin/pip install --quiet --no-warn-conflicts --requirement $<
+	touch $@
+
+bench: $(READY) .rival/.installed
 	$(BIN)/python -m benchmarks.hop
 	$(BIN)/python -m benchmarks.decoder
-	$(BIN)/python -m benchmarks.conversation
+	$(BIN)/python -m benchmarks.conversation --rival .rival/bin/python

@@ -18,7 +18,7 @@ from duplex.audio.formats import Samples, from_pcm16, to_pcm16
 
 RATE_HZ = 24000
 _FRAME = RATE_HZ // 50
-_AUDIBLE = 0.02
+AUDIBLE = 0.02
 _PATIENCE_S = 45  # longer than the server takes to give up on a model
 _SETTLE_S = 1.0
 
@@ -133,7 +133,7 @@ class _Call:
 
     def _hear(self, pcm: bytes) -> None:
         self._exchange.pcm += pcm
-        audible = np.flatnonzero(np.abs(from_pcm16(pcm)) > _AUDIBLE)
+        audible = np.flatnonzero(np.abs(from_pcm16(pcm)) > AUDIBLE)
         if self._exchange.latency_s is None and len(audible):
             offset_s = (int(audible[0]) - speech_end(self._samples)) / RATE_HZ
             self._exchange.latency_s = time.monotonic() - self._started_at + offset_s

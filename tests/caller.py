@@ -127,3 +127,21 @@ async def calling(address, *, microphone=True, **heard):
         finally:
             for task in tasks:
                 task.cancel()
+
+
+async def transcribed(address, samples):
+    """What the server hears in `samples`, in however many turns its detector makes of them."""
+    detection = {"type": "server_vad", "create_response": False}
+    async with calling(address, microphone=False, turn_detection=detection) as caller:
+        # The detector has been through the first copy when it finds speech in the second.
+        padded = np.pad(samples, (0, 2 * RATE_HZ))
+        await caller.append(to_pcm16(np.tile(padded, 2)))
+        turns = []
+        while True:
+            started = await caller.next("input_audio_buffer.speech_started")
+            if started["audio_start_ms"] > len(samples) / RATE_HZ * 1000 + 1000:
+                break
+            turns.append(started["item_id"])
+        while len(caller.all(TRANSCRIBED)) < len(turns):
+            await caller.next(TRANSCRIBED)
+        return " ".join(e["transcript"] for e in caller.all(TRANSCRIBED) if e["item_id"] in turns)

@@ -4,8 +4,9 @@ Positions count bytes since the ring was made and never wrap. The producer owns 
 consumer owns `tail`, and each learns the other's only through a doorbell. Each end also saves its
 own position in the header. Nobody reads that but its successor, after the process has died.
 
-A message is one or more records: it is cut where the ring wraps and where room runs out, so one
-larger than the ring still arrives. The flags let either end drop what a dead peer left half done.
+A message is one record, read in place, whenever there is room for that. Otherwise it is cut into
+several, so one larger than the ring still arrives. Their flags let either end drop what a dead peer
+left half done.
 """
 
 import mmap
@@ -23,7 +24,7 @@ from duplex.ipc.memory import allocate
 _HEADER_BYTES = 128
 _SAVED_HEAD, _SAVED_TAIL = 0, 8  # indices of 64-bit words, a cache line apart
 _RECORD = struct.Struct("II")  # length, flags; every record starts at a multiple of 8
-_FIRST, _LAST = 1, 2
+_FIRST, _LAST, _PADDING = 1, 2, 4
 _WHOLE = _FIRST | _LAST
 
 
@@ -69,9 +70,12 @@ class Producer:
 
     def write(self, message: bytes | bytearray) -> None:
         """Copy `message` in. The consumer sees it after the next `publish`."""
-        size = len(message)
-        at = self._head % self._ring.capacity
-        if not self._backlog and _RECORD.size + size <= self._room(at):
+        needed, capacity = _RECORD.size + len(message), self._ring.capacity
+        at = self._head % capacity
+        if not self._backlog and capacity - at < needed <= at - (self._head - self._tail):
+            _RECORD.pack_into(self._data, at, capacity - at - _RECORD.size, _PADDING)
+            self._head, at = self._head + capacity - at, 0
+        if not self._backlog and needed <= self._room(at):
             self._put(at, message, _WHOLE)
         elif rest := self._pour(memoryview(message), _FIRST, blocked=bool(self._backlog)):
             self._backlog.append((memoryview(bytes(rest[0])), rest[1]))
@@ -145,6 +149,8 @@ class Consumer:
             if flags == _WHOLE:
                 self._partial = None
                 yield data[at : at + size]
+            elif flags == _PADDING:
+                continue
             elif (message := self._join(data[at : at + size], flags)) is not None:
                 yield message
         # A producer that runs out of room asks, so room can be given back in large steps.

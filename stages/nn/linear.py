@@ -41,6 +41,8 @@ def place(device: str, dtype: str, quantization: str = "none") -> Placement:
         if (where.index or 0) >= (found := torch.cuda.device_count()):
             raise StageError(f'device is "{device}", but torch finds {found} CUDA devices')
         torch.cuda.set_device(where.index or 0)
+        # cuDNN's attention compiles a plan for every new shape, which stalls a step for 100 ms.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return Placement(where, getattr(torch, dtype), quantization == "fp16")
 
 

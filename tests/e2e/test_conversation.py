@@ -7,7 +7,7 @@ from websockets.asyncio.client import connect
 
 from duplex.audio.formats import from_pcm16, to_pcm16
 from tests import speech, tones
-from tests.caller import TRANSCRIBED, calling, words_of
+from tests.caller import TRANSCRIBED, calling, transcribed, words_of
 
 CAPITALS = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Germany": "Berlin"}
 
@@ -50,17 +50,8 @@ async def test_four_callers_each_get_their_own_answer_beside_one_who_stopped_rea
 
 
 async def test_speech_sent_through_the_socket_is_transcribed_well(server):
-    said, heard = [], []
-    for samples, text in speech.labelled_clips():
-        detection = {"type": "server_vad", "create_response": False}
-        async with calling(server.address, microphone=False, turn_detection=detection) as caller:
-            await caller.append(to_pcm16(np.concatenate([samples, tones.silence(1000)])))
-            # The detector has been through it all when it reaches this second, distant turn.
-            await caller.append(to_pcm16(np.concatenate([question("France"), tones.silence(1000)])))
-            while "France" not in (await caller.next(TRANSCRIBED))["transcript"]:
-                pass
-            said.append(text)
-            heard.append(" ".join(event["transcript"] for event in caller.all(TRANSCRIBED)[:-1]))
+    clips, said = zip(*speech.labelled_clips(), strict=True)
+    heard = [await transcribed(server.address, clip) for clip in clips]
     assert speech.word_error_rate(said, heard) <= 0.12, heard
 
 

@@ -1,0 +1,140 @@
+"""A session core in virtual time, with scripted models, a microphone and a player."""
+
+import heapq
+import itertools
+import math
+
+import numpy as np
+
+from duplex import load_config
+from duplex.audio.formats import from_pcm16
+from duplex.pipeline import payloads
+from duplex.pipeline.chunks import End, Failed
+from duplex.session import events
+from duplex.session.core import Core, JobOutput, Open, Tick
+from duplex.session.effects import CancelJob, FeedJob, StartJob, SteerJob, Wake
+from tests import scripted, tones
+from tests.serving import SCRIPTED
+
+
+class Rig:
+    """`delays_s` says how long each kind of job takes. Kinds in `failing` fail instead."""
+
+    def __init__(self, frame_ms=20, **overrides):
+        self.config = load_config(SCRIPTED[1], overrides)
+        self.core = Core("test", self.config)
+        self.frame_ms = frame_ms
+        self.now = 0.0
+        self.delays_s = {payloads.Audio: 0.001, payloads.Utterance: 0.15, payloads.Prompt: 0.1}
+        self.failing = set()
+        self.events, self.times, self.started = [], [], []
+        self.jobs = {}  # those that are running, with their credit
+        self._agenda, self._order = [], itertools.count()
+        self._wake_at = math.inf
+        self._unheard = {}
+        self.send(Open())
+
+    def send(self, given):
+        for effect in self.core.handle(given, self.now):
+            match effect:
+                case events.Event():
+                    self.events.append(effect)
+                    self.times.append(self.now)
+                case StartJob(job, payload):
+                    self.started.append(payload)
+                    self.jobs[job] = effect.credit_ms
+                    self._serve(job, payload)
+                case FeedJob(job, payload):
+                    self._serve(job, payload)
+                case SteerJob(job, _, credit_ms):
+                    self.jobs[job] = credit_ms
+                case CancelJob(job):
+                    del self.jobs[job]
+                case Wake(at):
+                    self._wake_at = at
+
+    def configure(self, **changes):
+        self.send(events.Configure(changes))
+
+    def wait(self, seconds):
+        """Let time pass with no audio coming in."""
+        until = self.now + seconds
+        while (at := min(self._wake_at, self._agenda[0][0] if self._agenda else math.inf)) <= until:
+            self.now = max(self.now, at)
+            if at == self._wake_at:
+                self._wake_at = math.inf
+                self.send(Tick())
+            else:
+                heapq.heappop(self._agenda)[2]()
+        self.now = until
+
+    def play(self, *sounds):
+        """Send sounds in real time: samples, words, or so many milliseconds of silence."""
+        audio_format = self.all(events.Opened | events.Configured)[-1].settings.input_format
+        makers = {str: tones.speak, int: tones.silence}
+        samples = np.concatenate(
+            [makers[type(s)](s, audio_format.rate_hz) if type(s) in makers else s for s in sounds]
+        )
+        size = self.frame_ms * audio_format.rate_hz // 1000
+        for at in range(0, len(samples), size):
+            frame = samples[at : at + size]
+            self.wait(len(frame) / audio_format.rate_hz)
+            self.send(events.AppendAudio(audio_format.encode(frame)))
+
+    def play_until(self, kind):
+        """Send silence until there is a new event of this kind, and return it."""
+        count = len(self.all(kind))
+        for _ in range(3000):
+            self.play(self.frame_ms)
+            if found := self.all(kind)[count:]:
+                return found[0]
+        raise AssertionError(f"no {kind} came")
+
+    def all(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def time_of(self, event):
+        return next(at for at, each in zip(self.times, self.events, strict=True) if each is event)
+
+    def audio(self, response_id):
+        deltas = [d.audio for d in self.all(events.AudioDelta) if d.response_id == response_id]
+        return from_pcm16(b"".join(deltas))
+
+    def history(self):
+        """The conversation as the next response would see it, without the instructions."""
+        self.send(events.Respond(instructions="", speak=False))
+        self.play_until(events.ResponseEnded)
+        prompts = [p for p in self.started if isinstance(p, payloads.Prompt) and p.max_tokens != 0]
+        return [message.text for message in prompts[-1].messages]
+
+    def _later(self, delay_s, action):
+        heapq.heappush(self._agenda, (self.now + delay_s, next(self._order), action))
+
+    def _serve(self, job, payload):
+        """A cancelled job's output may still be on its way, as it may in a real ring."""
+        outputs = self._outputs(job, payload)
+        if type(payload) in self.failing:
+            outputs = [Failed("as scripted")]
+
+        def step():
+            if self.jobs.get(job, 1) > 0:
+                self.send(JobOutput(job, outputs.pop(0)))
+            if outputs and job in self.jobs:
+                self._later(0.03 if isinstance(payload, payloads.Prompt) else 0, step)
+
+        if outputs:
+            self._later(self.delays_s[type(payload)], step)
+
+    def _outputs(self, job, payload):
+        match payload:
+            case payloads.Audio(pcm):
+                pcm = self._unheard.get(job, b"") + pcm
+                probabilities = tones.activity(from_pcm16(pcm))
+                self._unheard[job] = pcm[1024 * len(probabilities) :]
+                return [payloads.Activity(512, probabilities)] if probabilities else []
+            case payloads.Utterance(pcm):
+                return [payloads.Transcript(tones.hear(from_pcm16(pcm), 16000)), End()]
+            case payloads.Prompt(messages, voice, max_tokens):
+                pieces = scripted.pieces(tones.answer(messages))
+                end = End("length" if max_tokens and max_tokens < len(pieces) else "complete")
+                return [*map(scripted.speech if voice else payloads.Text, pieces[:max_tokens]), end]
