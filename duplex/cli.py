@@ -36,6 +36,12 @@ def serve(
     ] = None,
     host: Annotated[str | None, typer.Option(help="Overrides server.host (127.0.0.1).")] = None,
     port: Annotated[int | None, typer.Option(help="Overrides server.port (8998).")] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KEY", envvar="DUPLEX_API_KEY", help="A key that clients must present."
+        ),
+    ] = None,
     llm: Annotated[
         str | None,
         typer.Option(metavar="MODEL", help="A hub name or folder, or a model at --llm-url."),
@@ -52,6 +58,7 @@ def serve(
     flags = {
         "server.host": host,
         "server.port": port,
+        "server.api_key": api_key,
         "stages.llm.model": llm,
         "stages.llm.url": llm_url,
         "stages.llm.kind": "openai-chat" if llm_url else None,
@@ -64,7 +71,10 @@ def serve(
         loaded = load_config(config, overrides)
         configure_logs()
         uvloop.run(
-            server.serve(loaded, lambda at: typer.echo(f"Listening at ws://{at}/v1/realtime"))
+            server.serve(
+                loaded,
+                lambda at: typer.echo(f"Talk at http://{at} or connect to ws://{at}/v1/realtime"),
+            )
         )
 
 

@@ -1,31 +1,33 @@
-"""One WebSocket joined to one session, through a protocol's codec."""
+"""One WebSocket, whatever its protocol: frames in to a session, and a bounded queue out."""
 
 import asyncio
 import contextlib
+import hmac
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from duplex.session.actor import SessionActor
-from duplex.session.events import AppendAudio, Command, Event, Rejected
-from duplex.session.roster import FullError, Roster
+from duplex.session.events import AppendAudio, Command, RefusedError
 
 Frame = str | bytes
 
 MAX_MESSAGE_BYTES = 21 << 20  # Realtime allows 15 MiB of audio in one message, as base64
-_MAX_UNSENT_BYTES = 4 << 20  # a minute of speech, on top of what the kernel holds
+MAX_UNSENT_BYTES = 4 << 20  # a minute of speech, on top of what the kernel holds
 _AUDIO_PIECE_BYTES = 16 << 10
 _CLOSE_TIMEOUT_S = 2
-_POLICY_VIOLATION, _TOO_BIG, _INTERNAL_ERROR, _TRY_AGAIN_LATER = 1008, 1009, 1011, 1013
+_KEY_SUBPROTOCOL = "openai-insecure-api-key."
 
 
-class Codec(Protocol):
-    def decode(self, frame: Frame) -> Iterable[Command | Rejected]:
-        """The commands in a client's message, or why there are none."""
-
-    def encode(self, event: Event) -> Iterable[Frame]: ...
+class Close(IntEnum):
+    NORMAL = 1000
+    GOING_AWAY = 1001
+    POLICY_VIOLATION = 1008
+    TOO_BIG = 1009
+    INTERNAL_ERROR = 1011
+    TRY_AGAIN_LATER = 1013
 
 
 def audio_commands(audio: bytes) -> Iterator[Command]:
@@ -37,70 +39,92 @@ def audio_commands(audio: bytes) -> Iterator[Command]:
 class Connection:
     """Sessions never wait for a client: one that falls too far behind is hung up on."""
 
-    def __init__(self, socket: WebSocket, codec: Codec) -> None:
+    def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
-        self._codec = codec
         self._unsent: deque[Frame] = deque()
         self._unsent_bytes = 0
         self._has_unsent = asyncio.Event()
-        self._ending: asyncio.Future[tuple[int, str] | None] = asyncio.Future()
+        self._ended = asyncio.Event()
+        self._code = 0
+        self._reason: str | None = None  # None if it was the client that ended it
 
-    async def serve(self, roster: Roster) -> None:
-        try:
-            session = roster.admit(
-                self._queue, lambda: self._end((_INTERNAL_ERROR, "server error"))
-            )
-        except FullError as error:
-            self._queue(Rejected("server_full", str(error)))
-            await self._close(_TRY_AGAIN_LATER, "the server is full")
+    def check_key(self, required: str | None, *presented: str | None) -> None:
+        """The key may also be a bearer token or a subprotocol. Raises `RefusedError`."""
+        if required is None:
             return
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = group.create_task(self._read(session)), group.create_task(self._write())
-                ending = await self._ending
-                for task in tasks:
-                    task.cancel()
-        finally:
-            roster.release(session)
-        if ending:
-            await self._close(*ending)
+        keys = [*presented, self._socket.headers.get("authorization", "").partition(" ")[2]]
+        keys += [
+            p.removeprefix(_KEY_SUBPROTOCOL) for p in self._socket.scope.get("subprotocols", ())
+        ]
+        if not any(key and hmac.compare_digest(key.encode(), required.encode()) for key in keys):
+            raise RefusedError("invalid_api_key", "this server needs its API key")
 
-    def _end(self, ending: tuple[int, str] | None) -> None:
-        """Close with a code and reason, or with None, note that the client has gone."""
-        if not self._ending.done():
-            self._ending.set_result(ending)
-
-    def _queue(self, event: Event) -> None:
-        for frame in self._codec.encode(event):
+    def send(self, frames: Iterable[Frame]) -> None:
+        for frame in frames:
             self._unsent.append(frame)
             self._unsent_bytes += len(frame)
         self._has_unsent.set()
-        if self._unsent_bytes > _MAX_UNSENT_BYTES:
+        if self._unsent_bytes > MAX_UNSENT_BYTES:
             self._unsent.clear()
-            self._end((_POLICY_VIOLATION, "the client is not reading"))
+            self.end(Close.POLICY_VIOLATION, "the client is not reading")
 
-    async def _read(self, session: SessionActor) -> None:
-        while (message := await self._socket.receive())["type"] == "websocket.receive":
-            frame = message.get("text") or message.get("bytes") or ""
-            if len(frame) > MAX_MESSAGE_BYTES:
-                self._end((_TOO_BIG, f"a message may have {MAX_MESSAGE_BYTES} bytes"))
-                return
-            for index, command in enumerate(self._codec.decode(frame)):
-                if index:
+    def end(self, code: int, reason: str | None) -> None:
+        if not self._ended.is_set():
+            self._code, self._reason = code, reason
+            self._ended.set()
+
+    def end_in_error(self) -> None:
+        self.end(Close.INTERNAL_ERROR, "server error")
+
+    def refuse(self, refusal: RefusedError) -> None:
+        code = Close.TRY_AGAIN_LATER if refusal.code == "server_full" else Close.POLICY_VIOLATION
+        self.end(code, refusal.code)
+
+    async def receive(self) -> Frame | None:
+        """The next message, or None if the connection has ended."""
+        message = await self._socket.receive()
+        frame: Frame = message.get("text") or message.get("bytes") or ""
+        if message["type"] != "websocket.receive":
+            self.end(message["code"], None)
+        elif len(frame) > MAX_MESSAGE_BYTES:
+            self.end(Close.TOO_BIG, f"a message may have {MAX_MESSAGE_BYTES} bytes")
+        return None if self._ended.is_set() else frame
+
+    async def carry(
+        self, decode: Callable[[Frame], Iterable[Command]], session: SessionActor
+    ) -> int:
+        """Carry messages both ways until the connection ends, and return its close code."""
+        async with asyncio.TaskGroup() as group:
+            reader = group.create_task(self._read(decode, session))
+            writer = group.create_task(self._write())
+            await self._ended.wait()
+            reader.cancel()
+            writer.cancel()
+        return self._code
+
+    async def close(self) -> None:
+        """If it was we who ended the connection, send what is left and say why."""
+        if self._reason is not None:
+            with contextlib.suppress(WebSocketDisconnect, TimeoutError):
+                async with asyncio.timeout(_CLOSE_TIMEOUT_S):
+                    await self._send_unsent()
+                    await self._socket.close(self._code, self._reason)
+
+    async def _read(
+        self, decode: Callable[[Frame], Iterable[Command]], session: SessionActor
+    ) -> None:
+        while (frame := await self.receive()) is not None:
+            for command in decode(frame):
+                session.post(command)
+                if len(frame) > _AUDIO_PIECE_BYTES:
                     await asyncio.sleep(0)  # a huge message lets other sessions in between
-                if isinstance(command, Rejected):
-                    self._queue(command)
-                else:
-                    session.post(command)
-        self._end(None)
 
     async def _write(self) -> None:
+        # It is left to the reader to notice that the client has gone, since it learns the code.
         with contextlib.suppress(WebSocketDisconnect):
-            while True:
-                await self._has_unsent.wait()
+            while await self._has_unsent.wait():
                 self._has_unsent.clear()
                 await self._send_unsent()
-        self._end(None)
 
     async def _send_unsent(self) -> None:
         while self._unsent:
@@ -110,9 +134,3 @@ class Connection:
                 await self._socket.send_text(frame)
             else:
                 await self._socket.send_bytes(frame)
-
-    async def _close(self, code: int, reason: str) -> None:
-        with contextlib.suppress(WebSocketDisconnect, TimeoutError):
-            async with asyncio.timeout(_CLOSE_TIMEOUT_S):
-                await self._send_unsent()
-                await self._socket.close(code, reason)

@@ -20,6 +20,10 @@ class ServerConfig(Table, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8998
     max_sessions: Count = 8
+    # If set, every client must present it.
+    api_key: Annotated[str, Meta(min_length=1)] | None = None
+    # How long a native session, and its place, are kept for a client whose connection dropped.
+    resume_grace_s: Seconds = 20.0
     # Every session gets this seed. Without it each draws its own.
     seed: Annotated[int, Meta(ge=0, lt=2**32)] | None = None
 
@@ -35,8 +39,10 @@ class Settings(Table, frozen=True, kw_only=True):
     max_tokens: Count | None = None
     input_format: AudioFormat = AudioFormat()
     output_format: AudioFormat = AudioFormat()
-    # The defaults of the next four are those of OpenAI's `server_vad`, which clients expect.
-    turn_detection: Literal["silence", "manual"] = "silence"
+    turn_detection: Literal["silence", "semantic", "manual"] = "silence"
+    eagerness: Literal["low", "medium", "high"] = "medium"
+    idle_timeout_ms: Annotated[int, Meta(ge=100, le=3_600_000)] | None = None
+    # The defaults of the next three are those of OpenAI's `server_vad`, which clients expect.
     threshold: Annotated[float, Meta(ge=0, le=1)] = 0.5
     pre_roll_ms: Annotated[int, Meta(ge=0, le=10_000)] = 300
     silence_ms: Annotated[int, Meta(ge=0, le=60_000)] = 500

@@ -27,6 +27,10 @@ class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     # When stages compete for a core, the one with the lower number gets more of it.
     nice: Annotated[int, msgspec.Meta(ge=0, le=19)] = 0
 
+    def voice_names(self) -> Sequence[str]:
+        """The voices that the stage offers to clients."""
+        return ()
+
 
 class BatchStageConfig(StageConfig, frozen=True, kw_only=True):
     batch_size: Count = 8
@@ -59,6 +63,8 @@ class Stage:
     Config: ClassVar[type[StageConfig]] = StageConfig
     takes: ClassVar[tuple[type[Payload], ...]]
     gives: ClassVar[tuple[type[Payload], ...]]
+    remote: ClassVar[bool] = False
+    """Its work may cost money, so by default it gets none that might be thrown away."""
 
     def __init__(self, config: Any) -> None:
         """Load the model and warm it up. Raise `StageError` to say what the user should do."""

@@ -11,7 +11,7 @@ import structlog
 from duplex.pipeline.config import Config
 from duplex.pipeline.switchboard import Outcome, Switchboard
 from duplex.session import events
-from duplex.session.core import Core, Input, JobOutput, Open
+from duplex.session.core import Core, Input, JobOutput
 from duplex.session.effects import CancelJob, Effect, FeedJob, StartJob, SteerJob, Wake
 from duplex.session.events import Event
 
@@ -38,7 +38,6 @@ class SessionActor:
         self._closed = False
         self._log = structlog.get_logger(session=self.id, turn=0, epoch=0)
         self._log.info("session opened", seed=seed)
-        self.post(Open())
 
     def post(self, given: Input) -> None:
         """An effect may post in turn. That input waits here until this one's effects are done."""

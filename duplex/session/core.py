@@ -22,6 +22,15 @@ from duplex.session.floor import ServerFloor
 class Open(msgspec.Struct, frozen=True):
     """The first input."""
 
+    settings: Settings | None = None
+    client_can_pause: bool = False
+
+
+class Link(msgspec.Struct, frozen=True):
+    """The client's connection has dropped, or is back."""
+
+    up: bool
+
 
 class Tick(msgspec.Struct, frozen=True):
     """The time of the last `Wake` has come."""
@@ -32,7 +41,15 @@ class JobOutput(msgspec.Struct, frozen=True):
     outcome: Payload | End | Failed
 
 
-Input = Open | Tick | JobOutput | Command
+Input = Open | Link | Tick | JobOutput | Command
+
+
+def changed_settings(settings: Settings, changes: dict[str, object]) -> Settings:
+    """Raises `RefusedError`, which names the setting at fault."""
+    try:
+        return convert(msgspec.to_builtins(settings) | changes, Settings)
+    except ConfigError as error:
+        raise RefusedError("invalid_value", str(error)) from None
 
 
 class Core:
@@ -53,11 +70,12 @@ class Core:
                 try:
                     self._obey(given)
                 except RefusedError as refusal:
-                    context.emit(events.Rejected(refusal.code, str(refusal), given.id))
+                    context.emit(refusal.event(given.id))
             case Tick():
                 self._wake_at = math.inf
                 self._fail_stalled_work()
-            case Open():
+            case Open(settings):
+                context.settings = settings or context.settings
                 context.emit(events.Opened(context.session_id, context.settings))
         self._floor.advance()
         self._dialogue.advance(floor_is_free=self._floor.is_free)
@@ -74,7 +92,8 @@ class Core:
             case events.ClearInput():
                 self._floor.clear()
             case events.Configure(changes):
-                self._configure(changes)
+                self._context.settings = changed_settings(self._context.settings, changes)
+                self._context.emit(events.Configured(self._context.settings))
             case events.AddItem():
                 self._dialogue.add_text(command)
             case events.Respond():
@@ -83,14 +102,6 @@ class Core:
                 self._dialogue.cancel(response_id)
             case events.Truncate(item_id, played_ms):
                 self._dialogue.truncate(item_id, played_ms)
-
-    def _configure(self, changes: dict[str, object]) -> None:
-        context = self._context
-        try:
-            context.settings = convert(msgspec.to_builtins(context.settings) | changes, Settings)
-        except ConfigError as error:
-            raise RefusedError("invalid_value", str(error)) from None
-        context.emit(events.Configured(context.settings))
 
     def _fail_stalled_work(self) -> None:
         context = self._context

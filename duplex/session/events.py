@@ -16,7 +16,18 @@ def _snake_case(name: str) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
 
 
-class Command(msgspec.Struct, kw_only=True, tag=_snake_case, forbid_unknown_fields=True):
+class Message(msgspec.Struct, kw_only=True, tag=_snake_case):
+    seq: int = 0
+    """Counts a side's messages from 1, on the native protocol. 0 is outside the count."""
+    ack: int = 0
+    """The last `seq` that the sender has received."""
+    turn: int = 0
+    """How many turns the user has taken. A response's events carry the turn that it answers."""
+    epoch: int = 0
+    """Rises when output that the client has received is cancelled."""
+
+
+class Command(Message, kw_only=True, forbid_unknown_fields=True):
     id: str | None = None
     """Comes back in the `Rejected` event, if there is one."""
 
@@ -67,6 +78,13 @@ class Truncate(Command):
     played_ms: Annotated[int, msgspec.Meta(ge=0)]
 
 
+class Played(Command):
+    """The client's player has come this far into a response."""
+
+    response_id: str
+    played_ms: Annotated[int, msgspec.Meta(ge=0)]
+
+
 class ItemView(msgspec.Struct, frozen=True):
     id: str
     role: Role
@@ -75,11 +93,8 @@ class ItemView(msgspec.Struct, frozen=True):
     """None while the words of a spoken turn are not known."""
 
 
-class Event(msgspec.Struct, kw_only=True, tag=_snake_case):
-    turn: int = 0
-    """How many turns the user has taken. A response's events carry the turn that it answers."""
-    epoch: int = 0
-    """Rises when output that the client has received is cancelled."""
+class Event(Message, kw_only=True):
+    pass
 
 
 class Opened(Event):
@@ -106,6 +121,14 @@ class SpeechStarted(Event):
 
 class SpeechStopped(Event):
     item_id: str
+    end_ms: int
+
+
+class TimedOut(Event):
+    """The user has been silent for `idle_timeout_ms`. That becomes a turn, and is answered."""
+
+    item_id: str
+    start_ms: int
     end_ms: int
 
 
@@ -158,6 +181,32 @@ class TextDelta(Event):
     start_ms: int | None = None
 
 
+class Paused(Event):
+    """Stop playing at once, and keep what is queued."""
+
+
+class Resumed(Event):
+    """Play on from where the pause began."""
+
+
+class Cleared(Event):
+    """The first event of a new epoch: drop all queued audio. This also ends a pause."""
+
+
+class Span(msgspec.Struct, frozen=True):
+    stage: Literal["turn", "asr", "llm", "tts"]
+    start_ms: int
+    end_ms: int
+
+
+class Latency(Event):
+    """How a response's first audio came about, from the end of the speech or from the request."""
+
+    response_id: str
+    total_ms: int
+    spans: list[Span]
+
+
 class ResponseEnded(Event):
     """Follows each `ResponseStarted` exactly once."""
 
@@ -174,3 +223,6 @@ class RefusedError(Exception):
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+    def event(self, command_id: str | None = None) -> Rejected:
+        return Rejected(self.code, str(self), command_id)

@@ -9,13 +9,9 @@ from duplex.pipeline.config import Config
 from duplex.pipeline.switchboard import Switchboard
 from duplex.session.actor import SessionActor
 from duplex.session.core import Tick
-from duplex.session.events import Event
+from duplex.session.events import Event, RefusedError
 
 _SWEEP_S = 0.02
-
-
-class FullError(Exception):
-    """Every place is taken."""
 
 
 class Roster:
@@ -31,9 +27,12 @@ class Roster:
     def admit(
         self, on_event: Callable[[Event], None], on_crash: Callable[[], None]
     ) -> SessionActor:
-        """Open a session, which the caller must `release`. Raises `FullError`."""
+        """Make a session, which the caller must `Open` and `release`. Raises `RefusedError`."""
         if len(self) >= (most := self._config.server.max_sessions):
-            raise FullError(f"the server is full: all {most} sessions are in use; try again later")
+            raise RefusedError(
+                "server_full",
+                f"the server is full: all {most} sessions are in use; try again later",
+            )
         session = SessionActor(self._config, self._switchboard, on_event, on_crash)
         self._sessions.add(session)
         if self._timer is None:

@@ -67,6 +67,7 @@ class OpenAIChatStage(StreamStage):
     Config = OpenAIChatConfig
     takes = (Prompt,)
     gives = (Say, Text)
+    remote = True
 
     def __init__(self, config: OpenAIChatConfig) -> None:
         self._config = config

@@ -31,6 +31,9 @@ class PiperConfig(BatchStageConfig, frozen=True, kw_only=True):
     # The first clause ends at the first space after this many characters, if not before.
     first_clause_chars: Count = 12
 
+    def voice_names(self) -> Sequence[str]:
+        return self.voices
+
 
 @dataclass
 class Recital:

@@ -35,7 +35,7 @@ class RealtimeCodec:
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             yield _malformed(frame, error)
         except RefusedError as refusal:
-            yield Rejected(refusal.code, str(refusal), request.event_id)
+            yield refusal.event(request.event_id)
 
     def encode(self, event: Event) -> Iterator[Frame]:
         for kind, fields in self._translate(event):
@@ -93,6 +93,9 @@ class RealtimeCodec:
                     "input_audio_buffer.speech_stopped",
                     {"item_id": item_id, "audio_end_ms": end_ms},
                 )
+            case events.TimedOut(item_id, start_ms, end_ms):
+                times = {"audio_start_ms": start_ms, "audio_end_ms": end_ms}
+                yield "input_audio_buffer.timeout_triggered", {"item_id": item_id, **times}
             case events.InputCleared():
                 yield "input_audio_buffer.cleared", {}
             case events.ItemAdded(item, previous_id):

@@ -19,6 +19,8 @@ class TurnDetection(msgspec.Struct):
     threshold: Annotated[float, Meta(ge=0, le=1)] | None = None
     prefix_padding_ms: Annotated[int, Meta(ge=0, le=10_000)] | None = None
     silence_duration_ms: Annotated[int, Meta(ge=0, le=60_000)] | None = None
+    idle_timeout_ms: Annotated[int, Meta(ge=100, le=3_600_000)] | UnsetType | None = UNSET
+    eagerness: Literal["low", "medium", "high", "auto"] | None = None
     create_response: bool | None = None
     interrupt_response: bool | None = None
 

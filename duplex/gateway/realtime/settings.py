@@ -28,7 +28,8 @@ def changes(session: requests.Session) -> dict[str, Any]:
     }
     if detection := heard.turn_detection:
         given |= {
-            "turn_detection": "silence",
+            "turn_detection": "semantic" if detection.type == "semantic_vad" else "silence",
+            "eagerness": "medium" if detection.eagerness == "auto" else detection.eagerness,
             "threshold": detection.threshold,
             "pre_roll_ms": detection.prefix_padding_ms,
             "silence_ms": detection.silence_duration_ms,
@@ -38,6 +39,8 @@ def changes(session: requests.Session) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
     if heard.turn_detection is None:
         given["turn_detection"] = "manual"
+    if detection and detection.idle_timeout_ms is not UNSET:
+        given["idle_timeout_ms"] = detection.idle_timeout_ms
     if heard.transcription is not UNSET:
         given["language"] = heard.transcription.language if heard.transcription else None
     if session.instructions is not UNSET:
@@ -49,16 +52,6 @@ def changes(session: requests.Session) -> dict[str, Any]:
 
 def describe(settings: Settings) -> dict[str, Any]:
     """The fields of a session object. Strict clients choke on nulls, so unset ones are left out."""
-    detection = None
-    if settings.turn_detection != "manual":
-        detection = {
-            "type": "server_vad",
-            "threshold": settings.threshold,
-            "prefix_padding_ms": settings.pre_roll_ms,
-            "silence_duration_ms": settings.silence_ms,
-            "create_response": settings.auto_respond,
-            "interrupt_response": settings.interruptible,
-        }
     output = {"format": _describe_format(settings.output_format), "speed": settings.speed}
     return {
         "instructions": settings.instructions,
@@ -68,7 +61,7 @@ def describe(settings: Settings) -> dict[str, Any]:
         "audio": {
             "input": {
                 "format": _describe_format(settings.input_format),
-                "turn_detection": detection,
+                "turn_detection": _describe_detection(settings),
             },
             "output": output | ({"voice": settings.voice} if settings.voice else {}),
         },
@@ -101,3 +94,19 @@ def _describe_format(audio_format: AudioFormat) -> dict[str, object]:
     if audio_format.encoding == "pcm16":
         return {"type": "audio/pcm", "rate": audio_format.rate_hz}
     return {"type": f"audio/{audio_format.encoding}"}
+
+
+def _describe_detection(settings: Settings) -> dict[str, object] | None:
+    if settings.turn_detection == "manual":
+        return None
+    both = {"create_response": settings.auto_respond, "interrupt_response": settings.interruptible}
+    if settings.turn_detection == "semantic":
+        return {"type": "semantic_vad", "eagerness": settings.eagerness, **both}
+    return {
+        "type": "server_vad",
+        "threshold": settings.threshold,
+        "prefix_padding_ms": settings.pre_roll_ms,
+        "silence_duration_ms": settings.silence_ms,
+        "idle_timeout_ms": settings.idle_timeout_ms,
+        **both,
+    }

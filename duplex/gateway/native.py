@@ -1,0 +1,175 @@
+"""`/v1/duplex`: the session's own messages as MessagePack, in a call that outlives its socket."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Iterator
+
+import msgspec
+from starlette.websockets import WebSocket
+
+from duplex.gateway.connection import MAX_UNSENT_BYTES, Close, Connection, Frame, audio_commands
+from duplex.pipeline.config import Config
+from duplex.session.core import Link, Open, changed_settings
+from duplex.session.events import AppendAudio, Command, Event, Message, RefusedError, Rejected
+from duplex.session.roster import Roster
+from duplex.session.wire import FROM_CLIENT, Ack, Hello, Stream, Welcome
+
+_HELLO_TIMEOUT_S = 10
+_ACK_EVERY = 50
+_UNREADABLE = (msgspec.DecodeError, RecursionError, TypeError, UnicodeError)
+
+
+class _Envelope(msgspec.Struct):
+    """As much as can be read of a message that is not valid."""
+
+    seq: int = 0
+    id: str | None = None
+
+
+class _Call:
+    def __init__(self, roster: Roster, on_crash: Callable[["_Call"], None]) -> None:
+        self.token = secrets.token_urlsafe(24)
+        self.connection: Connection | None = None
+        self.expiry: asyncio.TimerHandle | None = None
+        # Half of a connection's bound, so that a replay of everything kept always fits.
+        self.stream = Stream(MAX_UNSENT_BYTES // 2)
+        self._turn = self._epoch = 0
+        self.unposted: Iterator[Command] = iter(())
+        """What is left of the last message, if its connection ended in the middle of it."""
+        self.session = roster.admit(self._on_event, lambda: on_crash(self))
+
+    def tell(self, message: Message) -> None:
+        """Send a message of the gateway's own."""
+        message.turn, message.epoch = self._turn, self._epoch
+        self._send(message)
+
+    def decode(self, frame: Frame) -> Iterator[Command]:
+        try:
+            message = FROM_CLIENT.decode(frame)  # type: ignore[arg-type]
+        except _UNREADABLE as error:
+            self._reject(frame, error)
+            return
+        self.stream.confirm(message.ack)
+        if isinstance(message, Command) and self._is_new(message.seq):
+            if isinstance(message, AppendAudio):
+                self.unposted = iter(list(audio_commands(message.audio)))
+                yield from self.unposted
+            else:
+                yield message
+
+    def _is_new(self, seq: int) -> bool:
+        expected = self.stream.received + 1
+        if seq > expected:
+            self.tell(Rejected("seq_gap", f"message {seq} came where {expected} was due"))
+        if seq >= expected:
+            self.stream.received = seq
+            if seq % _ACK_EVERY == 0:
+                self.tell(Ack())
+        return seq >= expected or seq == 0
+
+    def _reject(self, frame: Frame, error: Exception) -> None:
+        try:
+            envelope = msgspec.msgpack.decode(frame, type=_Envelope)  # type: ignore[arg-type]
+        except _UNREADABLE:
+            self.tell(Rejected("invalid_message", "a message is one binary MessagePack map"))
+            return
+        if self._is_new(envelope.seq):
+            self.tell(Rejected("invalid_message", str(error)[:500], envelope.id))
+
+    def _on_event(self, event: Event) -> None:
+        self._turn, self._epoch = max(self._turn, event.turn), event.epoch
+        self._send(event)
+
+    def _send(self, message: Message) -> None:
+        frame = self.stream.encode(message)
+        if self.connection:
+            self.connection.send([frame])
+
+
+class NativeCalls:
+    def __init__(self, config: Config, roster: Roster) -> None:
+        self._config = config
+        self._roster = roster
+        self._calls: dict[str, _Call] = {}
+
+    async def serve(self, socket: WebSocket) -> None:
+        await socket.accept()
+        connection = Connection(socket)
+        try:
+            hello = await _hello(connection)
+            connection.check_key(self._config.server.api_key, hello.api_key)
+            call = self._resume(hello, connection) if hello.token else self._open(hello, connection)
+        except RefusedError as refusal:
+            connection.send([msgspec.msgpack.encode(refusal.event())])
+            connection.refuse(refusal)
+        else:
+            code: int = Close.INTERNAL_ERROR
+            try:
+                code = await connection.carry(call.decode, call.session)
+            finally:
+                if call.connection is connection:
+                    self._detach(call, code)
+        await connection.close()
+
+    def close(self) -> None:
+        for call in list(self._calls.values()):
+            self._end(call)
+
+    def _open(self, hello: Hello, connection: Connection) -> _Call:
+        settings = changed_settings(self._config.session, hello.settings)
+        call = _Call(self._roster, self._end)
+        self._calls[call.token] = call
+        self._attach(call, connection)
+        call.session.post(Open(settings, client_can_pause=True))
+        return call
+
+    def _resume(self, hello: Hello, connection: Connection) -> _Call:
+        call = self._calls.get(hello.token or "")
+        if call is None:
+            raise RefusedError("session_expired", "the session has ended; start a new one")
+        if (missed := call.stream.missed_after(hello.ack)) is None:
+            raise RefusedError("session_expired", f"the events after {hello.ack} are not kept")
+        if call.connection:  # it dropped in a way that only the client has noticed
+            call.connection.end(Close.POLICY_VIOLATION, "the session was resumed elsewhere")
+        self._attach(call, connection)
+        connection.send(missed)
+        for command in call.unposted:
+            call.session.post(command)
+        call.session.post(Link(up=True))
+        return call
+
+    def _attach(self, call: _Call, connection: Connection) -> None:
+        if call.expiry:
+            call.expiry.cancel()
+        call.connection = connection
+        voices = [name for stage in self._config.stages.values() for name in stage.voice_names()]
+        call.tell(Welcome(call.token, self._config.server.resume_grace_s, voices))
+
+    def _detach(self, call: _Call, code: int) -> None:
+        call.connection = None
+        if code in set(Close):  # one side meant to end it
+            self._end(call)
+            return
+        call.session.post(Link(up=False))
+        grace_s = self._config.server.resume_grace_s
+        call.expiry = asyncio.get_running_loop().call_later(grace_s, self._end, call)
+
+    def _end(self, call: _Call) -> None:
+        if call.expiry:
+            call.expiry.cancel()
+        if call.connection:
+            call.connection.end_in_error()
+        self._calls.pop(call.token, None)
+        self._roster.release(call.session)
+
+
+async def _hello(connection: Connection) -> Hello:
+    try:
+        frame = await asyncio.wait_for(connection.receive(), _HELLO_TIMEOUT_S)
+        hello = FROM_CLIENT.decode(frame)  # type: ignore[arg-type]
+    except (TimeoutError, *_UNREADABLE) as error:
+        cause = str(error)[:500] or f"nothing came in {_HELLO_TIMEOUT_S} s"
+        raise RefusedError("invalid_message", f"expected a MessagePack hello: {cause}") from None
+    if not isinstance(hello, Hello):
+        raise RefusedError("invalid_message", "the first message must be a hello")
+    return hello

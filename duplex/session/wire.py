@@ -1,0 +1,76 @@
+"""What the native protocol adds to the session's commands and events, for both of its ends."""
+
+from collections import deque
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import msgspec
+
+from duplex.session.events import Command, Event, Message
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Hello(Message, forbid_unknown_fields=True):
+    """A client's first message. With a token it resumes a session, from the event after `ack`."""
+
+    settings: dict[str, Any] = msgspec.field(default_factory=dict)
+    token: str | None = None
+    api_key: str | None = None
+
+
+class Welcome(Message):
+    """The server's first message. The client sends again whatever came after `ack`."""
+
+    token: str
+    resume_grace_s: float
+    voices: list[str]
+
+
+class Ack(Message):
+    """Carries `ack` when there is nothing else to carry it."""
+
+
+def _decoder(*kinds: type[Message]) -> msgspec.msgpack.Decoder[Message]:
+    union: Any = reduce(or_, kinds)
+    return msgspec.msgpack.Decoder(union)
+
+
+FROM_CLIENT = _decoder(Hello, Ack, *Command.__subclasses__())
+FROM_SERVER = _decoder(Welcome, Ack, *Event.__subclasses__())
+
+
+class Stream:
+    """One side's count of messages, and those it has sent that the other side may have missed."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.received = 0
+        self._sent = 0
+        self._kept: deque[bytes] = deque()
+        self._kept_bytes = 0
+        self._most_bytes = most_bytes
+
+    def encode(self, message: Message) -> bytes:
+        """Commands and events are numbered and kept. When too many are, the oldest are lost."""
+        message.ack = self.received
+        if not isinstance(message, Command | Event):
+            return _encode(message)
+        message.seq = self._sent = self._sent + 1
+        frame = _encode(message)
+        self._kept.append(frame)
+        self._kept_bytes += len(frame)
+        while self._kept_bytes > self._most_bytes:
+            self._kept_bytes -= len(self._kept.popleft())
+        return frame
+
+    def confirm(self, ack: int) -> None:
+        while self._kept and self._sent - len(self._kept) < ack:
+            self._kept_bytes -= len(self._kept.popleft())
+
+    def missed_after(self, ack: int) -> list[bytes] | None:
+        """The frames to send again, or None if some of them are no longer kept."""
+        if not self._sent - len(self._kept) <= ack <= self._sent:
+            return None
+        self.confirm(ack)
+        return list(self._kept)
