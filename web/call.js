@@ -1,0 +1,132 @@
+// One call: microphone to link to player. It knows nothing of what is on the page.
+
+import { Microphone, closeDevice } from "./audio/microphone.js";
+import { Player } from "./audio/player.js";
+import { Link } from "./wire/link.js";
+
+const HIGHEST_RATE_HZ = 48000;
+const CANCEL_ID = "cancel-before-typing";
+
+export class Call {
+  /** "connecting", "starting", "open", "reconnecting" or "ended". */
+  state = "connecting";
+  /** Resolves to whether the session opened. */
+  opened;
+  #settleOpened;
+  #listener;
+  #context;
+  #link = null;
+  #player = null;
+  #microphone = null;
+  #capturedMs = 0;
+
+  constructor(context, hello, listener) {
+    this.#context = context;
+    this.#listener = listener;
+    this.opened = new Promise((resolve) => (this.#settleOpened = resolve));
+    this.#open(hello).catch((error) => this.#fail("audio_failed", error.message));
+  }
+
+  get hasMicrophone() {
+    return this.#microphone?.isLive ?? false;
+  }
+
+  get isMuted() {
+    return this.#microphone?.isMuted ?? false;
+  }
+
+  set isMuted(isMuted) {
+    this.#microphone.isMuted = isMuted;
+  }
+
+  /** Takes over the stream, in place of any other, and stops it when the call ends. */
+  async listenTo(stream) {
+    await this.opened;
+    if (this.state === "ended") return closeDevice(stream);
+    this.#microphone ??= new Microphone(this.#context, {
+      onFrame: (audio, level, lengthMs) => {
+        this.#link.send({ type: "append_audio", audio });
+        this.#listener.onCaptured((this.#capturedMs += lengthMs), level);
+      },
+      onLost: () => this.#listener.onMicrophoneLost(),
+    });
+    this.#microphone.use(stream);
+  }
+
+  /** Resolves to whether the text was sent. */
+  async say(text) {
+    await this.opened;
+    if (this.state === "ended") return false;
+    // Always, since a response may have started that has not reached us yet.
+    this.#link.send({ type: "cancel_response", id: CANCEL_ID });
+    this.#link.send({ type: "add_item", role: "user", text });
+    this.#link.send({ type: "respond" });
+    return true;
+  }
+
+  async configure(changes) {
+    if (this.#link || (await this.opened)) this.#link.send({ type: "configure", changes });
+  }
+
+  end() {
+    if (this.state === "ended") return;
+    this.#link?.close();
+    this.#microphone?.release();
+    this.#context?.close();
+    this.#settleOpened(false);
+    this.#enter("ended");
+  }
+
+  async #open({ settings, apiKey }) {
+    const context = this.#context;
+    if (context) await Promise.all([Microphone.load(context), Player.load(context)]);
+    if (this.state === "ended") return;
+    if (context) {
+      const format = { encoding: "pcm16", rate_hz: context.sampleRate };
+      settings = { ...settings, input_format: format, output_format: format };
+      this.#player = new Player(context, {
+        onProgress: this.#listener.onProgress,
+        onPlayed: (id, ms) => this.#link.send({ type: "played", response_id: id, played_ms: ms }),
+      });
+    } else {
+      settings = { ...settings, speak: false };
+    }
+    this.#link = new Link({ settings, apiKey }, {
+      onEvent: (event) => this.#take(event),
+      onState: (state) => this.#enter(state),
+      onFailure: (code, message) => this.#fail(code, message),
+    });
+  }
+
+  #take(event) {
+    if (event.type === "rejected" && event.command_id === CANCEL_ID) return;
+    if (event.type === "opened") this.#settleOpened(true);
+    this.#player?.take(event);
+    this.#listener.onEvent(event);
+  }
+
+  #enter(state) {
+    if (state === this.state) return;
+    this.state = state;
+    this.#listener.onState(state);
+  }
+
+  #fail(code, message) {
+    if (this.state === "ended") return;
+    this.end();
+    this.#listener.onFailure(code, message);
+  }
+}
+
+/**
+ * Call it straight from a click or a key, or the browser may refuse to play. Null over plain HTTP,
+ * which has no worklets; such a call is in writing.
+ */
+export function createAudioContext() {
+  if (!window.AudioWorkletNode || !window.isSecureContext) return null;
+  // At the device's own rate the browser has nothing to resample.
+  const context = new AudioContext();
+  if (context.sampleRate <= HIGHEST_RATE_HZ) return context;
+  context.close();
+  return new AudioContext({ sampleRate: HIGHEST_RATE_HZ });
+}

@@ -1,0 +1,103 @@
+// Where the controls, the call and the views meet.
+
+import { closeDevice, openDevice } from "./audio/microphone.js";
+import { Call, createAudioContext } from "./call.js";
+import { Controls } from "./view/controls.js";
+import { Notice } from "./view/notice.js";
+import { Settings } from "./view/settings.js";
+import { Timeline } from "./view/timeline.js";
+import { Transcript } from "./view/transcript.js";
+
+let call = null;
+let isAskingForMicrophone = false;
+
+const notice = new Notice(document.querySelector("#notice"));
+const transcript = new Transcript(document.querySelector("#transcript"));
+const timeline = new Timeline(document.querySelector("#timeline"));
+const settings = new Settings(document.querySelector("#settings"), {
+  onChange: (changes) => call?.configure(changes),
+  onMicrophoneChange: () => call?.hasMicrophone && talk(),
+});
+const controls = new Controls({
+  onTalk: talk,
+  onType: (text) => (call ?? startCall(createAudioContext())).say(text),
+  onEnd: () => call.end(),
+  onMute() {
+    call.isMuted = !call.isMuted;
+    controls.show(call);
+  },
+});
+
+const listener = {
+  onEvent(event) {
+    for (const view of [transcript, timeline, settings, controls]) view.take(event);
+    if (event.type === "rejected") notice.show("rejected", event.message);
+  },
+  onState(state) {
+    notice.withdraw("starting", "reconnecting");
+    if (state === "starting" || state === "reconnecting") notice.show(state);
+    if (state === "ended") {
+      call = null;
+      transcript.endCall();
+      timeline.stop();
+    }
+    controls.show(call);
+  },
+  onFailure(code, message) {
+    if (code === "invalid_api_key") {
+      notice.show(settings.hello.apiKey ? "wrong_key" : "missing_key");
+      settings.askForKey();
+    } else {
+      notice.show(code, message);
+    }
+  },
+  onCaptured: (capturedMs, level) => timeline.addCaptured(capturedMs, level),
+  onProgress(responseId, playedMs, level) {
+    transcript.follow(responseId, playedMs);
+    timeline.addPlayed(level);
+  },
+  onMicrophoneLost() {
+    notice.show("microphone_lost");
+    controls.show(call);
+  },
+};
+
+function startCall(context) {
+  if (context) notice.hide();
+  call = new Call(context, settings.hello, listener);
+  controls.show(call);
+  return call;
+}
+
+async function talk() {
+  if (!window.isSecureContext) return notice.show("plain_http");
+  if (isAskingForMicrophone) return;
+  const joined = call;
+  const context = joined ? null : createAudioContext();
+  // The microphone comes first, so that no session is held while the browser's prompt is up.
+  const stream = await askForMicrophone();
+  if (!stream || call) context?.close();
+  if (!stream) return;
+  if (joined && joined !== call) return closeDevice(stream);
+  if (call?.state === "open") notice.hide();
+  settings.listMicrophones();
+  await (call ?? startCall(context)).listenTo(stream);
+  controls.show(call);
+}
+
+async function askForMicrophone() {
+  isAskingForMicrophone = true;
+  try {
+    return await openDevice(settings.microphoneId);
+  } catch (error) {
+    const causes = { NotAllowedError: "microphone_denied", NotFoundError: "microphone_missing" };
+    notice.show(causes[error.name] ?? "microphone_failed");
+    return null;
+  } finally {
+    isAskingForMicrophone = false;
+  }
+}
+
+// Otherwise the server could keep this caller's place for the whole grace period.
+window.addEventListener("pagehide", () => call?.end());
+if (!window.isSecureContext) notice.show("plain_http");

@@ -1,0 +1,83 @@
+// What has gone wrong, and what to do about it.
+
+const NOTICES = {
+  microphone_denied: [
+    "The microphone is blocked",
+    "Allow it for this site, from the icon beside the address, and start again. You can still type.",
+  ],
+  microphone_missing: ["No microphone was found", "Plug one in and start again. You can still type."],
+  microphone_failed: [
+    "The microphone would not start",
+    "Another program may be using it. Close that, or choose another microphone in the settings.",
+  ],
+  microphone_lost: [
+    "The microphone was disconnected",
+    "The call is still open. Press Start talking to use another, or type.",
+  ],
+  plain_http: [
+    "Voice needs HTTPS or localhost",
+    "Browsers keep the microphone from pages sent over plain HTTP. Put the server behind HTTPS, " +
+      "or forward its port with ssh -L and open it as localhost. You can still chat in writing.",
+  ],
+  audio_failed: ["Audio would not start", "Reload the page and try again."],
+  server_full: ["The server is full", "Every line is in use. Try again when a call has ended."],
+  missing_key: ["This server needs an API key", "Enter it in the settings and start again."],
+  wrong_key: ["The API key is wrong", "Check it in the settings and start again."],
+  starting: [
+    "The server is still starting",
+    "It is loading its models. The call will begin as soon as they are ready.",
+  ],
+  unreachable: ["The server cannot be reached", "Check your network, and that the server is running."],
+  no_websocket: [
+    "The server is up, but calls do not reach it",
+    "A proxy in between may not be passing WebSockets on.",
+  ],
+  reconnecting: ["Connection lost, reconnecting", "Keep talking. What you say now will be delivered."],
+  connection_lost: [
+    "The connection was lost",
+    "It did not come back in time to resume the call. Check your network and start a new one.",
+  ],
+  session_expired: [
+    "The call could not be resumed",
+    "The server no longer has this conversation. Start a new one.",
+  ],
+  shut_down: ["The server has shut down", "Start a new call when it is back."],
+  closed: ["The server ended the call", "Start a new one to go on."],
+  rejected: ["The server refused a request", ""],
+};
+// These pass by themselves, and the server's words would add nothing to those.
+const PASSING = new Set(["starting", "reconnecting"]);
+const SELF_EXPLAINED = new Set(["server_full", "session_expired", "shut_down"]);
+
+export class Notice {
+  #root;
+  #code = null;
+
+  constructor(root) {
+    this.#root = root;
+    root.querySelector("button").onclick = () => {
+      this.hide();
+      document.querySelector("#transcript").focus();
+    };
+  }
+
+  show(code, detail) {
+    const [title, advice] = NOTICES[code] ?? NOTICES.rejected;
+    const cause = detail && !SELF_EXPLAINED.has(code) ? `Cause: ${detail}` : "";
+    this.#code = code;
+    this.#root.hidden = false;
+    this.#root.classList.toggle("passing", PASSING.has(code));
+    this.#root.querySelector("strong").textContent = title;
+    this.#root.querySelector("p").textContent = `${advice} ${cause}`.trim();
+  }
+
+  hide() {
+    this.#code = null;
+    this.#root.hidden = true;
+  }
+
+  /** Hide the notice if it is one of these. */
+  withdraw(...codes) {
+    if (codes.includes(this.#code)) this.hide();
+  }
+}

@@ -1,0 +1,158 @@
+// Who spoke when: two lanes of loudness that scroll to the left, with now at the right edge.
+
+const BAR_MS = 80;
+const BAR_PX = 4;
+const KEPT_MS = 60_000;
+const TICK_MS = 5000;
+const AXIS_PX = 18;
+const QUIETEST_DB = -50;
+const LOUDEST_DB = -10;
+
+export class Timeline {
+  #canvas;
+  /** For each lane, the highest level in each bar, by the bar's number. */
+  #user = new Map();
+  #agent = new Map();
+  /** The stretches that the server took for turns. Other sounds stay grey. */
+  #turns = [];
+  #marks = [];
+  #startedAtMs = 0;
+  #nowMs = 0;
+  /** Where the server's count of input milliseconds has its zero. */
+  #inputOriginMs = 0;
+  #animation = null;
+  #calm = matchMedia("(prefers-reduced-motion: reduce)");
+
+  constructor(canvas) {
+    this.#canvas = canvas;
+    new ResizeObserver(() => this.#draw()).observe(canvas);
+    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.#draw());
+  }
+
+  take(event) {
+    switch (event.type) {
+      case "opened":
+        return this.#start();
+      case "speech_started":
+        return this.#turns.push({ fromMs: this.#inputOriginMs + event.start_ms, toMs: Infinity });
+      case "speech_stopped":
+        if (this.#turns.length) this.#turns.at(-1).toMs = this.#inputOriginMs + event.end_ms;
+        return;
+      case "item_added":
+        if (event.item.role === "user" && !event.item.spoken) this.#mark("typed", 0);
+        return;
+      case "cleared":
+        return this.#mark("interrupted", 1);
+    }
+  }
+
+  addCaptured(capturedMs, level) {
+    this.#inputOriginMs = this.#clockMs() - capturedMs;
+    this.#raise(this.#user, level);
+  }
+
+  addPlayed(level) {
+    this.#raise(this.#agent, level);
+  }
+
+  /** The picture stays as it is until the next call. */
+  stop() {
+    cancelAnimationFrame(this.#animation);
+  }
+
+  #start() {
+    this.#user.clear();
+    this.#agent.clear();
+    this.#turns = [];
+    this.#marks = [];
+    this.#startedAtMs = performance.now();
+    this.#nowMs = 0;
+    this.#animate();
+  }
+
+  #clockMs() {
+    return performance.now() - this.#startedAtMs;
+  }
+
+  #mark(label, lane) {
+    this.#marks.push({ label, lane, atMs: this.#clockMs() });
+  }
+
+  #raise(levels, level) {
+    const bar = Math.floor(this.#clockMs() / BAR_MS);
+    levels.set(bar, Math.max(level, levels.get(bar) ?? 0));
+    for (const old of levels.keys()) {
+      if (old >= bar - KEPT_MS / BAR_MS) break;
+      levels.delete(old);
+    }
+  }
+
+  #animate() {
+    this.#animation = requestAnimationFrame(() => this.#animate());
+    // Moving by whole bars keeps them crisp, and leaves most frames with nothing to draw.
+    const stepMs = this.#calm.matches ? 12 * BAR_MS : BAR_MS;
+    const nowMs = Math.floor(this.#clockMs() / stepMs) * stepMs;
+    if (nowMs === this.#nowMs) return;
+    this.#nowMs = nowMs;
+    this.#turns = this.#turns.filter(({ toMs }) => toMs > nowMs - KEPT_MS);
+    this.#marks = this.#marks.filter(({ atMs }) => atMs > nowMs - KEPT_MS);
+    this.#draw();
+  }
+
+  #draw() {
+    const { clientWidth: widthPx, clientHeight: heightPx } = this.#canvas;
+    this.#canvas.width = widthPx * devicePixelRatio; // this also clears it
+    this.#canvas.height = heightPx * devicePixelRatio;
+    const pen = this.#canvas.getContext("2d");
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    const style = getComputedStyle(this.#canvas);
+    const [user, agent, line, faint, quiet, alarm] = "user agent line faint quiet alarm"
+      .split(" ")
+      .map((name) => style.getPropertyValue(`--${name}`));
+    const lanePx = (heightPx - AXIS_PX) / 2;
+    const xOf = (atMs) => widthPx - ((this.#nowMs - atMs) * BAR_PX) / BAR_MS;
+    pen.font = `11px ${style.fontFamily}`;
+
+    pen.fillStyle = line;
+    for (const lane of [0, 1]) pen.fillRect(0, (lane + 0.5) * lanePx - 0.5, widthPx, 1);
+    const lastTickMs = Math.floor((this.#nowMs - 1) / TICK_MS) * TICK_MS;
+    for (let atMs = lastTickMs; atMs >= 0 && xOf(atMs) >= 0; atMs -= TICK_MS) {
+      pen.fillStyle = line;
+      pen.fillRect(Math.round(xOf(atMs)), 0, 1, heightPx);
+      pen.fillStyle = quiet;
+      pen.fillText(clockLabel(atMs), xOf(atMs) + 5, heightPx - 3);
+    }
+
+    for (const [lane, levels] of [this.#user, this.#agent].entries()) {
+      for (const [bar, level] of levels) {
+        const atMs = bar * BAR_MS;
+        const barPx = loudness(level) * (lanePx - 8);
+        if (barPx < 2 || xOf(atMs) < -BAR_PX) continue;
+        pen.fillStyle = lane === 1 ? agent : this.#isInTurn(atMs) ? user : faint;
+        pen.beginPath();
+        pen.roundRect(xOf(atMs), (lane + 0.5) * lanePx - barPx / 2, BAR_PX - 1, barPx, 1.5);
+        pen.fill();
+      }
+    }
+
+    for (const { label, lane, atMs } of this.#marks) {
+      pen.fillStyle = lane === 1 ? alarm : user;
+      pen.fillRect(Math.round(xOf(atMs)), lane * lanePx + 4, 2, lanePx - 8);
+      pen.fillText(label, xOf(atMs) + 6, lane * lanePx + 13);
+    }
+  }
+
+  #isInTurn(atMs) {
+    return this.#turns.some(({ fromMs, toMs }) => fromMs <= atMs && atMs < toMs);
+  }
+}
+
+/** From 0 to 1, on the ear's logarithmic scale. */
+function loudness(level) {
+  const share = (20 * Math.log10(level) - QUIETEST_DB) / (LOUDEST_DB - QUIETEST_DB);
+  return Math.max(0, Math.min(1, share));
+}
+
+function clockLabel(atMs) {
+  return `${Math.floor(atMs / 60_000)}:${String((atMs / 1000) % 60).padStart(2, "0")}`;
+}

@@ -1,0 +1,161 @@
+// One session of the native protocol, over as many sockets as it takes.
+
+import { decode, encode } from "./msgpack.js";
+
+const FINAL_CLOSE_CODES = new Set([1000, 1001, 1008, 1009, 1011, 1012, 1013]);
+const CLOSE_TO_RESUME = 4000; // not a final code, so the server keeps the session
+const ACK_EVERY = 50; // the server's rule, and ours
+// A dead network closes nothing, so an answer that is this late counts as a dropped connection.
+const ANSWER_TIMEOUT_MS = 5000;
+const FIRST_RETRY_MS = 100;
+const SLOWEST_RETRY_MS = 1000;
+
+/**
+ * Calls `onEvent` once for each of the server's events, in order, and for each `welcome`.
+ * Calls `onState` with "starting", "open" or "reconnecting", and `onFailure` with a code and a
+ * message if the session ends without `close`.
+ */
+export class Link {
+  #hello;
+  #listener;
+  #socket = null;
+  #isWelcomed = false;
+  #isClosed = false;
+  #hasSeenHealthy = false;
+  #welcome = null;
+  #unconfirmed = [];
+  #sentSeq = 0;
+  #receivedSeq = 0;
+  #ackedSeq = 0;
+  #turn = 0;
+  #epoch = 0;
+  #retryMs = FIRST_RETRY_MS;
+  #retryTimer = null;
+  #answerTimer = null;
+  #graceTimer = null;
+
+  constructor({ settings, apiKey }, listener) {
+    this.#hello = { type: "hello", settings, api_key: apiKey || undefined };
+    this.#listener = listener;
+    this.#connect();
+  }
+
+  /** While the connection is down, commands wait here. */
+  send(command) {
+    if (this.#isClosed) return;
+    const seq = ++this.#sentSeq;
+    const frame = this.#stamp({ ...command, seq });
+    this.#unconfirmed.push({ seq, frame });
+    if (!this.#isWelcomed) return;
+    this.#socket.send(frame);
+    if (this.#unconfirmed.length >= ACK_EVERY) this.#expectAnswer();
+  }
+
+  close() {
+    this.#isClosed = true;
+    clearTimeout(this.#retryTimer);
+    clearTimeout(this.#graceTimer);
+    this.#leaveSocket(1000);
+  }
+
+  #stamp(message) {
+    this.#ackedSeq = this.#receivedSeq;
+    return encode({ ...message, ack: this.#receivedSeq, turn: this.#turn, epoch: this.#epoch });
+  }
+
+  #connect() {
+    const url = new URL("v1/duplex", document.baseURI);
+    url.protocol = url.protocol.replace("http", "ws");
+    const socket = (this.#socket = new WebSocket(url));
+    socket.binaryType = "arraybuffer";
+    socket.onopen = () => socket.send(this.#stamp({ ...this.#hello, token: this.#welcome?.token }));
+    socket.onmessage = ({ data }) => this.#receive(decode(new Uint8Array(data)));
+    socket.onclose = ({ code, reason }) => {
+      if (FINAL_CLOSE_CODES.has(code)) this.#fail(code === 1012 ? "shut_down" : "closed", reason);
+      else this.#recover();
+    };
+    this.#expectAnswer();
+  }
+
+  #receive(message) {
+    this.#stopExpecting();
+    const firstKept = this.#unconfirmed.findIndex(({ seq }) => seq > message.ack);
+    this.#unconfirmed.splice(0, firstKept < 0 ? Infinity : firstKept);
+    if (message.type === "welcome") {
+      this.#resume(message);
+    } else if (!this.#isWelcomed) {
+      this.#fail(message.code, message.message);
+    } else if (message.seq > this.#receivedSeq) {
+      // Only events move the epoch: a welcome can be ahead of a `cleared` yet to be replayed.
+      this.#receivedSeq = message.seq;
+      this.#turn = Math.max(this.#turn, message.turn);
+      this.#epoch = Math.max(this.#epoch, message.epoch);
+      if (message.seq - this.#ackedSeq >= ACK_EVERY) this.#socket.send(this.#stamp({ type: "ack" }));
+      this.#listener.onEvent(message);
+    }
+  }
+
+  #resume(welcome) {
+    clearTimeout(this.#graceTimer);
+    this.#graceTimer = null;
+    this.#retryMs = FIRST_RETRY_MS;
+    this.#welcome = welcome;
+    this.#isWelcomed = true;
+    for (const { frame } of this.#unconfirmed) this.#socket.send(frame);
+    this.#listener.onEvent(welcome);
+    this.#listener.onState("open");
+  }
+
+  async #recover() {
+    this.#leaveSocket(CLOSE_TO_RESUME);
+    if (this.#welcome) {
+      const graceMs = this.#welcome.resume_grace_s * 1000;
+      this.#graceTimer ??= setTimeout(() => this.#fail("connection_lost"), graceMs);
+      this.#listener.onState("reconnecting");
+    } else {
+      // A browser hides why a handshake failed, so ask over HTTP.
+      const health = await fetchHealth();
+      if (this.#isClosed) return;
+      // The second attempt is for a server that became ready between the two requests.
+      const isWorthRetrying = health === "ok" && !this.#hasSeenHealthy;
+      this.#hasSeenHealthy = health === "ok";
+      if (health === "unavailable") this.#listener.onState("starting");
+      else if (!isWorthRetrying) return this.#fail(health === "ok" ? "no_websocket" : "unreachable");
+    }
+    this.#retryTimer = setTimeout(() => this.#connect(), this.#retryMs);
+    this.#retryMs = Math.min(2 * this.#retryMs, SLOWEST_RETRY_MS);
+  }
+
+  #expectAnswer() {
+    this.#answerTimer ??= setTimeout(() => this.#recover(), ANSWER_TIMEOUT_MS);
+  }
+
+  #stopExpecting() {
+    clearTimeout(this.#answerTimer);
+    this.#answerTimer = null;
+  }
+
+  #leaveSocket(code) {
+    this.#stopExpecting();
+    this.#isWelcomed = false;
+    if (!this.#socket) return;
+    this.#socket.onopen = this.#socket.onmessage = this.#socket.onclose = null;
+    this.#socket.close(code);
+    this.#socket = null;
+  }
+
+  #fail(code, message) {
+    this.close();
+    this.#listener.onFailure(code, message);
+  }
+}
+
+async function fetchHealth() {
+  try {
+    const signal = AbortSignal.timeout(ANSWER_TIMEOUT_MS);
+    const response = await fetch("health", { cache: "no-store", signal });
+    return (await response.json()).status;
+  } catch {
+    return null;
+  }
+}
