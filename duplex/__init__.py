@@ -3,6 +3,7 @@
 What this module exports is the public API. Everything else may change.
 """
 
+from duplex.client import Call, CallError, connect
 from duplex.gateway.app import create_app
 from duplex.pipeline import payloads
 from duplex.pipeline.config import Config
@@ -16,17 +17,22 @@ from duplex.pipeline.stage import (
     StageError,
     StreamStage,
 )
+from duplex.session import events
 
 __all__ = [
     "BatchStage",
     "BatchStageConfig",
+    "Call",
+    "CallError",
     "Config",
     "ConfigError",
     "Job",
     "StageConfig",
     "StageError",
     "StreamStage",
+    "connect",
     "create_app",
+    "events",
     "load_config",
     "payloads",
 ]

@@ -8,23 +8,19 @@ import json
 import time
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
 
 import numpy as np
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from duplex.audio.formats import Samples, from_pcm16, to_pcm16
+from duplex.client import CallError, route_url
 
 RATE_HZ = 24000
 _FRAME = RATE_HZ // 50
 AUDIBLE = 0.02
 _PATIENCE_S = 45  # longer than the server takes to give up on a model
 _SETTLE_S = 1.0
-
-
-class CallError(Exception):
-    """The call failed. The message says why."""
 
 
 @dataclass
@@ -45,15 +41,15 @@ def speech_end(samples: Samples) -> int:
     return int(np.flatnonzero(power >= power.max() / 10**2.5)[-1] + 1) * _FRAME
 
 
-async def call(url: str, samples: Samples) -> Exchange:
+async def call(url: str, api_key: str | None, samples: Samples) -> Exchange:
     """Raises `CallError`."""
     try:
-        parts = urlsplit(url if "://" in url else f"ws://{url}")
-        path = parts.path.rstrip("/").removesuffix("/realtime").removesuffix("/v1")
-        address = parts._replace(
-            scheme=parts.scheme.replace("http", "ws"), path=f"{path}/v1/realtime"
+        socket = await connect(
+            route_url(url, "realtime"),
+            additional_headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            compression=None,
+            max_size=None,
         )
-        socket = await connect(address.geturl(), compression=None, max_size=None)
     except (OSError, ValueError, WebSocketException) as error:
         raise CallError(
             f"cannot reach {url} ({error}): is `duplex serve` running and warm?"
@@ -74,11 +70,13 @@ class _Call:
         self._awaited: set[str] = set()  # turns without a transcript, responses without an end
 
     async def run(self) -> Exchange:
-        self._note(json.loads(await self._socket.recv()))
-        session = {
-            "type": "realtime",
-            "audio": {"input": {"transcription": {"model": "whisper-1"}}},
-        }
+        try:
+            self._note(json.loads(await asyncio.wait_for(self._socket.recv(), _PATIENCE_S)))
+        except TimeoutError:
+            raise CallError("the server never opened a session") from None
+        detection = {"type": "server_vad", "create_response": True}
+        heard = {"transcription": {"model": "whisper-1"}, "turn_detection": detection}
+        session = {"type": "realtime", "audio": {"input": heard}}
         await self._socket.send(json.dumps({"type": "session.update", "session": session}))
         self._started_at = time.monotonic()
         spoken_at = self._started_at + len(self._samples) / RATE_HZ

@@ -1,7 +1,7 @@
 """The `duplex` command."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -11,11 +11,18 @@ import uvloop
 from duplex import call as calling
 from duplex.audio.files import AudioFileError, read_audio, write_wav
 from duplex.audio.formats import from_pcm16
+from duplex.client import CallError
 from duplex.gateway import server
 from duplex.logs import configure_logs
 from duplex.pipeline.config_file import load_config, parse_override
 from duplex.pipeline.schema import ConfigError
 from duplex.pipeline.supervisor import StartError
+from duplex.talk import talk
+
+ApiKey = Annotated[
+    str | None,
+    typer.Option(metavar="KEY", envvar="DUPLEX_API_KEY", help="The key that clients must present."),
+]
 
 app = typer.Typer(
     help="A server for spoken conversation in which both sides can talk at once.",
@@ -36,12 +43,7 @@ def serve(
     ] = None,
     host: Annotated[str | None, typer.Option(help="Overrides server.host (127.0.0.1).")] = None,
     port: Annotated[int | None, typer.Option(help="Overrides server.port (8998).")] = None,
-    api_key: Annotated[
-        str | None,
-        typer.Option(
-            metavar="KEY", envvar="DUPLEX_API_KEY", help="A key that clients must present."
-        ),
-    ] = None,
+    api_key: ApiKey = None,
     llm: Annotated[
         str | None,
         typer.Option(metavar="MODEL", help="A hub name or folder, or a model at --llm-url."),
@@ -80,22 +82,41 @@ def serve(
 
 @app.command()
 def call(
-    audio_file: Annotated[Path, typer.Argument(help="WAV, FLAC, MP3 or Ogg.")],
+    audio_file: Annotated[
+        Path | None, typer.Argument(help="WAV, FLAC, MP3 or Ogg. Without one, the microphone.")
+    ] = None,
     url: Annotated[str, typer.Option(help="The server.")] = "ws://127.0.0.1:8998",
-    out: Annotated[Path, typer.Option(help="Where to save the reply.")] = Path("reply.wav"),
+    out: Annotated[
+        Path | None, typer.Option(help="Where to save a file's reply (reply.wav).")
+    ] = None,
+    api_key: ApiKey = None,
 ) -> None:
-    """Speak a recording to a server, print both sides and save the reply."""
+    """Speak to a server, and print both sides and the latency."""
     with _explained():
-        samples = read_audio(audio_file, calling.RATE_HZ)
-        if out.exists() and out.samefile(audio_file):
-            raise AudioFileError(f"the reply would overwrite {audio_file}: choose another --out")
-        exchange = uvloop.run(calling.call(url, samples))
-        typer.echo(f"You:     {_printable(' '.join(exchange.heard))}")
-        typer.echo(f"Agent:   {_printable(exchange.answer)}")
-        if exchange.latency_s is not None:
-            typer.echo(f"Latency: {exchange.latency_s * 1000:.0f} ms, end of speech to first audio")
-        write_wav(out, from_pcm16(exchange.pcm), calling.RATE_HZ)
-        typer.echo(f"Saved:   {out}")
+        if audio_file:
+            _call_with_file(url, api_key, audio_file, out or Path("reply.wav"))
+        elif out:
+            raise CallError("--out saves the reply to a file; name the file to speak as well")
+        else:
+            with suppress(KeyboardInterrupt):
+                uvloop.run(talk(url, api_key, _show))
+
+
+def _call_with_file(url: str, api_key: str | None, audio_file: Path, out: Path) -> None:
+    samples = read_audio(audio_file, calling.RATE_HZ)
+    if out.exists() and out.samefile(audio_file):
+        raise AudioFileError(f"the reply would overwrite {audio_file}: choose another --out")
+    exchange = uvloop.run(calling.call(url, api_key, samples))
+    _show("You", " ".join(exchange.heard))
+    _show("Agent", exchange.answer)
+    if exchange.latency_s is not None:
+        _show("Latency", f"{exchange.latency_s * 1000:.0f} ms, end of speech to first audio")
+    write_wav(out, from_pcm16(exchange.pcm), calling.RATE_HZ)
+    _show("Saved", str(out))
+
+
+def _show(label: str, text: str) -> None:
+    typer.echo(f"{label + ':':9}{_printable(text)}")
 
 
 @contextmanager
@@ -103,7 +124,7 @@ def _explained() -> Iterator[None]:
     """Errors that the user can put right are one line, not a traceback."""
     try:
         yield
-    except (AudioFileError, calling.CallError, ConfigError, StartError) as error:
+    except (AudioFileError, CallError, ConfigError, StartError) as error:
         typer.echo(f"duplex: {_printable(str(error))}", err=True)
         raise typer.Exit(1) from None
 

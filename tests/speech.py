@@ -12,6 +12,7 @@ import numpy as np
 from duplex.audio.files import read_audio
 from duplex.audio.formats import from_pcm16
 from duplex.audio.resample import resample
+from stages.cascade.asr import Clip, WhisperConfig
 from stages.hub import ModelFiles
 
 RECORDINGS = Path(os.environ.get("DUPLEX_SPEECH", Path(__file__).parents[2] / "shared" / "speech"))
@@ -40,14 +41,13 @@ def synthesise(text, rate_hz=24000, name="en_US-john-medium", speed=1.0):
 
 @cache
 def whisper(**options):
-    from stages.cascade.asr import WhisperConfig
     from stages.cascade.whisper import Whisper
 
     return Whisper(WhisperConfig(kind="whisper", **options))
 
 
 def transcribe(samples, rate_hz=24000):
-    return whisper().transcribe([resample(samples, rate_hz, 16000)], ["<|en|>"])[0]
+    return whisper().transcribe([Clip(resample(samples, rate_hz, 16000), "<|en|>")])[0].text
 
 
 def labelled_clips(rate_hz=24000):

@@ -12,18 +12,11 @@ from duplex.pipeline.config import Config
 from duplex.session.core import Link, Open, changed_settings
 from duplex.session.events import AppendAudio, Command, Event, Message, RefusedError, Rejected
 from duplex.session.roster import Roster
-from duplex.session.wire import FROM_CLIENT, Ack, Hello, Stream, Welcome
+from duplex.session.wire import FROM_CLIENT, Ack, Envelope, Hello, Stream, Welcome
 
 _HELLO_TIMEOUT_S = 10
 _ACK_EVERY = 50
 _UNREADABLE = (msgspec.DecodeError, RecursionError, TypeError, UnicodeError)
-
-
-class _Envelope(msgspec.Struct):
-    """As much as can be read of a message that is not valid."""
-
-    seq: int = 0
-    id: str | None = None
 
 
 class _Call:
@@ -69,7 +62,7 @@ class _Call:
 
     def _reject(self, frame: Frame, error: Exception) -> None:
         try:
-            envelope = msgspec.msgpack.decode(frame, type=_Envelope)  # type: ignore[arg-type]
+            envelope = msgspec.msgpack.decode(frame, type=Envelope)  # type: ignore[arg-type]
         except _UNREADABLE:
             self.tell(Rejected("invalid_message", "a message is one binary MessagePack map"))
             return

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from duplex.audio.formats import AudioFormat
+from duplex.pipeline import english
 from duplex.pipeline.stage import Count, StageConfig
 
 Milliseconds = Annotated[int, Meta(ge=0, le=3_600_000)]
@@ -55,6 +56,21 @@ class TurnConfig(Table, frozen=True, kw_only=True):
     min_speech_ms: Milliseconds = 64
     # Once speech has begun, it goes on until its probability is this far under the threshold.
     hysteresis: Annotated[float, Meta(ge=0, le=1)] = 0.15
+    # Recognition starts this far into a pause. The detector itself lags by as much again.
+    look_after_ms: Milliseconds = 64
+    # Whether to start on the answer too. By default yes, unless a stage is remote and so may bill.
+    speculate: bool | None = None
+    # Whether semantic turn detection also asks a stage how the pause sounds.
+    audio_judge: bool = False
+    # Speech over a reply is looked at after this much of it, and again after as much more.
+    glance_ms: Annotated[int, Meta(ge=100, le=10_000)] = 256
+    # A sound that has shown no words in this time no longer holds the reply.
+    max_pause_ms: Milliseconds = 2500
+    # A turn ends by the clock if the client sends no audio for this long.
+    input_timeout_s: Seconds = 3.0
+    stop_words: tuple[str, ...] = english.STOP_WORDS
+    backchannels: tuple[str, ...] = english.BACKCHANNELS
+    dangling_words: tuple[str, ...] = english.DANGLING_WORDS
     # A turn that never pauses is ended here, so that a noisy line is still answered.
     max_turn_s: Seconds = 120.0
     # Audio that is not yet part of a committed turn. More is refused. Ten minutes is 19 MB.

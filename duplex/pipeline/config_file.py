@@ -39,9 +39,18 @@ def load_config(
         raise ConfigError("stages: expected one table for each stage")
     config = convert(table | {"stages": {}}, Config)
     stages = {name: _stage(name, tables) for name in tables}
-    route(config.pipeline.edges, {name: find_kind(stage.kind) for name, stage in stages.items()})
+    config = msgspec.structs.replace(config, stages=stages)
+    route(config)
     _check_processes(stages)
-    return msgspec.structs.replace(config, stages=stages)
+    for name, stage in stages.items():
+        if (voices := stage.voice_names()) and config.session.voice not in (None, *voices):
+            hint = nearest(config.session.voice or "", voices)
+            raise ConfigError(f"session.voice: is not one of stages.{name}.voices{hint}")
+    if config.turns.speculate is None:
+        local = not any(find_kind(stage.kind).remote for stage in stages.values())
+        turns = msgspec.structs.replace(config.turns, speculate=local)
+        config = msgspec.structs.replace(config, turns=turns)
+    return config
 
 
 def parse_override(assignment: str) -> tuple[str, object]:

@@ -26,16 +26,33 @@ class Activity(Payload, frozen=True):
 
 
 class Utterance(Payload, frozen=True):
-    """A stretch of the caller's audio to transcribe."""
+    """A stretch of the caller's audio to transcribe.
+
+    A `glance` wants only its first words, soon, to tell speech from noise. It is never shown.
+    """
 
     pcm: bytes
     language: str | None = None
+    glance: bool = False
 
 
 class Transcript(Payload, frozen=True):
-    """The words of an `Utterance`: empty if there were none."""
+    """The next words of an `Utterance`, maybe none, and the mean probability of their tokens."""
 
     text: str
+    confidence: float = 1.0
+
+
+class Pause(Payload, frozen=True):
+    """The caller's turn so far, which has come to a pause."""
+
+    pcm: bytes
+
+
+class Completeness(Payload, frozen=True):
+    """The probability that a `Pause` is the end of the turn."""
+
+    probability: float
 
 
 class Message(msgspec.Struct, array_like=True, frozen=True):
@@ -91,7 +108,7 @@ class Speech(Payload, frozen=True):
     pcm: bytes
     rate_hz: int
     words: list[Word]
+    synthesis_ms: int = 0
 
 
-SESSION_GIVES: tuple[type[Payload], ...] = (Audio, Utterance, Prompt)
-SESSION_TAKES: tuple[type[Payload], ...] = (Activity, Transcript, Text, Speech)
+SESSION_TAKES: tuple[type[Payload], ...] = (Activity, Transcript, Completeness, Text, Speech)

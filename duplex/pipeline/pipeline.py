@@ -11,7 +11,6 @@ import msgspec
 from duplex.ipc.board import BoardWriter
 from duplex.ipc.ring import Ring
 from duplex.pipeline.config import Config
-from duplex.pipeline.kinds import find_kind
 from duplex.pipeline.plan import Plan, StagePlan, Wiring
 from duplex.pipeline.supervisor import Supervisor
 from duplex.pipeline.switchboard import Switchboard
@@ -34,8 +33,7 @@ class Pipeline:
 @asynccontextmanager
 async def run_pipeline(config: Config) -> AsyncIterator[Pipeline]:
     """Start every stage and keep it running. Raises `StartError` if one cannot be loaded."""
-    kinds = {name: find_kind(stage.kind) for name, stage in config.stages.items()}
-    routes = route(config.pipeline.edges, kinds)
+    routes = route(config)
     async with AsyncExitStack() as stack:
         board = BoardWriter.create(config.server.max_sessions * _JOBS_PER_SESSION)
         stack.callback(os.close, board.fd)

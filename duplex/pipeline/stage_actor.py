@@ -1,6 +1,7 @@
 """The loop around a stage: chunks in, the board consulted, a step taken, chunks out."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Mapping
@@ -16,6 +17,8 @@ from duplex.pipeline.payloads import Payload
 from duplex.pipeline.plan import Wiring
 from duplex.pipeline.stage import BatchStage, EndReason, Stage, StageError, StreamStage
 from duplex.pipeline.topology import SESSION
+
+_URGENT_S = 0.5
 
 
 class RunningJob:
@@ -172,8 +175,10 @@ class BatchActor(StageActor):
         ]
         if not ready:
             return
-        ready.sort(key=lambda job: self._board.deadline(job.stamp.job))
-        batch = ready[: self._batch_size]
+        due_in_s = {job: self._board.deadline(job.stamp.job) - time.monotonic() for job in ready}
+        batch = sorted(ready, key=due_in_s.__getitem__)[: self._batch_size]
+        if due_in_s[batch[0]] < _URGENT_S:  # a guess must not slow the step that a caller waits on
+            batch = [job for job in batch if due_in_s[job] < chunks.WHEN_IDLE_S / 2]
         try:
             self._stage.step(batch)
         except Exception as error:

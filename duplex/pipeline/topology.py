@@ -1,11 +1,12 @@
 """Which payload goes where, worked out from the config's edges and the stages' ports."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import pairwise
 
-from duplex.pipeline.payloads import SESSION_GIVES, SESSION_TAKES, Payload
+from duplex.pipeline.config import Config
+from duplex.pipeline.kinds import find_kind
+from duplex.pipeline.payloads import SESSION_TAKES, Audio, Pause, Payload, Prompt, Utterance
 from duplex.pipeline.schema import ConfigError, nearest
-from duplex.pipeline.stage import Stage
 
 SESSION = "session"
 
@@ -13,14 +14,21 @@ Routes = dict[str, dict[str, str]]
 """For each sender, the receiver of each payload type that it gives, by the type's name."""
 
 
-def route(chains: Iterable[str], kinds: Mapping[str, type[Stage]]) -> Routes:
+def route(config: Config) -> Routes:
     """Check chains such as "session -> llm -> tts -> session". Raise `ConfigError` if unsound."""
+    kinds = {name: find_kind(stage.kind) for name, stage in config.stages.items()}
+    asked: list[type[Payload]] = [
+        Audio,
+        Utterance,
+        Prompt,
+        *([Pause] if config.turns.audio_judge else []),
+    ]
     if SESSION in kinds:
         raise ConfigError(f'stages.{SESSION}: "{SESSION}" is not a name that a stage can have')
-    gives = {SESSION: _names(SESSION_GIVES)} | {n: _names(k.gives) for n, k in kinds.items()}
+    gives = {SESSION: _names(asked)} | {n: _names(k.gives) for n, k in kinds.items()}
     takes = {SESSION: _names(SESSION_TAKES)} | {n: _names(k.takes) for n, k in kinds.items()}
     routes: Routes = {name: {} for name in gives}
-    for chain in chains:
+    for chain in config.pipeline.edges:
         for sender, receiver in pairwise(_stops(chain, routes)):
             carried = gives[sender] & takes[receiver]
             if not carried:

@@ -1,6 +1,8 @@
 """The history: what was said, and of a spoken reply, only what was heard."""
 
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from duplex.pipeline.payloads import Message
@@ -59,14 +61,11 @@ class Conversation:
             raise RefusedError("item_not_found", f"no item has the id {item_id!r}")
         return self._by_id[item_id]
 
-    def messages(self, instructions: str) -> list[Message]:
+    def messages(self, instructions: str, next_turn: str = "") -> list[Message]:
         """The history for a language model. Neighbours of one role are joined, as some demand."""
-        messages = [Message("system", instructions)] if instructions else []
-        for item in self._items:
-            if not item.text:
-                continue
-            text = item.text
-            if messages and messages[-1].role == item.role:
-                text = messages.pop().text + ("\n" if item.role == "system" else " ") + text
-            messages.append(Message(item.role, text))
-        return messages
+        said = [Message(item.role, item.text or "") for item in self._items]
+        said = [Message("system", instructions), *said, Message("user", next_turn)]
+        return [
+            Message(role, ("\n" if role == "system" else " ").join(each.text for each in run))
+            for role, run in groupby((each for each in said if each.text), attrgetter("role"))
+        ]

@@ -74,11 +74,16 @@ class Core:
             case Tick():
                 self._wake_at = math.inf
                 self._fail_stalled_work()
-            case Open(settings):
+            case Link(up):
+                context.link_up = up
+            case Open(settings, client_can_pause):
+                context.client_can_pause = client_can_pause
                 context.settings = settings or context.settings
                 context.emit(events.Opened(context.session_id, context.settings))
         self._floor.advance()
-        self._dialogue.advance(floor_is_free=self._floor.is_free)
+        self._dialogue.advance(
+            floor_is_free=self._floor.is_free, contested=self._floor.is_contested
+        )
         self._ask_to_wake()
         effects, context.effects = context.effects, []
         return effects
@@ -87,6 +92,8 @@ class Core:
         match command:
             case events.AppendAudio(audio):
                 self._floor.append(audio)
+            case events.Played():
+                self._dialogue.acknowledge(command)
             case events.Commit():
                 self._floor.commit()
             case events.ClearInput():
@@ -113,7 +120,7 @@ class Core:
         """Only ever earlier: a tick that finds nothing to do is cheaper than a `Wake` per frame."""
         reply = self._dialogue.reply
         at = min(
-            self._floor.listener.retry_at,
+            self._floor.wake_at,
             reply.wake_at if reply else math.inf,
             *(work.stalls_at for work in self._context.work.values()),
         )

@@ -10,7 +10,6 @@ import msgspec
 from duplex.pipeline.chunks import End, Failed
 from duplex.pipeline.config import Config
 from duplex.pipeline.payloads import Payload
-from duplex.pipeline.stage import EndReason
 from duplex.session.events import Event
 
 UNLIMITED_MS = 2**31
@@ -56,6 +55,8 @@ class Context:
         self.session_id = session_id
         self.config = config
         self.settings = config.session
+        self.client_can_pause = False
+        self.link_up = True
         self.now = 0.0
         self.turn = 0
         self.epoch = 0
@@ -75,32 +76,34 @@ class Context:
 
 
 class Work(ABC):
-    """The session's end of a job. Unless stopped, a job is heard to end or fail exactly once."""
+    """The session's end of a job. It only gathers results: its owner looks after every input."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._job: int | None = None
+        self.outcome: End | Failed | None = None
+        self.started_at = self.ended_at = context.now
         self.stalls_at = math.inf
 
-    @abstractmethod
-    def on_output(self, payload: Payload) -> None: ...
+    @property
+    def done(self) -> bool:
+        return self.outcome is not None
+
+    @property
+    def error(self) -> str | None:
+        return self.outcome.message if isinstance(self.outcome, Failed) else None
 
     @abstractmethod
-    def on_end(self, reason: EndReason) -> None: ...
-
-    @abstractmethod
-    def on_failure(self, message: str) -> None: ...
+    def _on_output(self, payload: Payload) -> None: ...
 
     def take(self, outcome: Payload | End | Failed) -> None:
         if isinstance(outcome, Payload):
-            self._expect_output(True, anew=True)
-            self.on_output(outcome)
-            return
-        self.stop()
-        if isinstance(outcome, End):
-            self.on_end(outcome.reason)
+            if self.stalls_at < math.inf:
+                self._expect_output(True, anew=True)
+            self._on_output(outcome)
         else:
-            self.on_failure(outcome.message)
+            self.stop()
+            self.outcome, self.ended_at = outcome, self._context.now
 
     def stop(self) -> None:
         if self._job is not None:
@@ -109,14 +112,14 @@ class Work(ABC):
             self._job = None
 
     def _start(
-        self, payload: Payload, *, due_in_s: float = 0, credit_ms: int = UNLIMITED_MS
+        self, payload: Payload, *, due_in_s: float = 0, credit_ms: int = UNLIMITED_MS, turn: int = 0
     ) -> None:
         context = self._context
         self._job = job = next(context.job_numbers)
         context.work[job] = self
         deadline = context.now + due_in_s
         context.effects.append(
-            StartJob(job, payload, context.turn, context.epoch, deadline, credit_ms)
+            StartJob(job, payload, turn or context.turn, context.epoch, deadline, credit_ms)
         )
         self._expect_output(True, anew=True)
 

@@ -1,6 +1,6 @@
-"""Who holds the floor, when the server decides. Everything here is in input-sample time."""
+"""Who holds the floor, when the server decides. Turns are decided in samples of input."""
 
-from dataclasses import dataclass
+import math
 
 from duplex.pipeline.payloads import LISTEN_RATE_HZ
 from duplex.session import events
@@ -9,19 +9,14 @@ from duplex.session.effects import Context
 from duplex.session.events import RefusedError
 from duplex.session.listener import Listener
 from duplex.session.tape import SAMPLES_PER_MS, Tape
+from duplex.session.transcription import Transcription
+from duplex.session.turn import Turn
 
 _SHORTEST_COMMIT_MS = 100
-# A detector's last voiced frame can fall inside a soft final consonant.
-_TAIL_MS = 200
-
-
-@dataclass
-class _Turn:
-    """The turn that the caller is in the middle of."""
-
-    item_id: str
-    start: int  # with its pre-roll
-    voiced_until: int
+# A sound with no words in it is over after this long. Less would cut "So... what about" in two.
+_DISMISS_AFTER_MS = 300
+# With this much audio waiting, the next frames will settle a pause sooner than a guess could.
+_BACKLOG = LISTEN_RATE_HZ
 
 
 class ServerFloor:
@@ -29,9 +24,12 @@ class ServerFloor:
         self._context = context
         self._dialogue = dialogue
         self._tape = Tape(context.settings.input_format)
-        self.listener = Listener(context, self._tape, self._on_frame)
-        self._turn: _Turn | None = None
+        self._listener = Listener(context, self._tape)
+        self._turn: Turn | None = None
+        self._position = 0  # how far the tape has been decided
         self._silent_until = 0
+        self._idle_since = 0
+        self._input_at = 0.0
         self._overflowing = False
 
     @property
@@ -39,10 +37,18 @@ class ServerFloor:
         return self._turn is None
 
     @property
-    def _detects(self) -> bool:
-        return self._context.settings.turn_detection != "manual"
+    def is_contested(self) -> bool:
+        """A sound over the reply may be an interruption. Endless noise does not stay one."""
+        turn, most_ms = self._turn, self._context.config.turns.max_pause_ms
+        return bool(turn and not turn.item_id and self._ms_since(turn.onset) < most_ms)
+
+    @property
+    def wake_at(self) -> float:
+        stops_at = self._input_stops_at()
+        return min(self._listener.retry_at, stops_at if stops_at > self._context.now else math.inf)
 
     def append(self, audio: bytes) -> None:
+        self._input_at = self._context.now
         most_s = self._context.config.turns.max_buffer_s
         full = self._tape.end - self._tape.start > most_s * LISTEN_RATE_HZ
         newly_full, self._overflowing = full and not self._overflowing, full
@@ -56,76 +62,154 @@ class ServerFloor:
 
     def commit(self) -> None:
         self._tape.flush()
-        start, end = self._turn.start if self._turn else self._tape.start, self._tape.end
-        # After a turn that the detector committed, all that is left on the tape is pre-roll.
-        pre_roll_only = (
-            self._detects
-            and not self._turn
-            and end - self.listener.heard < _SHORTEST_COMMIT_MS * SAMPLES_PER_MS
-        )
-        if pre_roll_only or end - start < _SHORTEST_COMMIT_MS * SAMPLES_PER_MS:
+        turn, start, end = self._turn, self._tape.start, self._tape.end
+        # What the detector has passed over is only pre-roll, as just after a turn that it ended.
+        if end - (start if turn else self._position) < _SHORTEST_COMMIT_MS * SAMPLES_PER_MS:
             raise RefusedError(
                 "input_audio_buffer_commit_empty",
                 f"there is no speech to commit; a turn needs at least {_SHORTEST_COMMIT_MS} ms",
             )
-        item_id = self._stop_speech(end) or self._dialogue.new_item_id()
-        self._dialogue.add_turn(item_id, self._tape.read(start, end), answer=False)
+        if turn and not turn.item_id:
+            self._confirm(turn)
+        reading = Transcription(self._context, self._tape.read(start, end))
         self._restart_at(end)
+        self._dialogue.add_turn(
+            turn.item_id if turn else None, reading, self._context.now, answer=False
+        )
 
     def clear(self) -> None:
         self._tape.flush()
-        self._stop_speech(self._tape.end)
         self._restart_at(self._tape.end)
         self._context.emit(events.InputCleared())
 
     def advance(self) -> None:
-        """Follow the settings, and keep the detector fed."""
+        """Follow the settings, decide what can be decided, and keep the detector fed."""
         self._tape.set_format(self._context.settings.input_format)
-        if self._detects:
-            self.listener.keep_up()
-        else:
-            self._stop_speech(self._tape.end)
-            self.listener.skip_to(self._tape.start)
-
-    def _on_frame(self, start: int, end: int, probability: float) -> None:
-        settings, config = self._context.settings, self._context.config.turns
-        if (turn := self._turn) is None:
-            if probability < settings.threshold:
-                self._silent_until = end
-                self._tape.forget_before(end - settings.pre_roll_ms * SAMPLES_PER_MS)
-            elif (
-                end - max(self._silent_until, self._tape.start)
-                >= config.min_speech_ms * SAMPLES_PER_MS
-            ):
-                self._start_speech(end)
+        if self._input_at == math.inf or not self._context.link_up:
+            self._input_at = self._context.now if self._context.link_up else math.inf
+        if self._context.settings.turn_detection == "manual":
+            self._restart_at(self._tape.start)
             return
-        if probability >= max(settings.threshold - config.hysteresis, settings.threshold / 2):
-            turn.voiced_until = end
-        paused = end - turn.voiced_until >= max(1, settings.silence_ms * SAMPLES_PER_MS)
-        if paused or end - turn.start >= config.max_turn_s * LISTEN_RATE_HZ:
-            self._end_turn(turn, end)
+        self._review()
+        while self._listener.frames and not self._awaits_words():
+            self._on_frame(*self._listener.frames.popleft())
+            self._review()
+        self._listener.keep_up()
 
-    def _start_speech(self, voiced_until: int) -> None:
-        self._turn = turn = _Turn(self._dialogue.new_item_id(), self._tape.start, voiced_until)
+    def _on_frame(self, end: int, probability: float) -> None:
+        context = self._context
+        settings, config = context.settings, context.config.turns
+        start, self._position = self._position, end
+        threshold = settings.threshold
+        if self._turn:
+            threshold = max(threshold - config.hysteresis, threshold / 2)
+        voiced = probability >= threshold and (
+            # Once the caller has the floor, the soft ends of their words are not echo.
+            bool(self._turn and self._turn.item_id)
+            or not self._dialogue.echo.masks(self._tape.read(start, end), context.now)
+        )
+        if self._turn or self._dialogue.is_busy:
+            self._idle_since = end
+        if not self._turn and not voiced:
+            self._silent_until = end
+            self._tape.forget_before(end - settings.pre_roll_ms * SAMPLES_PER_MS)
+            self._check_idle()
+        elif not self._turn and self._ms_since(self._silent_until) >= config.min_speech_ms:
+            self._turn = Turn(context, self._tape, self._silent_until)
+            if not (self._dialogue.reply and settings.interruptible):
+                self._confirm(self._turn)
+        if self._turn and voiced:
+            self._turn.voice(end)
+            self._dialogue.drop_speculation()
+
+    def _review(self) -> None:
+        """Act on the turn in progress, after a frame or a job's result."""
+        if (turn := self._turn) is None:
+            return
+        settings, config = self._context.settings, self._context.config.turns
+        semantic = settings.turn_detection == "semantic"
+        must_end = (
+            self._context.now >= self._input_stops_at()
+            or self._ms_since(turn.start) >= config.max_turn_s * 1000
+        )
+        pause_ms = math.inf if must_end else self._ms_since(turn.voiced_until)
+        if pause_ms and pause_ms >= min(config.look_after_ms, settings.silence_ms):
+            if semantic or not turn.item_id:
+                turn.read(self._position, judged=semantic and config.audio_judge)
+            elif config.speculate and self._tape.end - self._position < _BACKLOG:
+                turn.read(self._position, speculative=True)
+
+        if not turn.item_id:
+            verdict = turn.interrupts(self._dialogue.echo if self._dialogue.has_sounded else None)
+            if verdict:
+                self._confirm(turn)
+            else:
+                over = turn.is_read and pause_ms >= min(_DISMISS_AFTER_MS, settings.silence_ms)
+                if verdict is False or over:
+                    self._let_go(turn)
+                return
+
+        if pause_ms and pause_ms >= turn.patience_ms():
+            reading = turn.take_reading(self._position)
+            self._let_go(turn)
+            self._dialogue.add_turn(
+                turn.item_id, reading, turn.voiced_at, answer=settings.auto_respond
+            )
+        elif turn.reading and turn.reading.done and settings.auto_respond and config.speculate:
+            self._dialogue.speculate(turn.reading.text)
+
+    def _awaits_words(self) -> bool:
+        """Whether the next frame must wait, because the turn's words say if it has ended here."""
+        if (turn := self._turn) is None or not turn.reading or turn.is_read:
+            return False
+        settings, config = self._context.settings, self._context.config.turns
+        return (settings.turn_detection == "semantic" or not turn.item_id) and (
+            self._ms_since(turn.voiced_until) >= settings.silence_ms
+            or self._ms_since(turn.start) >= config.max_turn_s * 1000
+        )
+
+    def _confirm(self, turn: Turn) -> None:
+        turn.stop_glancing()
+        turn.item_id = self._dialogue.new_item_id()
         self._context.emit(events.SpeechStarted(turn.item_id, turn.start // SAMPLES_PER_MS))
         if self._context.settings.interruptible:
             self._dialogue.interrupt()
         self._dialogue.read_ahead()
 
-    def _end_turn(self, turn: _Turn, end: int) -> None:
-        self._stop_speech(end)
-        spoken_until = min(end, turn.voiced_until + _TAIL_MS * SAMPLES_PER_MS)
-        pcm = self._tape.read(turn.start, spoken_until)
-        self._dialogue.add_turn(turn.item_id, pcm, answer=self._context.settings.auto_respond)
-        self._tape.forget_before(spoken_until)
-        self._silent_until = end
-
-    def _stop_speech(self, end: int) -> str | None:
-        turn, self._turn = self._turn, None
-        if turn:
-            self._context.emit(events.SpeechStopped(turn.item_id, end // SAMPLES_PER_MS))
-        return turn.item_id if turn else None
+    def _let_go(self, turn: Turn) -> None:
+        turn.drop()
+        if turn.item_id:
+            self._context.emit(events.SpeechStopped(turn.item_id, self._position // SAMPLES_PER_MS))
+        self._tape.forget_before(turn.voiced_until)
+        self._turn, self._silent_until = None, self._position
 
     def _restart_at(self, position: int) -> None:
+        if turn := self._turn:
+            self._position = max(self._position, position)
+            turn.voiced_until = position
+            self._let_go(turn)
+            self._dialogue.drop_speculation()
         self._tape.forget_before(position)
-        self.listener.skip_to(position)
+        self._listener.skip_to(position)
+        self._position = self._silent_until = self._idle_since = position
+
+    def _check_idle(self) -> None:
+        timeout_ms = self._context.settings.idle_timeout_ms
+        if (
+            timeout_ms
+            and self._dialogue.has_replied
+            and self._ms_since(self._idle_since) >= timeout_ms
+        ):
+            self._dialogue.add_silence(
+                self._idle_since // SAMPLES_PER_MS, self._position // SAMPLES_PER_MS
+            )
+            self._idle_since = self._position
+
+    def _input_stops_at(self) -> float:
+        """A client may stop sending in mid-turn, as when it mutes. The clock then ends the turn."""
+        if not self._turn or self._tape.end - self._position >= _BACKLOG // 4:
+            return math.inf
+        return self._input_at + self._context.config.turns.input_timeout_s
+
+    def _ms_since(self, position: int) -> float:
+        return (self._position - position) / SAMPLES_PER_MS

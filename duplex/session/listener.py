@@ -1,10 +1,9 @@
 """The job that runs the voice detector along the tape."""
 
 import math
-from collections.abc import Callable
+from collections import deque
 
 from duplex.pipeline.payloads import LISTEN_RATE_HZ, Activity, Audio, Payload
-from duplex.pipeline.stage import EndReason
 from duplex.session.effects import Context, Work
 from duplex.session.events import Rejected
 from duplex.session.tape import Tape
@@ -18,25 +17,24 @@ _FAILURES_TO_REPORT = 3
 
 
 class Listener(Work):
-    """Calls `on_frame(start, end, probability)` for each frame, in order, with none left out."""
-
-    def __init__(
-        self, context: Context, tape: Tape, on_frame: Callable[[int, int, float], None]
-    ) -> None:
+    def __init__(self, context: Context, tape: Tape) -> None:
         super().__init__(context)
+        self.frames: deque[tuple[int, float]] = deque()
+        """Where each frame ends and its probability of speech, in order, with none left out."""
+        self.retry_at = math.inf
         self._tape = tape
-        self._on_frame = on_frame
-        self.heard = 0
+        self._heard = 0
         self._fed = 0
         self._failures = 0
-        self.retry_at = math.inf
 
     def keep_up(self) -> None:
         """Send the detector what it has not had yet."""
-        if self.retry_at != math.inf and self._context.now < self.retry_at:
+        if self.done:
+            self._recover()
+        if self._context.now < self.retry_at < math.inf:
             return
         self.retry_at = math.inf
-        end = min(self._tape.end, self.heard + _MOST_IN_FLIGHT)
+        end = min(self._tape.end, self._heard + _MOST_IN_FLIGHT)
         if end > self._fed:
             audio = Audio(self._tape.read(self._fed, end))
             self._fed = end
@@ -44,27 +42,28 @@ class Listener(Work):
                 self._start(audio)
             else:
                 self._feed(audio)
-        self._expect_output(self._fed - self.heard > _LONGEST_FRAME)
+        self._expect_output(self._fed - self._heard > _LONGEST_FRAME)
 
     def skip_to(self, position: int) -> None:
         """Begin afresh at `position`, with nothing that came before in the detector's memory."""
         self.stop()
-        self.heard = self._fed = position
+        self.frames.clear()
+        self._heard = self._fed = position
+        self.retry_at = math.inf
 
-    def on_output(self, payload: Payload) -> None:
+    def _on_output(self, payload: Payload) -> None:
         assert isinstance(payload, Activity)
         self._failures = 0
         for probability in payload.probabilities:
-            self.heard += payload.frame_samples
-            self._on_frame(self.heard - payload.frame_samples, self.heard, probability)
+            self._heard += payload.frame_samples
+            self.frames.append((self._heard, probability))
 
-    def on_end(self, reason: EndReason) -> None:
-        self.on_failure("the voice detector ended its job")
-
-    def on_failure(self, message: str) -> None:
+    def _recover(self) -> None:
         """The audio is still on the tape, so a new job takes it up where this one stopped."""
-        self.skip_to(self.heard)
-        self.retry_at = self._context.now + _RETRY_S * 2 ** min(self._failures, 5)
         self._failures += 1
         if self._failures == _FAILURES_TO_REPORT:
-            self._context.emit(Rejected("server_error", f"speech is not being detected: {message}"))
+            self._context.emit(
+                Rejected("server_error", f"speech is not being detected: {self.error}")
+            )
+        self.retry_at = self._context.now + _RETRY_S * 2 ** min(self._failures - 1, 5)
+        self._fed, self.outcome = self._heard, None

@@ -1,5 +1,6 @@
 """The ledger of one spoken reply: how much has been generated, sent and played."""
 
+import math
 from collections import deque
 
 from duplex.audio.formats import AudioFormat, from_pcm16
@@ -7,11 +8,15 @@ from duplex.audio.resample import Resampler
 from duplex.pipeline.payloads import Speech
 from duplex.session.conversation import TimedWord
 
+# A client that acks is not assumed to have played more than this beyond its last ack. So when its
+# connection goes dead unnoticed, the reply waits.
+_UNACKED_MS = 1000
+
 
 class Playback:
     """Positions are milliseconds into the reply, and played <= sent <= generated.
 
-    The client is taken to play in real time whenever it has audio.
+    The client is taken to play in real time whenever it has audio, counting from its last ack.
     """
 
     def __init__(self, audio_format: AudioFormat) -> None:
@@ -24,6 +29,9 @@ class Playback:
         self._source_ms = 0.0
         self._played_ms = 0.0
         self._played_at = 0.0
+        self._frozen = False
+        self._ceiling_ms = math.inf
+        self._ceiling_until = 0.0
 
     @property
     def sent_ms(self) -> float:
@@ -34,7 +42,17 @@ class Playback:
         return (self._sent_bytes + len(self._unsent)) / self._bytes_per_ms
 
     def played_ms(self, now: float) -> float:
-        return min(self.sent_ms, self._played_ms + (now - self._played_at) * 1000)
+        elapsed_ms = 0 if self._frozen else (now - self._played_at) * 1000
+        ceiling_ms = self._ceiling_ms if now < self._ceiling_until else math.inf
+        return min(self.sent_ms, ceiling_ms, self._played_ms + elapsed_ms)
+
+    def acknowledge(self, played_ms: float, now: float, expect_more_until: float) -> None:
+        self._played_ms, self._played_at = min(played_ms, self.sent_ms), now
+        self._ceiling_ms, self._ceiling_until = played_ms + _UNACKED_MS, expect_more_until
+
+    def set_frozen(self, frozen: bool, now: float) -> None:
+        self._played_ms, self._played_at = self.played_ms(now), now
+        self._frozen = frozen
 
     def add(self, speech: Speech) -> None:
         samples = from_pcm16(speech.pcm)

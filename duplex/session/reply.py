@@ -1,115 +1,173 @@
-"""One response, from its prompt to the moment its last sample has been played."""
+"""One response, from its announcement to the moment its last sample has been played."""
 
 import math
+from typing import NamedTuple
 
-from duplex.pipeline.payloads import Message, Payload, Prompt, Speech, Text, Voice
-from duplex.pipeline.stage import EndReason
+from duplex.pipeline.chunks import End, Failed
+from duplex.pipeline.payloads import Speech, Text
+from duplex.session import events
 from duplex.session.conversation import Item
-from duplex.session.effects import Context, Work
-from duplex.session.events import (
-    AudioDelta,
-    Respond,
-    ResponseEnded,
-    ResponseStarted,
-    Status,
-    TextDelta,
-)
+from duplex.session.echo import Echo
+from duplex.session.effects import Context
+from duplex.session.events import Event, Span, Status
+from duplex.session.generation import Generation
 from duplex.session.playback import Playback
+from duplex.session.transcription import Transcription
 
 # The lead is topped up in steps of this much, so that a frame is worth its message.
 _STEP_MS = 60
 
 
-class Reply(Work):
-    def __init__(self, context: Context, request: Respond, item_id: str) -> None:
-        super().__init__(context)
-        settings = context.settings
+class Cue(NamedTuple):
+    """The spoken turn that a response answers, for the account of its latency."""
+
+    spoken_at: float
+    committed_at: float
+    reading: Transcription
+
+
+class Reply:
+    def __init__(
+        self, context: Context, request: events.Respond, item: Item, echo: Echo, cue: Cue | None
+    ) -> None:
+        self._context = context
         self.id = context.new_id("resp")
+        self.request = request
+        self.item = item
+        self.epoch = context.epoch
+        self.generation: Generation | None = None
         self.ended = False
-        self.prompted = False
         self.wake_at = math.inf
-        spoken = settings.speak if request.speak is None else request.speak
-        self.item = Item(item_id, "assistant", spoken, text="")
-        self.instructions = (
-            settings.instructions if request.instructions is None else request.instructions
-        )
         self._turn = context.turn
-        self._metadata = request.metadata
-        self._voice = Voice(settings.voice, settings.speed) if spoken else None
-        self._max_tokens = request.max_tokens or settings.max_tokens
-        self._playback = Playback(settings.output_format)
-        # How it will end, once all that was generated has been played.
-        self._outcome: tuple[Status, str | None] | None = None
+        self._echo = echo
+        self._cue = cue
+        self._asked_at = context.now
+        self._format = context.settings.output_format
+        self._playback = Playback(self._format)
+        self._synthesis_s: float | None = None
+        self._outcome: End | Failed | None = None  # how it ends, once all there is has been played
+        self._held = False
+        self._paused = False
 
-    def announce(self, previous_id: str | None) -> None:
-        item = self.item
-        self._context.emit(
-            ResponseStarted(self.id, item.id, previous_id, item.spoken, self._metadata)
-        )
-
-    def prompt(self, messages: list[Message]) -> None:
-        self.prompted = True
-        run_ahead_ms = self._context.config.playback.run_ahead_ms
-        self._start(Prompt(messages, self._voice, self._max_tokens), credit_ms=run_ahead_ms)
-
-    def on_output(self, payload: Payload) -> None:
-        if isinstance(payload, Speech):
-            self._playback.add(payload)
-            self.advance()
-        else:
-            assert isinstance(payload, Text)
-            self.item.text = (self.item.text or "") + payload.text
-            self._context.emit(TextDelta(self.id, payload.text), self._turn)
-
-    def on_end(self, reason: EndReason) -> None:
-        if reason == "length":
-            self._play_out("incomplete", "max_output_tokens")
-        else:
-            self._play_out("completed", None)
-
-    def on_failure(self, message: str) -> None:
-        self._play_out("failed", message)
-
-    def advance(self) -> None:
-        """Send what is due, tell the stages how urgent more is, and end if all has been played."""
-        context, playback = self._context, self._playback
-        config = context.config.playback
-        audio, words = playback.release(context.now, config.lead_ms)
-        self.item.words += words
-        self.item.sent_ms = math.ceil(playback.sent_ms)
-        if audio:
-            context.emit(AudioDelta(self.id, audio), self._turn)
-        for word in words:
-            context.emit(TextDelta(self.id, word.text, word.start_ms), self._turn)
-
-        left_ms = playback.generated_ms - playback.played_ms(context.now)
-        self._steer(left_ms / 1000, math.ceil(config.run_ahead_ms - left_ms))
-        if left_ms >= 1:
-            self.wake_at = context.now + min(left_ms, _STEP_MS) / 1000
+    def advance(self, *, contested: bool) -> None:
+        """Take what was generated, send what is due, and end if all has been played."""
+        context, generation = self._context, self.generation
+        changed = self._hold(contested)
+        if generation and not self._outcome:
+            changed |= bool(generation.outputs) or generation.done
+            while generation.outputs:
+                self._take(generation.outputs.popleft())
+            if generation.outcome:
+                self._outcome = generation.outcome
+                self._playback.finish()
+        if not (changed or context.now >= self.wake_at):
             return
+        if not self._held:
+            self._send_due()
+        unplayed_ms = self._playback.generated_ms - self._playback.played_ms(context.now)
+        if generation:
+            generation.pace(unplayed_ms)
         self.wake_at = math.inf
-        if self._outcome:
-            if self.item.spoken:
-                self.item.text = "".join(word.text for word in self.item.words)
-            self._end(*self._outcome)
+        if unplayed_ms >= 1:
+            self.wake_at = context.now + min(unplayed_ms, _STEP_MS) / 1000
+        elif self._outcome:
+            self._finish(self._outcome)
+
+    def follow(self, generation: Generation) -> None:
+        self.generation, self.wake_at = generation, self._context.now
+
+    def acknowledge(self, played_ms: int) -> None:
+        now = self._context.now
+        self._playback.acknowledge(played_ms, now, now + self._context.config.server.resume_grace_s)
+        self.wake_at = min(self.wake_at, now + _STEP_MS / 1000)
+
+    def fail(self, message: str) -> None:
+        self._end("failed", message)
 
     def cancel(self, reason: str, played_ms: int | None = None) -> None:
         """Stop at once. History keeps what the client says it played, or else had time to."""
-        self.stop()
+        context = self._context
+        if self.generation:
+            self.generation.stop()
         released = bool(self.item.sent_ms or self.item.text)
         if self.item.spoken:
-            if played_ms is None:
-                played_ms = int(self._playback.played_ms(self._context.now))
-            self.item.keep_heard(played_ms)
+            estimate_ms = int(self._playback.played_ms(context.now))
+            self.item.keep_heard(estimate_ms if played_ms is None else played_ms)
         self._end("cancelled", reason)
-        self._context.epoch += released
+        if released:
+            context.epoch += 1
+            context.emit(events.Cleared())
 
-    def _play_out(self, status: Status, reason: str | None) -> None:
-        self._outcome = status, reason
-        self._playback.finish()
-        self.advance()
+    def _hold(self, contested: bool) -> bool:
+        """Stop or restart sending, and the client's player if it has a pause. Return if changed."""
+        context = self._context
+        held = contested or not context.link_up
+        paused = contested and context.client_can_pause and self.item.sent_ms > 0
+        if (held, paused) == (self._held, self._paused):
+            return False
+        if paused != self._paused:
+            self._emit(events.Paused() if paused else events.Resumed())
+        self._held, self._paused = held, paused
+        self._playback.set_frozen(held and context.client_can_pause, context.now)
+        return True
+
+    def _take(self, output: Speech | Text) -> None:
+        if isinstance(output, Text):
+            self.item.text = (self.item.text or "") + output.text
+            self._emit(events.TextDelta(self.id, output.text))
+            return
+        self._playback.add(output)
+        if self._synthesis_s is None:
+            self._synthesis_s = output.synthesis_ms / 1000
+
+    def _send_due(self) -> None:
+        context, playback, item = self._context, self._playback, self.item
+        lead_ms = context.config.playback.lead_ms
+        audio, words = playback.release(context.now, lead_ms)
+        if audio:
+            self._emit(events.AudioDelta(self.id, audio))
+            if not item.sent_ms:
+                self._echo.begin_reply(self._format)
+                self._account()
+            text = "".join(word.text for word in words)
+            self._echo.note_sent(audio, text, context.now + lead_ms / 1000)
+        for word in words:
+            self._emit(events.TextDelta(self.id, word.text, word.start_ms))
+        item.words += words
+        item.sent_ms = math.ceil(playback.sent_ms)
+
+    def _account(self) -> None:
+        def ms(at: float) -> int:
+            return round((at - (self._cue.spoken_at if self._cue else self._asked_at)) * 1000)
+
+        assert self.generation
+        spans = []
+        if cue := self._cue:
+            spans.append(Span("turn", 0, ms(cue.committed_at)))
+            spans.append(Span("asr", ms(cue.reading.started_at), ms(cue.reading.ended_at)))
+        voiced_at = self.generation.first_output_at or self._context.now
+        written_at = max(self.generation.started_at, voiced_at - (self._synthesis_s or 0))
+        spans.append(Span("llm", ms(self.generation.started_at), ms(written_at)))
+        spans.append(Span("tts", ms(written_at), ms(voiced_at)))
+        self._emit(events.Latency(self.id, ms(self._context.now), spans))
+
+    def _finish(self, outcome: End | Failed) -> None:
+        if self.item.spoken:
+            self.item.text = "".join(word.text for word in self.item.words)
+        if self._paused:
+            self._emit(events.Resumed())
+        match outcome:
+            case Failed(message):
+                self.fail(message)
+            case End("length"):
+                self._end("incomplete", "max_output_tokens")
+            case End():
+                self._end("completed", None)
 
     def _end(self, status: Status, reason: str | None) -> None:
         assert not self.ended
         self.ended = True
-        self._context.emit(ResponseEnded(self.id, status, reason, self.item.text or ""), self._turn)
+        self._emit(events.ResponseEnded(self.id, status, reason, self.item.text or ""))
+
+    def _emit(self, event: Event) -> None:
+        self._context.emit(event, self._turn)

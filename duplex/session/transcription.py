@@ -1,33 +1,42 @@
-"""The job that finds the words in a stretch of the tape."""
+"""The jobs that examine a stretch of the tape. Their owners look at them after every input."""
 
-from collections.abc import Callable
-
-from duplex.pipeline.payloads import Payload, Transcript, Utterance
-from duplex.pipeline.stage import EndReason
+from duplex.pipeline.chunks import WHEN_IDLE_S
+from duplex.pipeline.payloads import Completeness, Pause, Payload, Transcript, Utterance
 from duplex.session.effects import Context, Work
 from duplex.session.tape import SAMPLES_PER_MS
 
 
 class Transcription(Work):
-    """When it is done, `error` says why it failed or `text` has the words, maybe none."""
+    """The words, maybe none."""
 
     def __init__(
-        self, context: Context, pcm: bytes, on_done: Callable[["Transcription"], None]
+        self, context: Context, pcm: bytes, *, speculative: bool = False, glance: bool = False
     ) -> None:
         super().__init__(context)
         self.audio_ms = len(pcm) // 2 // SAMPLES_PER_MS
         self.text = ""
-        self.error: str | None = None
-        self._on_done = on_done
-        self._start(Utterance(pcm, context.settings.language))
+        self.confidence = 1.0
+        utterance = Utterance(pcm, context.settings.language, glance)
+        self._start(utterance, due_in_s=WHEN_IDLE_S if speculative else 0)
 
-    def on_output(self, payload: Payload) -> None:
+    def hurry(self) -> None:
+        self._steer(0)
+
+    def _on_output(self, payload: Payload) -> None:
         assert isinstance(payload, Transcript)
-        self.text += payload.text
+        self.text = f"{self.text} {payload.text}".strip()
+        self.confidence = payload.confidence
+        self.hurry()  # long speech comes in pieces, and each waits its turn behind other callers
 
-    def on_end(self, reason: EndReason) -> None:
-        self._on_done(self)
 
-    def on_failure(self, message: str) -> None:
-        self.error = message
-        self._on_done(self)
+class Judgement(Work):
+    """Whether the speaker sounds finished. A judge that fails raises no objection."""
+
+    def __init__(self, context: Context, pcm: bytes) -> None:
+        super().__init__(context)
+        self.sounds_finished = True
+        self._start(Pause(pcm))
+
+    def _on_output(self, payload: Payload) -> None:
+        assert isinstance(payload, Completeness)
+        self.sounds_finished = payload.probability >= 0.5

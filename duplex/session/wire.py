@@ -32,6 +32,13 @@ class Ack(Message):
     """Carries `ack` when there is nothing else to carry it."""
 
 
+class Envelope(msgspec.Struct):
+    """As much as can be read of a message that is not understood."""
+
+    seq: int = 0
+    id: str | None = None
+
+
 def _decoder(*kinds: type[Message]) -> msgspec.msgpack.Decoder[Message]:
     union: Any = reduce(or_, kinds)
     return msgspec.msgpack.Decoder(union)

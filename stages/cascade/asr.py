@@ -2,8 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Meta
@@ -33,16 +32,20 @@ class WhisperConfig(BatchStageConfig, frozen=True, kw_only=True):
     min_window_s: Annotated[float, Meta(ge=1, le=30)] = 8.0
 
 
-@dataclass
-class Dictation:
-    pieces: deque[Samples]
+class Clip(NamedTuple):
+    """At most 30 s of speech, and its language's token, or None to detect that."""
+
+    samples: Samples
     language: str | None
-    texts: list[str] = field(default_factory=list)
+    glance: bool = False
 
 
-def split_at_pauses(samples: Samples) -> deque[Samples]:
+Dictation = deque[Clip]
+
+
+def split_at_pauses(samples: Samples) -> list[Samples]:
     """Cut long speech into pieces that Whisper can read, each at the quietest moment in reach."""
-    pieces: deque[Samples] = deque()
+    pieces = []
     while len(samples) > _LONGEST_PIECE:
         # Stop short of the end: a scrap left over would be misheard.
         reach = min(_LONGEST_PIECE, len(samples) - 2 * LISTEN_RATE_HZ) // _CUT_FRAME * _CUT_FRAME
@@ -64,24 +67,22 @@ class WhisperStage(BatchStage[Dictation]):
 
         self._whisper = Whisper(config)
         self._language = self._whisper.language_token(config.language)
-        self._whisper.transcribe([np.zeros(LISTEN_RATE_HZ, np.float32)], [self._language])
+        self._whisper.transcribe([Clip(np.zeros(LISTEN_RATE_HZ, np.float32), self._language)])
 
     def open(self, job: Job[Dictation]) -> Dictation:
         utterance: Utterance = job.inbox.popleft()
         language = self._language
         if utterance.language:
             language = self._whisper.language_token(utterance.language)
-        return Dictation(split_at_pauses(from_pcm16(utterance.pcm)), language)
+        pieces = split_at_pauses(from_pcm16(utterance.pcm))
+        return deque(Clip(piece, language, utterance.glance) for piece in pieces)
 
     def is_ready(self, job: Job[Dictation]) -> bool:
         return True
 
     def step(self, jobs: Sequence[Job[Dictation]]) -> None:
-        texts = self._whisper.transcribe(
-            [job.state.pieces.popleft() for job in jobs], [job.state.language for job in jobs]
-        )
-        for job, text in zip(jobs, texts, strict=True):
-            job.state.texts.append(text)
-            if not job.state.pieces:
-                job.emit(Transcript(" ".join(filter(None, job.state.texts))))
+        clips = [job.state.popleft() for job in jobs]
+        for job, transcript in zip(jobs, self._whisper.transcribe(clips), strict=True):
+            job.emit(transcript)
+            if not job.state:
                 job.finish()

@@ -1,11 +1,13 @@
 """The `piper` stage: speech for text, clause by clause as the text arrives."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 from msgspec import Meta
+from msgspec.structs import replace
 
 from duplex.pipeline.payloads import Say, Speech, Voice
 from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
@@ -77,12 +79,13 @@ class PiperStage(BatchStage[Recital]):
 
     def step(self, jobs: Sequence[Job[Recital]]) -> None:
         for job in jobs:
-            recital = job.state
+            recital, began = job.state, time.monotonic()
             if not recital.clause and recital.clauses.ready:
                 words = recital.clauses.ready.popleft()
                 recital.clause = recital.piper.plan(words, recital.speed, recital.generator)
             if clause := recital.clause:
-                job.emit(recital.piper.voice(clause, recital.slice_s))
+                speech = recital.piper.voice(clause, recital.slice_s)
+                job.emit(replace(speech, synthesis_ms=round((time.monotonic() - began) * 1000)))
                 recital.slice_s = min(2 * recital.slice_s, _LONGEST_SLICE_S)
                 if clause.voiced == clause.end:
                     recital.clause = None

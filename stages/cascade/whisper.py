@@ -4,25 +4,23 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import ctranslate2
 import numpy as np
 from tokenizers import Tokenizer
 
-from duplex.audio.formats import Samples
-from duplex.pipeline.payloads import LISTEN_RATE_HZ
+from duplex.pipeline.payloads import LISTEN_RATE_HZ, Transcript
 from duplex.pipeline.stage import StageError
+from stages.cascade.asr import Clip, WhisperConfig
 from stages.cascade.mel import HOP, log_mel
 from stages.cascade.options import device_index
 from stages.cascade.whisper_conversion import converted
 from stages.hub import ModelFiles
 
-if TYPE_CHECKING:
-    from stages.cascade.asr import WhisperConfig
-
 _FULL_WINDOW_S = 30
 _MOST_TOKENS = 224
+_GLANCE_TOKENS = 4
 _TOKENS_PER_S = 8  # brisk English takes 5
 _REPEATED = re.compile(r"\b(\w.{5,}?)(?:\W+\1\b)+|\b(\w+)(?:\W+\2\b){3,}", re.IGNORECASE)
 _SOUND_LABEL = re.compile(r"\[[^\]]*\]|\([^)]*\)|\*[^*]*\*|♪")  # as in "[BLANK_AUDIO]"
@@ -30,11 +28,18 @@ _SOUND_LABEL = re.compile(r"\[[^\]]*\]|\([^)]*\)|\*[^*]*\*|♪")  # as in "[BLAN
 
 class _Reading(NamedTuple):
     text: str
+    confidence: float
+    no_speech: float
     ran_on: bool
+
+    @property
+    def is_invented(self) -> bool:
+        """Given a noise, Whisper still writes something, but says that it doubts it."""
+        return self.confidence < 0.1 or (self.no_speech > 0.6 and self.confidence < 0.6)
 
 
 class Whisper:
-    def __init__(self, config: "WhisperConfig") -> None:
+    def __init__(self, config: WhisperConfig) -> None:
         self._config = config
         device = config.device.partition(":")[0]
         if device == "cuda" and device_index(config.device) >= ctranslate2.get_cuda_device_count():
@@ -74,48 +79,65 @@ class Whisper:
             raise StageError(f"language {language[:40]!r} is not auto or one of: {known}")
         return token
 
-    def transcribe(self, clips: Sequence[Samples], languages: Sequence[str | None]) -> list[str]:
-        """Clips are of at most 30 s. Those with windows of the same length are read together."""
+    def transcribe(self, clips: Sequence[Clip]) -> list[Transcript]:
+        """Clips with windows of the same length are read together."""
         windows = [self._window_s(clip) for clip in clips]
-        texts = [""] * len(clips)
+        readings: dict[int, _Reading] = {}
         for window_s in set(windows):
             group = [index for index, window in enumerate(windows) if window == window_s]
-            readings = self._read(
-                [clips[i] for i in group], [languages[i] for i in group], window_s
-            )
-            for index, reading in zip(group, readings, strict=True):
-                texts[index] = self._guard(reading, clips[index], languages[index], window_s)
-        return texts
+            readings |= zip(group, self._read([clips[i] for i in group], window_s), strict=True)
+        return [self._guard(readings[i], clips[i], windows[i]) for i in range(len(clips))]
 
-    def _window_s(self, clip: Samples) -> int:
-        padded_s = len(clip) / LISTEN_RATE_HZ + self._config.padding_s
-        return min(math.ceil(max(padded_s, self._config.min_window_s)), _FULL_WINDOW_S)
+    def _window_s(self, clip: Clip) -> int:
+        clip_s = len(clip.samples) / LISTEN_RATE_HZ
+        window_s = max(clip_s + self._config.padding_s, self._config.min_window_s)
+        if clip.glance:  # it ends before the repeating would start, so it needs less
+            window_s = max(clip_s + 1, self._config.min_window_s / 2)
+        return min(math.ceil(window_s), _FULL_WINDOW_S)
 
-    def _guard(self, reading: _Reading, clip: Samples, language: str | None, window_s: int) -> str:
+    def _guard(self, reading: _Reading, clip: Clip, window_s: int) -> Transcript:
         """A short window can make Whisper repeat itself. The full one tells if the speaker did."""
-        if window_s < _FULL_WINDOW_S and (reading.ran_on or _REPEATED.search(reading.text)):
-            [reading] = self._read([clip], [language], _FULL_WINDOW_S)
+        doubtful = reading.ran_on or _REPEATED.search(reading.text)
+        if doubtful and window_s < _FULL_WINDOW_S and not (clip.glance or reading.is_invented):
+            [reading] = self._read([clip], _FULL_WINDOW_S)
         text = _REPEATED.sub(r"\1\2", reading.text) if reading.ran_on else reading.text
         text = " ".join(_SOUND_LABEL.sub("", text).split())
-        return text if any(map(str.isalnum, text)) else ""
+        has_words = any(map(str.isalnum, text)) and not reading.is_invented
+        return Transcript(text if has_words else "", reading.confidence)
 
-    def _read(
-        self, clips: Sequence[Samples], languages: Sequence[str | None], window_s: int
-    ) -> list[_Reading]:
+    def _read(self, clips: Sequence[Clip], window_s: int) -> list[_Reading]:
         frames = window_s * LISTEN_RATE_HZ // HOP
-        features = np.stack([log_mel(clip, self._model.n_mels, frames) for clip in clips])
+        features = np.stack([log_mel(clip.samples, self._model.n_mels, frames) for clip in clips])
         encoded = self._model.encode(ctranslate2.StorageView.from_array(features))
         prompts = [["<|startoftranscript|>", "<|notimestamps|>"] for _ in clips]
         if self._model.is_multilingual:
-            detected = self._model.detect_language(encoded) if None in languages else None
-            for index, (prompt, language) in enumerate(zip(prompts, languages, strict=True)):
-                prompt[1:1] = language or detected[index][0][0], "<|transcribe|>"  # type: ignore[index]
-        limit = _MOST_TOKENS  # the full window has the last word, so it gets room for any script
-        if window_s < _FULL_WINDOW_S:
-            limit = min(limit, 16 + _TOKENS_PER_S * max(map(len, clips)) // LISTEN_RATE_HZ)
-        # CTranslate2 generates at most half of max_length.
-        results = self._model.generate(encoded, prompts, beam_size=1, max_length=2 * limit)
+            known = all(clip.language for clip in clips)
+            detected = [] if known else self._model.detect_language(encoded)
+            for index, (prompt, clip) in enumerate(zip(prompts, clips, strict=True)):
+                prompt[1:1] = clip.language or detected[index][0][0], "<|transcribe|>"
+        limit = max(_most_tokens(clip, window_s) for clip in clips)
+        results = self._model.generate(
+            encoded,
+            prompts,
+            beam_size=1,
+            max_length=2 * limit,  # CTranslate2 generates at most half of this
+            return_scores=True,
+            return_no_speech_prob=True,
+        )
         return [
-            _Reading(self._tokenizer.decode(tokens).strip(), ran_on=len(tokens) >= limit - 4)
-            for tokens in (result.sequences_ids[0] for result in results)
+            _Reading(
+                self._tokenizer.decode(result.sequences_ids[0]).strip(),
+                math.exp(result.scores[0]),
+                result.no_speech_prob,
+                ran_on=len(result.sequences_ids[0]) >= limit - 4,
+            )
+            for result in results
         ]
+
+
+def _most_tokens(clip: Clip, window_s: int) -> int:
+    if clip.glance:
+        return _GLANCE_TOKENS
+    if window_s == _FULL_WINDOW_S:  # it has the last word, so it gets room for any script
+        return _MOST_TOKENS
+    return min(_MOST_TOKENS, 16 + _TOKENS_PER_S * len(clip.samples) // LISTEN_RATE_HZ)

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 from tokenizers.decoders import DecodeStream
@@ -11,15 +10,13 @@ from tokenizers.decoders import DecodeStream
 from duplex.pipeline.payloads import Message, Prompt
 from duplex.pipeline.stage import EndReason, StageError
 from stages.cascade.chat import Chat
+from stages.cascade.llm import DecoderConfig
 from stages.hub import ModelFiles
 from stages.nn.batcher import Batcher
 from stages.nn.decoder import Decoder
 from stages.nn.linear import place
 from stages.nn.sampling import penalise_, sample
 from stages.nn.slots import Row
-
-if TYPE_CHECKING:
-    from stages.cascade.llm import DecoderConfig
 
 
 @dataclass(eq=False)
@@ -38,7 +35,7 @@ class Draft:
 
 
 class Writer:
-    def __init__(self, config: "DecoderConfig") -> None:
+    def __init__(self, config: DecoderConfig) -> None:
         torch.set_num_threads(config.threads)
         self._config = config
         placement = place(config.device, config.dtype, config.quantization)

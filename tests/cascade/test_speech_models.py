@@ -10,7 +10,7 @@ from duplex import StageError
 from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.audio.resample import resample
 from duplex.pipeline.payloads import Audio, Say, Utterance, Voice
-from stages.cascade.asr import WhisperConfig, WhisperStage
+from stages.cascade.asr import Clip, WhisperConfig, WhisperStage
 from stages.cascade.mel import log_mel
 from stages.cascade.tts import PiperConfig, PiperStage
 from stages.cascade.vad import SileroConfig, SileroStage
@@ -85,18 +85,22 @@ def test_speech_longer_than_thirty_seconds_is_heard_to_its_end(asr):
     ]
     samples = np.concatenate([speech.synthesise(text, 16000) for text in said])
     assert len(samples) > 35 * 16000
-    [[heard]] = run(asr, [Utterance(to_pcm16(samples))])
-    assert speech.word_error_rate([" ".join(said)], [heard.text]) < 0.1
+    [pieces] = run(asr, [Utterance(to_pcm16(samples))])
+    assert speech.word_error_rate([" ".join(said)], [" ".join(p.text for p in pieces)]) < 0.1
 
 
 def test_a_window_short_enough_to_make_whisper_repeat_itself_is_caught():
     whisper = speech.whisper(padding_s=0, min_window_s=1)
     said = ["Go forward.", "Ten of clubs.", "Thank you.", "Where is it?"]
-    clips = [speech.synthesise(text, 16000) for text in said]
-    unguarded = [whisper._read([clip], ["<|en|>"], whisper._window_s(clip))[0] for clip in clips]
-    looping = [index for index, reading in enumerate(unguarded) if reading.ran_on][:1]
+    clips = [Clip(speech.synthesise(text, 16000), "<|en|>") for text in said]
+    unguarded = [whisper._read([clip], whisper._window_s(clip))[0] for clip in clips]
+    looping = [
+        index
+        for index, reading in enumerate(unguarded)
+        if reading.ran_on and not reading.is_invented
+    ][:1]
     assert looping
-    guarded = whisper.transcribe([clips[i] for i in looping], ["<|en|>"])
+    guarded = [heard.text for heard in whisper.transcribe([clips[i] for i in looping])]
     assert speech.word_error_rate([said[i] for i in looping], guarded) < 0.5
 
 
@@ -105,7 +109,7 @@ def test_the_language_can_be_set_or_detected(asr):
     english, detected, russian = run(
         asr, *([Utterance(pcm, code)] for code in ("en-GB", "auto", "ru"))
     )
-    assert english == detected != russian
+    assert english[0].text == detected[0].text != russian[0].text
     with pytest.raises(StageError, match=r"'klingon' is not auto or one of: af .* de "):
         run(asr, [Utterance(pcm, "klingon")])
 

@@ -1,0 +1,87 @@
+"""Telling the agent's own voice, come back through the caller's microphone, from the caller's."""
+
+import numpy as np
+
+from duplex.audio.formats import AudioFormat, Samples, from_pcm16
+from duplex.audio.resample import resample
+from duplex.pipeline.payloads import LISTEN_RATE_HZ
+from duplex.session.words import words_of
+
+_MEMORY_S = 2
+_LONGEST_DELAY_S = 0.6
+_FRAME_S = 0.032
+# Unrelated speech correlates with a third of a second of ours at up to about 0.4.
+_SAME_WAVEFORM = 0.55
+# Someone who repeats the agent's words is about as loud as it is. Its echo is not.
+_QUIETER = 0.35
+_MARGIN = 2.0
+
+
+class Echo:
+    """Once one sound has been found to be echo, its level is known and the rest is masked."""
+
+    def __init__(self) -> None:
+        self._format = AudioFormat()
+        self._sent = bytearray()
+        self._said = ""
+        self._audible_until = 0.0
+        self._gain = 0.0
+        self._met_lately = False
+
+    def begin_reply(self, audio_format: AudioFormat) -> None:
+        if not self._met_lately:  # the caller has put on headphones
+            self._gain = 0.0
+        self._format, self._sent, self._met_lately = audio_format, bytearray(), False
+
+    def note_sent(self, audio: bytes, text: str, played_by: float) -> None:
+        self._sent += audio
+        del self._sent[: -_MEMORY_S * self._format.rate_hz * self._format.sample_bytes]
+        self._said = (self._said + text)[-100:]
+        self._audible_until = played_by + _LONGEST_DELAY_S
+
+    def masks(self, pcm: bytes, now: float) -> bool:
+        """Whether a frame is no louder than the known echo could be."""
+        if not (self._gain and self._sent and now < self._audible_until):
+            return False
+        ours = _peak_level(self._format.decode(bytes(self._sent)), self._format.rate_hz)
+        masked = _peak_level(from_pcm16(pcm), LISTEN_RATE_HZ) < _MARGIN * self._gain * ours
+        self._met_lately |= masked
+        return masked
+
+    def explains(self, pcm: bytes, text: str = "") -> bool:
+        """Whether a sound is echo: by its waveform, or if a speaker has bent that, by its words."""
+        ours = resample(
+            self._format.decode(bytes(self._sent)), self._format.rate_hz, LISTEN_RATE_HZ
+        )
+        heard = from_pcm16(pcm)
+        if not (ours.any() and heard.any()):
+            return False
+        likeness, gain = _best_match(heard, ours)
+        words = " ".join(words_of(text))
+        quotes_us = bool(words) and f" {words}" in f" {' '.join(words_of(self._said))}"
+        if likeness < _SAME_WAVEFORM and not (quotes_us and gain < _QUIETER):
+            return False
+        self._gain, self._met_lately = max(self._gain, gain), True
+        return True
+
+
+def _peak_level(samples: Samples, rate_hz: int) -> float:
+    size = min(len(samples), int(_FRAME_S * rate_hz))
+    frames = samples[: len(samples) // size * size].reshape(-1, size)
+    return float(np.sqrt(np.square(frames).mean(axis=1).max()))
+
+
+def _best_match(heard: Samples, ours: Samples) -> tuple[float, float]:
+    """The highest normalised correlation at any delay, and how much louder `heard` is there."""
+    padded = np.pad(ours.astype(float), len(heard))
+    size = 1 << len(padded).bit_length()
+    spectrum = np.fft.rfft(padded, size) * np.fft.rfft(heard, size).conj()
+    running = np.cumsum(np.square(padded))
+    energies = running[len(heard) :] - running[: -len(heard)]
+    products = np.fft.irfft(spectrum, size)[1 : 1 + len(energies)]
+    energy = float(np.square(heard).sum())
+    # Near-silence matches anything by chance, so it is not allowed to count for less than this.
+    energies = np.maximum(energies, energies.max() / 100)
+    likeness = np.abs(products) / np.sqrt(energies * energy)
+    best = likeness.argmax()
+    return float(likeness[best]), float(np.sqrt(energy / energies[best]))

@@ -1,0 +1,42 @@
+"""The job that answers a prompt. What it gives is kept unseen until a reply takes it."""
+
+from collections import deque
+
+from duplex.pipeline.chunks import WHEN_IDLE_S
+from duplex.pipeline.payloads import Payload, Prompt, Speech, Text
+from duplex.session.effects import Context, Work
+
+# Enough to start playing at once, and little to throw away.
+_SPECULATIVE_MS = 800
+
+
+class Generation(Work):
+    def __init__(self, context: Context, prompt: Prompt, *, speculative: bool) -> None:
+        super().__init__(context)
+        self.prompt = prompt
+        self.outputs: deque[Speech | Text] = deque()
+        self.first_output_at: float | None = None
+        self._speculative = speculative
+        self._generated_ms = 0
+        if speculative:
+            self._start(
+                prompt, due_in_s=WHEN_IDLE_S, credit_ms=_SPECULATIVE_MS, turn=context.turn + 1
+            )
+        else:
+            self._start(prompt, credit_ms=context.config.playback.run_ahead_ms)
+
+    def pace(self, unplayed_ms: float) -> None:
+        """Tell the stages how urgent more is. From now on this is real work."""
+        self._speculative = False
+        self._steer(
+            unplayed_ms / 1000, self._context.config.playback.run_ahead_ms - int(unplayed_ms)
+        )
+
+    def _on_output(self, payload: Payload) -> None:
+        assert isinstance(payload, Speech | Text)
+        self.outputs.append(payload)
+        if self.first_output_at is None:
+            self.first_output_at = self._context.now
+        if self._speculative and isinstance(payload, Speech):
+            self._generated_ms += len(payload.pcm) * 500 // payload.rate_hz
+            self._steer(WHEN_IDLE_S, _SPECULATIVE_MS - self._generated_ms)

@@ -1,0 +1,123 @@
+"""A stretch of the caller's speech, and what has been found out about it so far."""
+
+import math
+
+from duplex.pipeline.payloads import LISTEN_RATE_HZ
+from duplex.session import words
+from duplex.session.echo import Echo
+from duplex.session.effects import Context
+from duplex.session.tape import SAMPLES_PER_MS, Tape
+from duplex.session.transcription import Judgement, Transcription
+
+_LONGEST_GLANCE = 2 * LISTEN_RATE_HZ
+
+
+class Turn:
+    """Positions are on the tape. Speech over a reply is no turn, and has no id, until confirmed."""
+
+    def __init__(self, context: Context, tape: Tape, onset: int) -> None:
+        self._context = context
+        self._tape = tape
+        self.item_id: str | None = None
+        self.start = tape.start  # with its pre-roll
+        self.onset = onset
+        self.voiced_until = onset
+        self.voiced_at = context.now
+        self.reading: Transcription | None = None
+        """Of all the speech so far. It is dropped if the caller goes on."""
+        self._judgement: Judgement | None = None
+        self._glance: Transcription | None = None
+        self._glanced_until = onset
+        self._compared = False
+
+    @property
+    def is_read(self) -> bool:
+        return bool(
+            self.reading and self.reading.done and (not self._judgement or self._judgement.done)
+        )
+
+    def voice(self, until: int) -> None:
+        self.voiced_until = until
+        self.voiced_at = self._context.now - (self._tape.end - until) / LISTEN_RATE_HZ
+        self._drop_reading()
+
+    def read(
+        self, position: int, *, speculative: bool = False, judged: bool = False
+    ) -> Transcription:
+        """Transcribe the speech. The range is the same wherever in the pause this is called."""
+        if self.reading is None:
+            tail = self._context.config.turns.look_after_ms * SAMPLES_PER_MS
+            pcm = self._tape.read(self.start, min(position, self.voiced_until + tail))
+            self.reading = Transcription(self._context, pcm, speculative=speculative)
+            self._judgement = Judgement(self._context, pcm) if judged else None
+        return self.reading
+
+    def take_reading(self, position: int) -> Transcription:
+        """End the turn, and hand over its transcription, begun now if need be."""
+        if self.reading and self.reading.error:
+            self._drop_reading()
+        reading, self.reading = self.read(position), None
+        reading.hurry()
+        self.drop()
+        return reading
+
+    def drop(self) -> None:
+        self._drop_reading()
+        self.stop_glancing()
+
+    def stop_glancing(self) -> None:
+        if self._glance:
+            self._glance.stop()
+
+    def patience_ms(self) -> float:
+        settings, config = self._context.settings, self._context.config.turns
+        if settings.turn_detection != "semantic":
+            return settings.silence_ms
+        if not (self.reading and self.is_read):
+            return math.inf
+        sounds_finished = not self._judgement or self._judgement.sounds_finished
+        return words.patience_ms(self.reading, settings, config, sounds_finished=sounds_finished)
+
+    def interrupts(self, echo: Echo | None) -> bool | None:
+        """Whether this speech is meant to end the reply, or None if it is too soon to say.
+
+        `echo` is None if the reply has made no sound yet. Then any word is meant.
+        """
+        config = self._context.config.turns
+        unglanced = self.voiced_until - self._glanced_until
+        glance_due = not self.reading and unglanced >= config.glance_ms * SAMPLES_PER_MS
+        sound = self._tape.read(
+            max(self.onset, self.voiced_until - _LONGEST_GLANCE), self.voiced_until
+        )
+        if echo and not self._compared and (glance_due or self.reading):
+            self._compared = True
+            if echo.explains(sound):
+                return False
+
+        for heard in (self.reading, self._glance):
+            if not (heard and heard.done):
+                continue
+            whole = heard is self.reading
+            if heard.error and whole:
+                return True  # to talk on over someone is worse than to stop for a cough
+            if echo and heard.text and self._is_new(heard) and echo.explains(sound, heard.text):
+                return False
+            if words.interrupts(heard, config, whole=whole) or (whole and heard.text and not echo):
+                return True
+
+        if glance_due and (not self._glance or self._glance.done):
+            start = max(self.start, self.voiced_until - _LONGEST_GLANCE)
+            self._glanced_until = self.voiced_until
+            self._glance = Transcription(
+                self._context, self._tape.read(start, self.voiced_until), glance=True
+            )
+        return None
+
+    def _is_new(self, heard: Transcription) -> bool:
+        return heard.ended_at == self._context.now
+
+    def _drop_reading(self) -> None:
+        for work in (self.reading, self._judgement):
+            if work:
+                work.stop()
+        self.reading = self._judgement = None

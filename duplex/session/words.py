@@ -1,0 +1,65 @@
+"""What a transcript says about the speaker's intent: to interrupt, and to go on."""
+
+import re
+from collections.abc import Sequence
+
+from duplex.pipeline.config import Settings, TurnConfig
+from duplex.session.transcription import Transcription
+
+_WORD = re.compile(r"[^\W_]+(?:['’][^\W_]+)*")
+_HUM = re.compile(r"[mh]+|[aeou]+[hm]*|h[aeu]+[hm]*|u+h+u+h*")
+
+# Confidence is the geometric mean of the tokens' probabilities.
+_SURE = 0.8  # whole sentences come above this, and those cut off in mid-flow below
+_PLAUSIBLE = 0.5  # what a recogniser makes of a hum or a cough comes below this
+# With this many words someone is talking, however badly they are understood.
+_A_SENTENCE = 4
+
+_PATIENCE = {"high": 0.5, "medium": 1.0, "low": 2.0}
+_ANSWER_MS = 200  # about the gap between two people's turns
+_LONGEST_WAIT_MS = 4000  # with the factors above, the limits of OpenAI's `semantic_vad`
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(text.lower())
+
+
+def interrupts(heard: Transcription, config: TurnConfig, *, whole: bool) -> bool:
+    """Whether speech over a reply is meant to stop it. Unless `whole`, it is only its start."""
+    words = words_of(heard.text)
+    if any(word in config.stop_words for word in words[:2]):
+        return True
+    meant = [word for word in _without(words, config.backchannels) if not _HUM.fullmatch(word)]
+    if whole and len(meant) >= _A_SENTENCE:
+        return True
+    return heard.confidence >= _PLAUSIBLE and len(meant) >= (1 if whole else 2)
+
+
+def patience_ms(
+    heard: Transcription, settings: Settings, config: TurnConfig, *, sounds_finished: bool
+) -> float:
+    """How long a pause after these words must be to end the turn."""
+    words, window_ms = words_of(heard.text), settings.silence_ms
+    if not words:
+        return window_ms
+    ending = heard.text.rstrip("\"'”’) ")
+    asks = ending.endswith(("?", "？", "؟"))
+    closed = asks or (ending.endswith((".", "!", "。", "！")) and not ending.endswith(".."))
+    sure = closed and sounds_finished and heard.confidence >= _SURE
+    if sure and asks:
+        wait_ms = min(_ANSWER_MS, window_ms)
+    elif words[-1] in config.dangling_words or ending.endswith((",", "..", "…", "-")):
+        # "I think so." and "Yes, I can." end in such a word too, but are closed with confidence.
+        wait_ms = 2 * window_ms if sure else _LONGEST_WAIT_MS
+    elif sure:
+        wait_ms = window_ms
+    else:
+        wait_ms = (2 if closed and sounds_finished else 3) * window_ms
+    return min(wait_ms, _LONGEST_WAIT_MS) * _PATIENCE[settings.eagerness]
+
+
+def _without(words: list[str], phrases: Sequence[str]) -> list[str]:
+    text = f" {'  '.join(words)} "
+    for phrase in sorted(phrases, key=len, reverse=True):
+        text = text.replace(f" {'  '.join(words_of(phrase))} ", "")
+    return text.split()
