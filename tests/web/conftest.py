@@ -1,0 +1,25 @@
+import pytest
+import pytest_asyncio
+
+from tests.serving import SCRIPTED, serving
+from tests.web.browsing import chromium, find_chromium, visiting
+
+
+@pytest.fixture(scope="package")
+def server():
+    """With a long lead, so that a cancelled reply always has words that were sent but not heard."""
+    find_chromium()
+    with serving(*SCRIPTED, "--set", "playback.lead_ms=1000") as server:
+        yield server
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    async with chromium() as browser:
+        yield browser
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def visit(browser, server):
+    async with visiting(browser, server.address) as visit:
+        yield visit

@@ -1,0 +1,130 @@
+"""What the page says when a call cannot go as it should."""
+
+import asyncio
+import contextlib
+import socket
+
+import pytest
+import uvicorn
+from playwright.async_api import expect
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from duplex.gateway.app import create_app
+from duplex.pipeline.config_file import load_config
+from tests.serving import SCRIPTED, serving
+from tests.web.browsing import REMOTE_NAME, find_chromium, until, visiting
+from tests.web.relay import relaying
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+KEY = "open sesame"
+
+
+@pytest.fixture(scope="module")
+def strict_server():
+    find_chromium()
+    settings = (f'api_key="{KEY}"', "max_sessions=1", "resume_grace_s=0.5")
+    with serving(*SCRIPTED, *(f"--set=server.{setting}" for setting in settings)) as server:
+        yield server
+
+
+@contextlib.asynccontextmanager
+async def calling(browser, server, address=None):
+    await until(lambda: server.health().json()["sessions"] == 0)
+    async with visiting(browser, address or server.address) as visit:
+        await visit.page.get_by_label("API key").fill(KEY)
+        await visit.start_talking()
+        yield visit
+
+
+@contextlib.asynccontextmanager
+async def mounted(app, prefix):
+    """Serve the app without starting its stages."""
+    outer = Starlette(routes=[Mount(prefix, app)])
+    server = uvicorn.Server(uvicorn.Config(outer, lifespan="off", log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        running = asyncio.create_task(server.serve([listener]))
+        try:
+            yield f"127.0.0.1:{listener.getsockname()[1]}{prefix}"
+        finally:
+            server.should_exit = True
+            await running
+
+
+async def test_a_denied_microphone_is_explained_and_typing_still_works(browser, server):
+    async with visiting(browser, server.address, microphone="denied") as visit:
+        await visit.button("Start talking").click()
+        await expect(visit.notice).to_contain_text("The microphone is blocked")
+        assert visit.sent("hello") == []
+        await visit.type("hello")
+        await expect(visit.replies).to_have_text(["you said hello"])
+
+
+async def test_a_call_outlives_an_unplugged_microphone(visit):
+    await visit.start_talking()
+    await visit.page.evaluate("unplugMicrophone()")
+    await expect(visit.notice).to_contain_text("The microphone was disconnected")
+    await visit.start_talking()
+    await expect(visit.notice).to_be_hidden()
+    assert len(visit.sent("hello")) == 1
+
+
+async def test_plain_http_is_explained_and_written_text_stays_text(browser, server):
+    markup = "<img src=x> <b>bold</b> &amp;"
+    async with visiting(browser, server.address.replace("127.0.0.1", REMOTE_NAME)) as visit:
+        await expect(visit.notice).to_contain_text("Voice needs HTTPS or localhost")
+        await visit.type(markup)
+        await until(lambda: visit.received("response_ended"))
+        await expect(visit.turns).to_have_text([markup])
+        await expect(visit.replies).to_have_text([f"you said {markup}"])
+        await expect(visit.page.locator(".words :is(img, b)")).to_have_count(0)
+
+
+async def test_a_failed_reply_is_marked(visit):
+    await visit.type("crash")
+    await expect(visit.page.locator(".entry.assistant")).to_contain_text("Failed")
+
+
+async def test_a_missing_or_wrong_key_is_explained_and_the_message_is_kept(browser, strict_server):
+    async with visiting(browser, strict_server.address) as visit:
+        key = visit.page.get_by_label("API key")
+        await visit.type("hello")
+        await expect(visit.notice).to_contain_text("This server needs an API key")
+        await expect(key).to_be_focused()
+        await key.fill("guess")
+        await visit.button("Send").click()
+        await expect(visit.notice).to_contain_text("The API key is wrong")
+        await key.fill(KEY)
+        await visit.button("Send").click()
+        await expect(visit.replies).to_have_text(["you said hello"])
+
+
+async def test_a_full_server_is_explained(browser, strict_server):
+    async with calling(browser, strict_server), visiting(browser, strict_server.address) as second:
+        await second.page.get_by_label("API key").fill(KEY)
+        await second.button("Start talking").click()
+        await expect(second.notice).to_contain_text("The server is full")
+        await expect(second.status).to_have_text("Ready")
+
+
+async def test_a_connection_that_stays_down_is_explained(browser, strict_server):
+    async with (
+        relaying(strict_server.address) as relay,
+        calling(browser, strict_server, relay.address) as visit,
+    ):
+        relay.cut()
+        await expect(visit.notice).to_contain_text("The connection was lost")
+        await visit.button("Start talking").click()
+        await expect(visit.notice).to_contain_text("The server cannot be reached")
+
+
+async def test_under_a_prefix_the_page_waits_for_a_server_that_is_starting(browser):
+    app = create_app(load_config(SCRIPTED[1]))
+    async with mounted(app, "/voice") as address, visiting(browser, address) as visit:
+        await visit.type("hello")
+        await expect(visit.notice).to_contain_text("The server is still starting")
+        async with app.router.lifespan_context(app):
+            await expect(visit.replies).to_have_text(["you said hello"])
+            await expect(visit.notice).to_be_hidden()
+            await visit.button("End call").click()
