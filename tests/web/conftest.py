@@ -5,7 +5,7 @@ from tests.serving import SCRIPTED, serving
 from tests.web.browsing import chromium, find_chromium, visiting
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def server():
     """With a long lead, so that a cancelled reply always has words that were sent but not heard."""
     find_chromium()
@@ -13,13 +13,13 @@ def server():
         yield server
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
 async def browser():
     async with chromium() as browser:
         yield browser
 
 
-@pytest_asyncio.fixture(loop_scope="module")
+@pytest_asyncio.fixture(loop_scope="session")
 async def visit(browser, server):
     async with visiting(browser, server.address) as visit:
         yield visit

@@ -7,7 +7,7 @@ from tests import tones
 from tests.web.browsing import until, visiting
 from tests.web.relay import relaying
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 
 def played_ms(visit):

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 EDGES = [2**bits + step for bits in (0, 5, 7, 8, 15, 16, 31, 32, 52) for step in (-1, 0, 1)]
 LENGTHS = (0, 15, 16, 31, 32, 255, 256, 65535, 65536)

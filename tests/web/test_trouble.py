@@ -16,7 +16,7 @@ from tests.serving import SCRIPTED, serving
 from tests.web.browsing import REMOTE_NAME, find_chromium, until, visiting
 from tests.web.relay import relaying
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 KEY = "open sesame"
 

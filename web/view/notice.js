@@ -3,9 +3,12 @@
 const NOTICES = {
   microphone_denied: [
     "The microphone is blocked",
-    "Allow it for this site, from the icon beside the address, and start again. You can still type.",
+    "Allow it for this site (the icon beside the address) and start again. You can still type.",
   ],
-  microphone_missing: ["No microphone was found", "Plug one in and start again. You can still type."],
+  microphone_missing: [
+    "No microphone was found",
+    "Plug one in and start again. You can still type.",
+  ],
   microphone_failed: [
     "The microphone would not start",
     "Another program may be using it. Close that, or choose another microphone in the settings.",
@@ -27,12 +30,15 @@ const NOTICES = {
     "The server is still starting",
     "It is loading its models. The call will begin as soon as they are ready.",
   ],
-  unreachable: ["The server cannot be reached", "Check your network, and that the server is running."],
+  unreachable: ["The server cannot be reached", "Check your network, and that it is running."],
   no_websocket: [
     "The server is up, but calls do not reach it",
     "A proxy in between may not be passing WebSockets on.",
   ],
-  reconnecting: ["Connection lost, reconnecting", "Keep talking. What you say now will be delivered."],
+  reconnecting: [
+    "Connection lost, reconnecting",
+    "Keep talking. What you say is sent when the line is back.",
+  ],
   connection_lost: [
     "The connection was lost",
     "It did not come back in time to resume the call. Check your network and start a new one.",
@@ -45,8 +51,8 @@ const NOTICES = {
   closed: ["The server ended the call", "Start a new one to go on."],
   rejected: ["The server refused a request", ""],
 };
-// These pass by themselves, and the server's words would add nothing to those.
 const PASSING = new Set(["starting", "reconnecting"]);
+// The server's own words would add nothing to these.
 const SELF_EXPLAINED = new Set(["server_full", "session_expired", "shut_down"]);
 
 export class Notice {

@@ -38,7 +38,8 @@ export class Settings {
   /** The voice is left for later: one from an earlier visit may be gone from the server. */
   get hello() {
     const { instructions, turn_detection } = this.#chosen;
-    return { settings: { instructions, turn_detection }, apiKey: this.#fields.api_key.value.trim() };
+    const apiKey = this.#fields.api_key.value.trim();
+    return { settings: { instructions, turn_detection }, apiKey };
   }
 
   get microphoneId() {
@@ -66,7 +67,8 @@ export class Settings {
   async listMicrophones() {
     const devices = (await navigator.mediaDevices?.enumerateDevices()) ?? [];
     const options = devices
-      .filter(({ kind, label, deviceId }) => kind === "audioinput" && label && deviceId !== "default")
+      .filter(({ kind, label }) => kind === "audioinput" && label)
+      .filter(({ deviceId }) => deviceId !== "default")
       .map(({ label, deviceId }) => new Option(label, deviceId));
     offer(this.#fields.microphone, options, this.microphoneId);
   }

@@ -1,6 +1,6 @@
 // Who spoke when: two lanes of loudness that scroll to the left, with now at the right edge.
 
-const BAR_MS = 80;
+const BAR_MS = 100;
 const BAR_PX = 4;
 const KEPT_MS = 60_000;
 const TICK_MS = 5000;
@@ -20,7 +20,7 @@ export class Timeline {
   #nowMs = 0;
   /** Where the server's count of input milliseconds has its zero. */
   #inputOriginMs = 0;
-  #animation = null;
+  #timer = null;
   #calm = matchMedia("(prefers-reduced-motion: reduce)");
 
   constructor(canvas) {
@@ -57,7 +57,7 @@ export class Timeline {
 
   /** The picture stays as it is until the next call. */
   stop() {
-    cancelAnimationFrame(this.#animation);
+    clearTimeout(this.#timer);
   }
 
   #start() {
@@ -66,7 +66,6 @@ export class Timeline {
     this.#turns = [];
     this.#marks = [];
     this.#startedAtMs = performance.now();
-    this.#nowMs = 0;
     this.#animate();
   }
 
@@ -88,11 +87,11 @@ export class Timeline {
   }
 
   #animate() {
-    this.#animation = requestAnimationFrame(() => this.#animate());
-    // Moving by whole bars keeps them crisp, and leaves most frames with nothing to draw.
-    const stepMs = this.#calm.matches ? 12 * BAR_MS : BAR_MS;
+    // Moving by whole bars keeps them crisp, and leaves the processor to models on this machine.
+    const stepMs = this.#calm.matches ? 10 * BAR_MS : BAR_MS;
     const nowMs = Math.floor(this.#clockMs() / stepMs) * stepMs;
-    if (nowMs === this.#nowMs) return;
+    this.#timer = setTimeout(() => this.#animate(), Math.ceil(nowMs + stepMs - this.#clockMs()));
+    if (document.hidden) return;
     this.#nowMs = nowMs;
     this.#turns = this.#turns.filter(({ toMs }) => toMs > nowMs - KEPT_MS);
     this.#marks = this.#marks.filter(({ atMs }) => atMs > nowMs - KEPT_MS);
@@ -106,7 +105,7 @@ export class Timeline {
     const pen = this.#canvas.getContext("2d");
     pen.scale(devicePixelRatio, devicePixelRatio);
     const style = getComputedStyle(this.#canvas);
-    const [user, agent, line, faint, quiet, alarm] = "user agent line faint quiet alarm"
+    const [user, agent, line, faint, quiet, alarm, card] = "user agent line faint quiet alarm card"
       .split(" ")
       .map((name) => style.getPropertyValue(`--${name}`));
     const lanePx = (heightPx - AXIS_PX) / 2;
@@ -136,9 +135,13 @@ export class Timeline {
     }
 
     for (const { label, lane, atMs } of this.#marks) {
+      // The agent's labels go under its lane, where the next reply will not run into them.
+      const [x, baselinePx] = [Math.round(xOf(atMs)), lane === 1 ? heightPx - 3 : 13];
+      pen.fillStyle = card;
+      pen.fillRect(x, baselinePx - 12, pen.measureText(label).width + 12, 15);
       pen.fillStyle = lane === 1 ? alarm : user;
-      pen.fillRect(Math.round(xOf(atMs)), lane * lanePx + 4, 2, lanePx - 8);
-      pen.fillText(label, xOf(atMs) + 6, lane * lanePx + 13);
+      pen.fillRect(x, lane * lanePx + 4, 1.5, lane === 1 ? heightPx : lanePx - 8);
+      pen.fillText(label, x + 6, baselinePx);
     }
   }
 

@@ -73,20 +73,26 @@ class Reply extends Entry {
 
 export class Transcript {
   #log;
+  #isPinned = true;
   #items = new Map();
   #replies = new Map();
 
   constructor(log) {
     this.#log = log;
+    let lastTopPx = 0;
+    // Someone who has scrolled up to read is left there, until they scroll to the end again.
+    log.onscroll = () => {
+      if (log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END_PX) this.#isPinned = true;
+      else if (log.scrollTop < lastTopPx) this.#isPinned = false;
+      lastTopPx = log.scrollTop;
+    };
+    new ResizeObserver(() => this.#scroll()).observe(log);
   }
 
   take(event) {
     if (event.type === "audio_delta") return; // most events are, and measuring the log is not free
-    const log = this.#log;
-    // Someone who has scrolled up to read is left there.
-    const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END_PX;
     this.#apply(event);
-    if (wasAtEnd) log.scrollTop = log.scrollHeight;
+    this.#scroll();
   }
 
   follow(responseId, playedMs) {
@@ -101,6 +107,10 @@ export class Transcript {
     }
     this.#items.clear();
     this.#replies.clear();
+  }
+
+  #scroll() {
+    if (this.#isPinned) this.#log.scrollTop = this.#log.scrollHeight;
   }
 
   #apply(event) {

@@ -2,7 +2,12 @@
 
 import { element } from "./element.js";
 
-const STAGE_LABELS = { turn: "End of turn", asr: "Recognition", llm: "Language model", tts: "Synthesis" };
+const STAGE_LABELS = {
+  turn: "End of turn",
+  asr: "Recognition",
+  llm: "Language model",
+  tts: "Synthesis",
+};
 
 export function waterfall({ total_ms: totalMs, spans }) {
   const figure = element("figure", "waterfall");

@@ -90,7 +90,8 @@ export class Link {
       this.#receivedSeq = message.seq;
       this.#turn = Math.max(this.#turn, message.turn);
       this.#epoch = Math.max(this.#epoch, message.epoch);
-      if (message.seq - this.#ackedSeq >= ACK_EVERY) this.#socket.send(this.#stamp({ type: "ack" }));
+      const isAckDue = message.seq - this.#ackedSeq >= ACK_EVERY;
+      if (isAckDue) this.#socket.send(this.#stamp({ type: "ack" }));
       this.#listener.onEvent(message);
     }
   }
@@ -116,11 +117,11 @@ export class Link {
       // A browser hides why a handshake failed, so ask over HTTP.
       const health = await fetchHealth();
       if (this.#isClosed) return;
-      // The second attempt is for a server that became ready between the two requests.
-      const isWorthRetrying = health === "ok" && !this.#hasSeenHealthy;
-      this.#hasSeenHealthy = health === "ok";
       if (health === "unavailable") this.#listener.onState("starting");
-      else if (!isWorthRetrying) return this.#fail(health === "ok" ? "no_websocket" : "unreachable");
+      else if (health !== "ok") return this.#fail("unreachable");
+      // Once may mean that the server became ready between the two requests.
+      else if (this.#hasSeenHealthy) return this.#fail("no_websocket");
+      this.#hasSeenHealthy = health === "ok";
     }
     this.#retryTimer = setTimeout(() => this.#connect(), this.#retryMs);
     this.#retryMs = Math.min(2 * this.#retryMs, SLOWEST_RETRY_MS);
