@@ -5,6 +5,8 @@ const BAR_PX = 4;
 const KEPT_MS = 60_000;
 const TICK_MS = 5000;
 const AXIS_PX = 18;
+const TICK_LABEL_PX = 40;
+const MARK_LABEL_PX = 72;
 const QUIETEST_DB = -50;
 const LOUDEST_DB = -10;
 
@@ -105,7 +107,7 @@ export class Timeline {
     const pen = this.#canvas.getContext("2d");
     pen.scale(devicePixelRatio, devicePixelRatio);
     const style = getComputedStyle(this.#canvas);
-    const [user, agent, line, faint, quiet, alarm, card] = "user agent line faint quiet alarm card"
+    const [user, agent, line, faint, quiet, alarm] = "user agent line faint quiet alarm"
       .split(" ")
       .map((name) => style.getPropertyValue(`--${name}`));
     const lanePx = (heightPx - AXIS_PX) / 2;
@@ -118,6 +120,7 @@ export class Timeline {
     for (let atMs = lastTickMs; atMs >= 0 && xOf(atMs) >= 0; atMs -= TICK_MS) {
       pen.fillStyle = line;
       pen.fillRect(Math.round(xOf(atMs)), 0, 1, heightPx);
+      if (this.#marks.some((mark) => mark.lane === 1 && labelsCollide(mark.atMs, atMs))) continue;
       pen.fillStyle = quiet;
       pen.fillText(clockLabel(atMs), xOf(atMs) + 5, heightPx - 3);
     }
@@ -137,8 +140,6 @@ export class Timeline {
     for (const { label, lane, atMs } of this.#marks) {
       // The agent's labels go under its lane, where the next reply will not run into them.
       const [x, baselinePx] = [Math.round(xOf(atMs)), lane === 1 ? heightPx - 3 : 13];
-      pen.fillStyle = card;
-      pen.fillRect(x, baselinePx - 12, pen.measureText(label).width + 12, 15);
       pen.fillStyle = lane === 1 ? alarm : user;
       pen.fillRect(x, lane * lanePx + 4, 1.5, lane === 1 ? heightPx : lanePx - 8);
       pen.fillText(label, x + 6, baselinePx);
@@ -154,6 +155,11 @@ export class Timeline {
 function loudness(level) {
   const share = (20 * Math.log10(level) - QUIETEST_DB) / (LOUDEST_DB - QUIETEST_DB);
   return Math.max(0, Math.min(1, share));
+}
+
+function labelsCollide(markMs, tickMs) {
+  const apartPx = ((tickMs - markMs) * BAR_PX) / BAR_MS;
+  return -TICK_LABEL_PX < apartPx && apartPx < MARK_LABEL_PX;
 }
 
 function clockLabel(atMs) {
