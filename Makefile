@@ -37,4 +37,5 @@ lint: $(READY)
 bench: $(READY) .rival/.installed
 	$(BIN)/python -m benchmarks.hop
 	$(BIN)/python -m benchmarks.decoder
+	$(BIN)/python -m benchmarks.turn_taking
 	$(BIN)/python -m benchmarks.conversation --rival .rival/bin/python

@@ -82,9 +82,9 @@ def cough(voice, seed):
     return (breath * np.exp(-time / 0.05) + 1.5 * grunt * np.exp(-time / 0.2)).astype(np.float32)
 
 
-def cases(voices=VOICES):
+def cases(every):
     def each(texts, speeds=(1.0,)):
-        return [parts(*case) for case in itertools.product(texts, voices, speeds)]
+        return [parts(*case) for case in [*itertools.product(texts, VOICES, speeds)][::every]]
 
     pause = np.zeros(RATE_HZ * 700 // 1000, np.float32)
     return {
@@ -92,5 +92,5 @@ def cases(voices=VOICES):
         "broken off": [(trimmed(head), pause, tail) for head, tail in each(BROKEN_OFF)],
         "stops": [trimmed(head) for head, _ in each(STOPS, (0.9, 1.1))],
         "noises": [trimmed(head) for head, _ in each(BACKCHANNELS, (0.9, 1.1))]
-        + [cough(voice, seed) for voice in voices for seed in range(5)],
+        + [cough(*case) for case in [*itertools.product(VOICES, range(5))][::every]],
     }

@@ -27,7 +27,7 @@ class Player:
                 self._paused, self._unreported = False, True
 
     def read(self, size: int) -> bytes:
-        """The next `size` bytes of 16-bit PCM for the speaker, with silence where there are none."""
+        """The next `size` bytes of 16-bit PCM for the speaker, filled up with silence."""
         pcm = b""
         while self._queue and len(pcm) < size and not self._paused:
             response_id, audio = self._queue.popleft()

@@ -50,6 +50,8 @@ class ModelFiles:
                 "it is private run `hf auth login` or set HF_TOKEN"
             ) from error
         except Exception as error:
+            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404:
+                return None  # as a mirror says it
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise StageError(
                 f'cannot download {file} of "{self.name}" ({cause}): check the name, the network '

@@ -16,7 +16,8 @@ WORD_MS = 250
 
 
 def _hz(word):
-    return 300 + 50 * WORDS.index(word.strip(" .,?!").lower())
+    word = word.strip(" .,?!").lower()
+    return 300 + 50 * (WORDS.index(word) if word in WORDS else len(WORDS))
 
 
 def silence(ms, rate_hz=24000):

@@ -1,5 +1,6 @@
 """Reading and writing audio files."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,8 @@ import soundfile
 
 from duplex.audio.formats import Samples
 from duplex.audio.resample import resample
+
+_BLOCK_FRAMES = 1 << 16
 
 
 class AudioFileError(Exception):
@@ -16,8 +19,12 @@ class AudioFileError(Exception):
 def read_audio(path: Path, rate_hz: int) -> Samples:
     """Read WAV, FLAC, MP3 or Ogg, with any rate and channel count, as mono at `rate_hz`."""
     try:
-        with path.open("rb") as file:
-            channels, file_rate_hz = soundfile.read(file, dtype="float32", always_2d=True)
+        # Into memory and in blocks, for pipes and for files whose header gives no length.
+        with soundfile.SoundFile(io.BytesIO(path.read_bytes())) as file:
+            blocks, file_rate_hz = [np.empty((0, file.channels), np.float32)], file.samplerate
+            while len(block := file.read(_BLOCK_FRAMES, "float32", always_2d=True)):
+                blocks.append(block)
+        channels = np.concatenate(blocks)
     except OSError as error:
         raise AudioFileError(f"cannot read {path}: {error.strerror}") from error
     except soundfile.LibsndfileError as error:
@@ -28,7 +35,10 @@ def read_audio(path: Path, rate_hz: int) -> Samples:
         raise AudioFileError(f"{path} holds no audio")
     if not np.isfinite(channels).all():
         raise AudioFileError(f"{path} holds samples that are not finite numbers")
-    return resample(channels.mean(axis=1), file_rate_hz, rate_hz)
+    mono, loudest = channels.mean(axis=1), channels[:, channels.std(axis=0).argmax()]
+    if mono.std() < loudest.std() / 10:  # channels in opposite phase have cancelled
+        mono = loudest
+    return resample(mono, file_rate_hz, rate_hz)
 
 
 def write_wav(path: Path, samples: Samples, rate_hz: int) -> None:

@@ -10,6 +10,7 @@ from duplex.pipeline import english
 from duplex.pipeline.stage import Count, StageConfig
 
 Milliseconds = Annotated[int, Meta(ge=0, le=3_600_000)]
+UserText = Annotated[str, Meta(max_length=100_000)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 
 
@@ -18,7 +19,7 @@ class Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 
 class ServerConfig(Table, frozen=True, kw_only=True):
-    host: str = "127.0.0.1"
+    host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8998
     max_sessions: Count = 8
     # If set, every client must present it.
@@ -32,11 +33,11 @@ class ServerConfig(Table, frozen=True, kw_only=True):
 class Settings(Table, frozen=True, kw_only=True):
     """What a client can change about its session. The config gives the starting values."""
 
-    instructions: str = ""
+    instructions: UserText = ""
     speak: bool = True
     voice: str | None = None
     speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
-    language: str | None = None
+    language: Annotated[str, Meta(pattern=r"^(auto|[A-Za-z]{2,3}([-_][A-Za-z]+)?)?$")] | None = None
     max_tokens: Count | None = None
     input_format: AudioFormat = AudioFormat()
     output_format: AudioFormat = AudioFormat()
@@ -68,6 +69,8 @@ class TurnConfig(Table, frozen=True, kw_only=True):
     max_pause_ms: Milliseconds = 2500
     # A turn ends by the clock if the client sends no audio for this long.
     input_timeout_s: Seconds = 3.0
+    # Told what to expect, the recogniser gets a single clipped word right far more often.
+    interruption_hint: str = english.INTERRUPTION_HINT
     stop_words: tuple[str, ...] = english.STOP_WORDS
     backchannels: tuple[str, ...] = english.BACKCHANNELS
     dangling_words: tuple[str, ...] = english.DANGLING_WORDS

@@ -34,6 +34,8 @@ def load_config(
         changes = _merge(changes, value)
     table = _merge(_read(_locate(os.fspath(source), Path()), ()), changes)
 
+    if "pipeline" not in table:
+        raise ConfigError('pipeline: is missing; to change the default, start with extends = "cpu"')
     tables = table.get("stages", {})
     if not isinstance(tables, dict):
         raise ConfigError("stages: expected one table for each stage")
@@ -69,7 +71,7 @@ def _locate(source: str, beside: Path) -> Path:
     bundled = {path.stem: path for path in asset_folder("configs").glob("*.toml")}
     if source in bundled:
         return bundled[source]
-    path = beside / Path(source).expanduser()
+    path = beside / os.path.expanduser(source)  # noqa: PTH111 - it does not raise
     if not path.exists():
         hint = "" if path.suffix else nearest(source, bundled)
         raise ConfigError(f'"{path}" is neither a file nor the name of a bundled config{hint}')

@@ -1,6 +1,8 @@
 """The default word lists of turn-taking. A config replaces them for another language."""
 
-# One of these at the start of speech ends a reply, however unsure the recogniser is.
+INTERRUPTION_HINT = "Mm-hmm. Stop. Uh-huh. Wait. Yeah. No. Okay."
+
+# One of these at the start of speech ends a reply.
 STOP_WORDS = ("stop", "no", "nope", "wait", "hold", "hang", "pause", "quiet", "enough", "cancel")
 
 BACKCHANNELS = (

@@ -29,18 +29,23 @@ class Utterance(Payload, frozen=True):
     """A stretch of the caller's audio to transcribe.
 
     A `glance` wants only its first words, soon, to tell speech from noise. It is never shown.
+    The `hint` has words that are likely to occur.
     """
 
     pcm: bytes
     language: str | None = None
     glance: bool = False
+    hint: str = ""
 
 
 class Transcript(Payload, frozen=True):
-    """The next words of an `Utterance`, maybe none, and the mean probability of their tokens."""
+    """The next words of an `Utterance`, maybe none."""
 
     text: str
     confidence: float = 1.0
+    """The geometric mean of the probabilities of its tokens."""
+    no_speech: float = 0.0
+    """The probability that the sound was not speech at all."""
 
 
 class Pause(Payload, frozen=True):

@@ -19,7 +19,9 @@ class ConfigError(Exception):
 def nearest(given: str, valid: Iterable[str]) -> str:
     """The end of a message: the valid name closest to `given`, or all of them if none is close."""
     names = sorted(valid)
-    if close := difflib.get_close_matches(given, names, n=1, cutoff=0.5):
+    if close := [
+        name for name in names if len(given) > 2 and name.startswith(given)
+    ] or difflib.get_close_matches(given, names, n=1, cutoff=0.62):
         return f'; did you mean "{close[0]}"?'
     return f"; choose from {', '.join(names)}"
 

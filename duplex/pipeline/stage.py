@@ -9,7 +9,7 @@ import msgspec
 
 from duplex.pipeline.payloads import Payload
 
-Count = Annotated[int, msgspec.Meta(ge=1)]
+Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 EndReason = Literal["complete", "length"]
 State = TypeVar("State")
 

@@ -47,8 +47,9 @@ class Supervisor:
             stdout=asyncio.subprocess.PIPE,
             pass_fds=[self._plan.board, *{fd for ring in rings for fd in ring.fds}],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            # Ctrl-C is for the server, which then ends its stages in order.
-            start_new_session=True,
+            # Ctrl-C is for the server, which then ends its stages in order. A new session would
+            # do that too, but Linux shares the cores equally among sessions, whatever their nice.
+            preexec_fn=os.setpgrp,
         )
         assert process.stdin
         assert process.stdout

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from duplex.pipeline.config import Settings
+from duplex.pipeline.config import Settings, UserText
 from duplex.pipeline.stage import Count
 
 Role = Literal["system", "user", "assistant"]
@@ -52,7 +52,7 @@ class ClearInput(Command):
 
 class AddItem(Command):
     role: Role
-    text: str
+    text: UserText
     item_id: str | None = None
     after: str | None = None
     """The id of the item to follow, or "root" to go first. By default it goes last."""
@@ -61,7 +61,7 @@ class AddItem(Command):
 class Respond(Command):
     """Start a response. What is not given comes from the settings."""
 
-    instructions: str | None = None
+    instructions: UserText | None = None
     speak: bool | None = None
     max_tokens: Count | None = None
     metadata: dict[str, str] | None = None

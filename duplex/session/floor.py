@@ -115,8 +115,9 @@ class ServerFloor:
             self._tape.forget_before(end - settings.pre_roll_ms * SAMPLES_PER_MS)
             self._check_idle()
         elif not self._turn and self._ms_since(self._silent_until) >= config.min_speech_ms:
-            self._turn = Turn(context, self._tape, self._silent_until)
-            if not (self._dialogue.reply and settings.interruptible):
+            over_reply = self._dialogue.reply is not None and settings.interruptible
+            self._turn = Turn(context, self._tape, self._silent_until, over_reply=over_reply)
+            if not over_reply:
                 self._confirm(self._turn)
         if self._turn and voiced:
             self._turn.voice(end)

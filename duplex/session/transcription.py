@@ -10,13 +10,19 @@ class Transcription(Work):
     """The words, maybe none."""
 
     def __init__(
-        self, context: Context, pcm: bytes, *, speculative: bool = False, glance: bool = False
+        self,
+        context: Context,
+        pcm: bytes,
+        *,
+        speculative: bool = False,
+        glance: bool = False,
+        hint: str = "",
     ) -> None:
         super().__init__(context)
         self.audio_ms = len(pcm) // 2 // SAMPLES_PER_MS
         self.text = ""
-        self.confidence = 1.0
-        utterance = Utterance(pcm, context.settings.language, glance)
+        self.confidence, self.no_speech = 1.0, 0.0
+        utterance = Utterance(pcm, context.settings.language, glance, hint)
         self._start(utterance, due_in_s=WHEN_IDLE_S if speculative else 0)
 
     def hurry(self) -> None:
@@ -25,7 +31,7 @@ class Transcription(Work):
     def _on_output(self, payload: Payload) -> None:
         assert isinstance(payload, Transcript)
         self.text = f"{self.text} {payload.text}".strip()
-        self.confidence = payload.confidence
+        self.confidence, self.no_speech = payload.confidence, payload.no_speech
         self.hurry()  # long speech comes in pieces, and each waits its turn behind other callers
 
 

@@ -10,12 +10,13 @@ from duplex.session.tape import SAMPLES_PER_MS, Tape
 from duplex.session.transcription import Judgement, Transcription
 
 _LONGEST_GLANCE = 2 * LISTEN_RATE_HZ
+_LONGEST_HINTED = LISTEN_RATE_HZ
 
 
 class Turn:
     """Positions are on the tape. Speech over a reply is no turn, and has no id, until confirmed."""
 
-    def __init__(self, context: Context, tape: Tape, onset: int) -> None:
+    def __init__(self, context: Context, tape: Tape, onset: int, *, over_reply: bool) -> None:
         self._context = context
         self._tape = tape
         self.item_id: str | None = None
@@ -29,6 +30,7 @@ class Turn:
         self._glance: Transcription | None = None
         self._glanced_until = onset
         self._compared = False
+        self._over_reply = over_reply
 
     @property
     def is_read(self) -> bool:
@@ -48,7 +50,9 @@ class Turn:
         if self.reading is None:
             tail = self._context.config.turns.look_after_ms * SAMPLES_PER_MS
             pcm = self._tape.read(self.start, min(position, self.voiced_until + tail))
-            self.reading = Transcription(self._context, pcm, speculative=speculative)
+            self.reading = Transcription(
+                self._context, pcm, speculative=speculative, hint=self._hint()
+            )
             self._judgement = Judgement(self._context, pcm) if judged else None
         return self.reading
 
@@ -102,16 +106,26 @@ class Turn:
                 return True  # to talk on over someone is worse than to stop for a cough
             if echo and heard.text and self._is_new(heard) and echo.explains(sound, heard.text):
                 return False
-            if words.interrupts(heard, config, whole=whole) or (whole and heard.text and not echo):
+            if words.interrupts(heard, config, whole=whole):
+                return True
+            if whole and not echo and words.is_clear(heard):
                 return True
 
         if glance_due and (not self._glance or self._glance.done):
             start = max(self.start, self.voiced_until - _LONGEST_GLANCE)
             self._glanced_until = self.voiced_until
             self._glance = Transcription(
-                self._context, self._tape.read(start, self.voiced_until), glance=True
+                self._context,
+                self._tape.read(start, self.voiced_until),
+                glance=True,
+                hint=self._hint(),
             )
         return None
+
+    def _hint(self) -> str:
+        """Only for a few words over a reply: it makes the recogniser see them in noise too."""
+        short = self.voiced_until - self.onset < _LONGEST_HINTED
+        return self._context.config.turns.interruption_hint if self._over_reply and short else ""
 
     def _is_new(self, heard: Transcription) -> bool:
         return heard.ended_at == self._context.now

@@ -9,9 +9,11 @@ from duplex.session.transcription import Transcription
 _WORD = re.compile(r"[^\W_]+(?:['’][^\W_]+)*")
 _HUM = re.compile(r"[mh]+|[aeou]+[hm]*|h[aeu]+[hm]*|u+h+u+h*")
 
-# Confidence is the geometric mean of the tokens' probabilities.
+# Levels of confidence, as whisper-base gives them.
 _SURE = 0.8  # whole sentences come above this, and those cut off in mid-flow below
-_PLAUSIBLE = 0.5  # what a recogniser makes of a hum or a cough comes below this
+_LIKELY = 0.5  # the phrases that it makes of a hum or a cough come below this
+_PLAUSIBLE = 0.4  # and real single words above this
+_SURELY_SPEECH = 0.07  # on `no_speech`, which is what gives away a cough written down as "no"
 # With this many words someone is talking, however badly they are understood.
 _A_SENTENCE = 4
 
@@ -24,15 +26,18 @@ def words_of(text: str) -> list[str]:
     return _WORD.findall(text.lower())
 
 
+def is_clear(heard: Transcription) -> bool:
+    """Whether even a single word can be believed."""
+    return bool(heard.text) and heard.confidence >= _PLAUSIBLE and heard.no_speech <= _SURELY_SPEECH
+
+
 def interrupts(heard: Transcription, config: TurnConfig, *, whole: bool) -> bool:
     """Whether speech over a reply is meant to stop it. Unless `whole`, it is only its start."""
     words = words_of(heard.text)
-    if any(word in config.stop_words for word in words[:2]):
+    meant = {word for word in _without(words, config.backchannels) if not _HUM.fullmatch(word)}
+    if is_clear(heard) and ((whole and meant) or set(words[:2]) & set(config.stop_words)):
         return True
-    meant = [word for word in _without(words, config.backchannels) if not _HUM.fullmatch(word)]
-    if whole and len(meant) >= _A_SENTENCE:
-        return True
-    return heard.confidence >= _PLAUSIBLE and len(meant) >= (1 if whole else 2)
+    return len(meant) >= (2 if heard.confidence >= _LIKELY else _A_SENTENCE)
 
 
 def patience_ms(

@@ -38,6 +38,7 @@ class Clip(NamedTuple):
     samples: Samples
     language: str | None
     glance: bool = False
+    hint: str = ""
 
 
 Dictation = deque[Clip]
@@ -75,7 +76,7 @@ class WhisperStage(BatchStage[Dictation]):
         if utterance.language:
             language = self._whisper.language_token(utterance.language)
         pieces = split_at_pauses(from_pcm16(utterance.pcm))
-        return deque(Clip(piece, language, utterance.glance) for piece in pieces)
+        return deque(Clip(piece, language, utterance.glance, utterance.hint) for piece in pieces)
 
     def is_ready(self, job: Job[Dictation]) -> bool:
         return True

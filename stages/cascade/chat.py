@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Sequence
 from datetime import date
-from functools import lru_cache
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
@@ -13,9 +12,12 @@ from tokenizers import Tokenizer
 
 from duplex.pipeline.payloads import Message
 from duplex.pipeline.stage import StageError
+from stages.cascade.history import latest_turns, pinned_count
 from stages.hub import ModelFiles
 
 _TEMPLATE_TOKENS_PER_MESSAGE = 6
+_MOST_CHARS_PER_TOKEN = 8
+_MOST_SIZES = 65536
 
 
 class Chat:
@@ -43,7 +45,7 @@ class Chat:
         added = self.tokenizer.get_added_tokens_decoder().values()
         special = "|".join(re.escape(token.content) for token in added if token.special)
         self._special = re.compile(special or "(?!)")
-        self._size = lru_cache(maxsize=4096)(self._count)
+        self._sizes: dict[int, int] = {}
 
     def encode(self, messages: Sequence[Message], *, answer: bool) -> list[int]:
         """Tokens for `messages`, followed if `answer` by the opening of the assistant's turn."""
@@ -58,25 +60,27 @@ class Chat:
         return tokens
 
     def fit(self, messages: Sequence[Message], budget: int) -> list[Message]:
-        """The leading instructions and the latest turns, in about `budget` tokens.
-
-        Dropping a turn invalidates the KV of all that follows, so turns go in large steps, and by
-        preference when a reply has just ended: the rest is then read again while the caller speaks.
-        The cuts depend only on the messages up to them, so they stay put as the history grows.
-        """
-        pinned = 1 if messages and messages[0].role == "system" else 0
+        """The instructions and the latest turns, in about `budget` tokens."""
+        pinned = pinned_count(messages)
         budget -= sum(self._size(message.text) for message in messages[:pinned])
-        first, used = pinned, 0
-        for last in range(pinned, len(messages)):
-            used += self._size(messages[last].text)
-            if used > (budget * 7 // 8 if messages[last].role == "assistant" else budget):
-                while first < last and (used > budget // 2 or messages[first].role != "user"):
-                    used -= self._size(messages[first].text)
-                    first += 1
-        return [*messages[:pinned], *messages[first:]]
+        messages = [*messages[:pinned], *(self._tail(each, budget) for each in messages[pinned:])]
+        return latest_turns(messages, budget, self._size)
 
-    def _count(self, text: str) -> int:
-        return len(self.tokenizer.encode(text)) + _TEMPLATE_TOKENS_PER_MESSAGE
+    def _tail(self, message: Message, budget: int) -> Message:
+        """A message too long to fit by itself loses its oldest words, as the history does."""
+        if self._size(text := message.text[-_MOST_CHARS_PER_TOKEN * budget :]) > budget > 0:
+            kept = self.tokenizer.encode(text).offsets[-max(1, budget // 2) :]
+            text = text[kept[0][0] :]
+        return Message(message.role, text)
+
+    def _size(self, text: str) -> int:
+        """Remembered by hash, so that no caller's words are kept."""
+        if (size := self._sizes.pop(hash(text), None)) is None:
+            size = len(self.tokenizer.encode(text)) + _TEMPLATE_TOKENS_PER_MESSAGE
+        self._sizes[hash(text)] = size
+        if len(self._sizes) > _MOST_SIZES:
+            del self._sizes[next(iter(self._sizes))]
+        return size
 
     def _as_plain_text(self, text: str) -> str:
         """Break up control tokens, so that a caller cannot close a turn or speak as the system."""

@@ -13,14 +13,21 @@ _ENDS_CLAUSE = re.compile(r"[.!?…,;:—。！？，；：][\"'”’)\]]*$")
 _ABBREVIATION = re.compile(r"\W*(Mr|Mrs|Ms|Dr|Prof|St|Mt|Jr|Sr|vs|[A-HJ-Z]|(\w\.)+[A-Za-z])\.")
 _LINE_MARKER = re.compile(r"#+|>+|[-+*•]|[-=_*]{3,}|```.*|~~~.*")
 _LIST_NUMBER = re.compile(r"\d+[.)]")
-_MARKUP = re.compile(r"\]\([^)]*\)?|!?\[|\]|(?<!\d)\*|\*(?!\d)|[`|]|~~|\b_+|_+\b|^:?-{3,}:?$")
-_SPOKEN_SYMBOLS = "&+=%@/<>×÷°"
+_MARKUP = re.compile(
+    r"\]\([^)]*\)?|!(?=\[)|</?(br|b|i|u|p|em|strong|li|ul|ol|code)/?>|[`|]|~~|\b_+|_+\b"
+    r"|(?<![\d*])\*++(?!$)|(?<=.)(?<![\d*])\*++|(?<=\d)\*++(?!\d)|^\*{2,}$|^:?-{3,}:?$"
+)
+_BRACKET = re.compile(r"(?<=\w)\[(?=\w)|([\[\]])")
+_THOUGHT = re.compile(r"<think>.*?</think>", re.DOTALL)
+_SPOKEN_SYMBOLS = "&+=%@/<>*×÷°℃℉"
+_EMOJI_OF_OTHER_CATEGORIES = "\ufe0e\ufe0f\u20e3↔↕⤴⤵ℹ"
 
 
 def _is_emoji(char: str) -> bool:
     """Pictographs, and the marks that colour them, frame them or pick their style."""
     pictograph = unicodedata.category(char) in ("So", "Cs", "Co", "Cc") or char >= "\U0001f000"
-    return (pictograph and char != "°" and not char.isalpha()) or char in "\ufe0e\ufe0f\u20e3"
+    spoken = char in _SPOKEN_SYMBOLS or char.isalpha()
+    return (pictograph and not spoken) or char in _EMOJI_OF_OTHER_CATEGORIES
 
 
 class Clauses:
@@ -40,13 +47,14 @@ class Clauses:
         self._line_start = True
 
     def push(self, text: str) -> None:
-        self._text += text
+        # What a reasoning model thinks is not for the listener.
+        text, opener, thought = _THOUGHT.sub(" ", self._text + text).partition("<think>")
         at = 0
-        while found := _WORD.match(self._text, at):
+        while found := _WORD.match(text, at):
             self._add(*found.groups())
             at = found.end()
-        self._text = self._text[at:]
-        if "\n" in self._text:
+        self._text = text[at:] + opener + thought[-len("</think>") :]
+        if "\n" in text[at:]:
             self._cut()
 
     def flush(self) -> None:
@@ -62,7 +70,9 @@ class Clauses:
             return
         numbers_a_list = self._line_start and _LIST_NUMBER.fullmatch(word)
         self._line_start = False
-        word = "".join(c for c in _MARKUP.sub("", word) if not _is_emoji(c)).strip("\u200d")
+        word = _BRACKET.sub(lambda found: "" if found[1] else " ", _MARKUP.sub("", word))
+        word = word.replace("‼", "!").replace("⁉", "?")
+        word = "".join(c for c in word if not _is_emoji(c)).strip("\u200d")
         if any(char.isalnum() or char in _SPOKEN_SYMBOLS for char in word):
             self._words.append(self._space + word)
             self._space, self._started = "", True

@@ -17,6 +17,7 @@ from stages.cascade.piper_graph import split_voice
 from stages.hub import ModelFiles
 
 _REACH_FRAMES = 14  # how far the vocoder looks to each side; with this context, slices join exactly
+_QUIET = 0.004
 _NOISE_VALUES = 16381  # a prime, so that no two channels get the same stretch
 _VOICE_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(.+)-(\w+)")
 
@@ -27,6 +28,7 @@ class Clause:
     words: list[tuple[str, int, int]]  # text, first frame, frame after its last
     voiced: int
     end: int
+    ends_in_pause: bool
 
 
 class Piper:
@@ -61,7 +63,7 @@ class Piper:
         )
         edges = self._word_edges(words, durations.ravel()).tolist()
         timed = list(zip(words, edges, edges[1:], strict=False))
-        return Clause(latent, timed, voiced=0, end=latent.shape[2])
+        return Clause(latent, timed, 0, latent.shape[2], ends_in_pause=not words[-1][-1].isalnum())
 
     def voice(self, clause: Clause, most_s: float) -> Speech:
         """Synthesise the clause's next slice."""
@@ -73,13 +75,20 @@ class Piper:
         first = max(0, start - _REACH_FRAMES)
         latent = np.ascontiguousarray(clause.latent[:, :, first : end + _REACH_FRAMES])
         [samples] = self._vocoder.run(None, {self._latent: latent, **self._speaker})
+        samples = samples.ravel()[(start - first) * hop : (end - first) * hop]
         clause.voiced = end
+        # The voice pads a clause with silence. Before it, that is delay; after it, unless the
+        # text has a pause there, it is a hole in the middle of a phrase.
+        loud = np.flatnonzero(np.abs(samples) > _QUIET)
+        if len(loud) and end == clause.end and not clause.ends_in_pause:
+            samples = samples[: loud[-1] + hop]
+        skipped = max(0, int(loud[0]) - hop // 2) if len(loud) and start == 0 else 0
+        origin = start * hop + skipped
         words = []
         while clause.words and (clause.words[0][1] < end or end == clause.end):
             text, begins, ends = clause.words.pop(0)
-            words.append(Word(text, (begins - start) * hop, (ends - start) * hop))
-        pcm = to_pcm16(samples.ravel()[(start - first) * hop : (end - first) * hop])
-        return Speech(pcm, rate_hz, words)
+            words.append(Word(text, max(0, begins * hop - origin), ends * hop - origin))
+        return Speech(to_pcm16(samples[skipped:]), rate_hz, words)
 
     def _phonemes(self, text: str) -> list[str]:
         known = self._config.phoneme_id_map

@@ -1,6 +1,7 @@
 """The `openai-chat` stage: any server with OpenAI's streaming chat completions."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
@@ -11,9 +12,11 @@ from msgspec import Meta
 
 from duplex.pipeline.payloads import Payload, Prompt, Say, Text
 from duplex.pipeline.stage import Count, EndReason, StageConfig, StageError, StreamStage
+from stages.cascade.history import latest_turns
 
 _PASSING_STATUSES = {408, 409, 429, 500, 502, 503, 504}
 _FIRST_BACKOFF_S = 0.2
+_DRAIN_S = 0.05
 
 
 class RemoteSampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -31,9 +34,11 @@ class OpenAIChatConfig(StageConfig, frozen=True, kw_only=True):
     # variable by default, or that key would go to whatever server the url names.
     api_key_env: str = "DUPLEX_LLM_API_KEY"
     sampling: RemoteSampling = RemoteSampling()
+    # Older turns drop out beyond this: about 3,000 tokens, which small local servers still take.
+    context_chars: Count = 12_000
     extra_body: dict[str, Any] = msgspec.field(default_factory=dict)
     connect_timeout_s: Annotated[float, Meta(gt=0)] = 3.0
-    read_timeout_s: Annotated[float, Meta(gt=0)] = 12.0
+    read_timeout_s: Annotated[float, Meta(gt=0)] = 9.0  # three tries fit the stall timeout
     retries: Annotated[int, Meta(ge=0, le=5)] = 2
 
     def __post_init__(self) -> None:
@@ -55,7 +60,7 @@ class _Choice(msgspec.Struct):
 
 
 class _Event(msgspec.Struct):
-    choices: list[_Choice] = []
+    choices: list[_Choice] | None = None
     error: Any = None
 
 
@@ -75,6 +80,8 @@ class OpenAIChatStage(StreamStage):
         base = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self._url = url.copy_with(path=f"{base}/chat/completions")
         key = os.environ.get(config.api_key_env, "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise StageError(f"{config.api_key_env} holds more than one line of ASCII text")
         self._client = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx.Timeout(config.read_timeout_s, connect=config.connect_timeout_s),
@@ -85,9 +92,10 @@ class OpenAIChatStage(StreamStage):
     async def serve(self, request: Prompt, seed: int) -> AsyncIterator[Payload | EndReason]:
         if request.max_tokens == 0:
             return
+        messages = latest_turns(request.messages, self._config.context_chars, len)
         body = {
             "model": self._config.model,
-            "messages": [{"role": m.role, "content": m.text} for m in request.messages],
+            "messages": [{"role": m.role, "content": m.text} for m in messages],
             "stream": True,
             **msgspec.to_builtins(self._config.sampling),
             **self._config.extra_body,
@@ -102,6 +110,8 @@ class OpenAIChatStage(StreamStage):
                         yield request.answer(choice.delta.content)
                     if choice.finish_reason == "length":
                         yield "length"
+                    elif choice.finish_reason == "content_filter":
+                        raise StageError("the language model's content filter ended the reply")
                 return
             except _PassingError:
                 # A second answer would not carry on from words that the caller has heard.
@@ -116,14 +126,16 @@ class OpenAIChatStage(StreamStage):
                 if response.status_code != 200:
                     raise await self._refusal(who, response)
                 finished = False
-                async for data in _server_sent_data(response):
+                async for data in (stream := _server_sent_data(response)):
                     if data == b"[DONE]":
-                        finished = True  # read on to the end, so that the connection is kept
-                        continue
+                        # Reading on to the end keeps the connection, if the end comes at once.
+                        with contextlib.suppress(TimeoutError, httpx.TransportError):
+                            await asyncio.wait_for(anext(stream, None), _DRAIN_S)
+                        return
                     event = msgspec.json.decode(data, type=_Event)
                     if event.error:
                         raise _PassingError(f"{who} reported {str(event.error)[:300]}")
-                    for choice in event.choices[:1]:
+                    for choice in (event.choices or [])[:1]:
                         finished = finished or choice.finish_reason is not None
                         yield choice
                 if not finished:

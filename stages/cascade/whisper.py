@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from stages.hub import ModelFiles
 _FULL_WINDOW_S = 30
 _MOST_TOKENS = 224
 _GLANCE_TOKENS = 4
+_MOST_HINT_TOKENS = 200
 _TOKENS_PER_S = 8  # brisk English takes 5
 _REPEATED = re.compile(r"\b(\w.{5,}?)(?:\W+\1\b)+|\b(\w+)(?:\W+\2\b){3,}", re.IGNORECASE)
 _SOUND_LABEL = re.compile(r"\[[^\]]*\]|\([^)]*\)|\*[^*]*\*|♪")  # as in "[BLANK_AUDIO]"
@@ -80,11 +82,13 @@ class Whisper:
         return token
 
     def transcribe(self, clips: Sequence[Clip]) -> list[Transcript]:
-        """Clips with windows of the same length are read together."""
+        """Clips with the same length of window and the same hint are read together."""
         windows = [self._window_s(clip) for clip in clips]
         readings: dict[int, _Reading] = {}
-        for window_s in set(windows):
-            group = [index for index, window in enumerate(windows) if window == window_s]
+        groups = defaultdict(list)
+        for index, clip in enumerate(clips):
+            groups[windows[index], clip.hint].append(index)
+        for (window_s, _), group in groups.items():
             readings |= zip(group, self._read([clips[i] for i in group], window_s), strict=True)
         return [self._guard(readings[i], clips[i], windows[i]) for i in range(len(clips))]
 
@@ -103,7 +107,7 @@ class Whisper:
         text = _REPEATED.sub(r"\1\2", reading.text) if reading.ran_on else reading.text
         text = " ".join(_SOUND_LABEL.sub("", text).split())
         has_words = any(map(str.isalnum, text)) and not reading.is_invented
-        return Transcript(text if has_words else "", reading.confidence)
+        return Transcript(text if has_words else "", reading.confidence, reading.no_speech)
 
     def _read(self, clips: Sequence[Clip], window_s: int) -> list[_Reading]:
         frames = window_s * LISTEN_RATE_HZ // HOP
@@ -115,12 +119,18 @@ class Whisper:
             detected = [] if known else self._model.detect_language(encoded)
             for index, (prompt, clip) in enumerate(zip(prompts, clips, strict=True)):
                 prompt[1:1] = clip.language or detected[index][0][0], "<|transcribe|>"
+        if hint := clips[0].hint:
+            told = self._tokenizer.encode(f" {hint}", add_special_tokens=False).tokens
+            prompts = [
+                ["<|startofprev|>", *told[-_MOST_HINT_TOKENS:], *prompt] for prompt in prompts
+            ]
         limit = max(_most_tokens(clip, window_s) for clip in clips)
         results = self._model.generate(
             encoded,
             prompts,
             beam_size=1,
-            max_length=2 * limit,  # CTranslate2 generates at most half of this
+            # CTranslate2 generates at most half of this, and at most what the prompt leaves of it.
+            max_length=limit + max(limit, len(prompts[0]) - 1),
             return_scores=True,
             return_no_speech_prob=True,
         )

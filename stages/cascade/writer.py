@@ -60,7 +60,7 @@ class Writer:
         tokens = self._chat.encode(messages, answer=prompt.max_tokens != 0)
         if len(tokens) >= context:
             raise StageError(
-                f"the instructions and the last message take {len(tokens)} tokens, and the "
+                f"with these instructions the prompt takes {len(tokens)} tokens, and the "
                 f"language model's context_tokens is {context}"
             )
         row = Row(self._batcher.pool)

@@ -50,6 +50,11 @@ def test_files_are_read_at_any_rate_and_channel_count(tmp_path, name, subtype, r
     assert tones.hear(read_audio(tmp_path / name, 24000)) == "red green blue"
 
 
+def test_channels_in_opposite_phase_do_not_cancel(tmp_path):
+    soundfile.write(tmp_path / "a.wav", tones.speak("red")[:, None] * [1, -1], 24000)
+    assert tones.hear(read_audio(tmp_path / "a.wav", 24000)) == "red"
+
+
 def test_a_bad_file_is_named_with_its_fault(tmp_path):
     (tmp_path / "notes.wav").write_text("not audio")
     write_wav(tmp_path / "empty.wav", tones.silence(0), 8000)

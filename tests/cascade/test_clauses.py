@@ -40,6 +40,8 @@ def test_text_arriving_a_character_at_a_time_is_cut_at_clauses(text, clauses):
         ("```python\nx\n```\n> Quote", "x Quote"),
         ("| a | b |\n|---|---|", "a b"),
         ("2*3 = 6 & snake_case at 20°C", "2*3 = 6 & snake_case at 20°C"),
+        ("5 * 3, 2**3, **4** and a[0] at 25℃", "5 * 3, 2**3, 4 and a 0 at 25℃"),
+        ("<think>Hm.\nSo.</think>\n<b>Yes</b>‼ ℹ️<br>", "Yes!"),
         ("[[ raw ]] 🎉", "raw"),
     ],
 )

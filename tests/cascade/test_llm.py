@@ -108,9 +108,12 @@ def test_a_full_cache_drops_idle_sessions_and_leaving_frees_the_rest(writer):
     assert writer._batcher.pool.free == CONFIG.cache_tokens
 
 
-def test_a_message_longer_than_the_context_is_refused_with_the_sizes(writer):
-    with pytest.raises(StageError, match=r"take \d+ tokens.*context_tokens is 160"):
-        writer.begin(1, prompt("word " * 200), 0)
+def test_a_message_longer_than_the_context_keeps_its_end_but_instructions_are_refused(writer, chat):
+    _, kept = chat.fit(prompt("word " * 100_000 + "Why?").messages, budget=100)
+    assert kept.text.endswith("word " * 20 + "Why?")
+    assert len(kept.text.split()) < 100
+    with pytest.raises(StageError, match=r"takes \d+ tokens.*context_tokens is 160"):
+        writer.begin(1, Prompt([Message("system", "word " * 200), Message("user", "Hi")]), 0)
 
 
 def test_old_turns_drop_out_in_large_steps_and_when_a_reply_has_ended(chat):

@@ -71,6 +71,17 @@ async def test_a_reply_streams_and_the_request_has_the_key_and_the_sampling(endp
     assert body == {"model": "m", "messages": messages, "stream": True, "temperature": 0, "x": 1}
 
 
+async def test_a_reply_is_complete_at_done_whatever_comes_beside_it(endpoint):
+    usage = b'data: {"choices": null, "usage": {}}\n\n'
+    assert await endpoint.ask([OK, chunk("a"), usage, DONE, HANG]) == [Text("a")]
+
+
+async def test_a_key_that_cannot_be_a_header_is_refused_without_being_shown(endpoint, monkeypatch):
+    monkeypatch.setenv("DUPLEX_LLM_API_KEY", "two\nlines")
+    with pytest.raises(StageError, match=r"^DUPLEX_LLM_API_KEY holds more than one line[^\n]*$"):
+        await endpoint.ask()
+
+
 async def test_passing_failures_are_retried(endpoint):
     assert await endpoint.ask([status(503)], [], [OK, chunk("a", "stop")]) == [Text("a")]
 
@@ -83,6 +94,7 @@ async def test_passing_failures_are_retried(endpoint):
         ([OK, b'data: {"error": "overloaded"}\n\n'], 3, "reported overloaded"),
         ([status(404, "no such model")], 1, "answered 404: no such model"),
         ([status(401, "bad key sk-123")], 1, "answered 401: set DUPLEX_LLM_API_KEY to its key$"),
+        ([OK, chunk(None, "content_filter")], 1, "content filter"),
         ([OK, chunk("Half a")], 1, "before the reply was complete"),
         ([OK, b"data: <html>\n\n"], 1, "not a chat chunk"),
     ],

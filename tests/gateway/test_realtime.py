@@ -140,6 +140,12 @@ async def test_a_reply_stops_for_speech_or_a_cancel_and_the_epoch_rises(caller, 
             "24000",
         ),
         ({"type": "input_audio_buffer.commit"}, "input_audio_buffer_commit_empty", "no speech"),
+        (
+            {"type": "response.create", "response": {"max_output_tokens": 2**70}},
+            "invalid_value",
+            "max_output",
+        ),
+        ({"type": "session.update", "session": {"tools": [{}]}}, "unsupported_parameter", "tools"),
         ({"type": "response.cancel"}, "response_cancel_not_active", "Cancellation failed"),
         (
             {"type": "conversation.item.truncate", "item_id": "x", "audio_end_ms": 0},
@@ -186,9 +192,9 @@ async def test_a_client_that_stops_reading_is_dropped_and_nobody_else_notices(se
     async with connect(f"ws://{server.address}/v1/realtime", compression=None) as deaf:
         session = json.loads(await deaf.recv())["session"]["id"].removeprefix("sess_")
         deaf.transport.pause_reading()
-        echoed = json.dumps({"type": "session.update", "session": {"instructions": "x" * 500_000}})
+        echoed = json.dumps({"type": "session.update", "session": {"instructions": "x" * 100_000}})
         await deaf.send(echoed)
-        for _ in range(60):
+        for _ in range(300):
             await deaf.send('{"type": "session.update", "session": {}}')
         await caller.type("red")
         assert (await caller.response())["status"] == "completed"

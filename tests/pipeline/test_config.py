@@ -56,6 +56,10 @@ def test_a_file_saved_on_windows_is_read(tmp_path, encoding):
         ("stages.asr.kind", "pathlib:Path", "stages.asr.kind: .*neither"),
         ("stages.asr.process", "vad", "stages.asr.nice: differs from vad's"),
         ("session.speed", float("nan"), "session.speed: expected a finite number"),
+        ("session.voice", "en_US-ljspeech", 'session.voice: .*mean "en_US-ljspeech-medium"'),
+        ("session.language", "english", "session.language: expected"),
+        ("server.host", "", "server.host: expected"),
+        ("turns.audio_judge", True, "no edge carries session's Pause"),
         ("server", 3, "server: expected a table"),
         ("pipeline.edges", [*EDGES, "llm -> tss"], 'named "tss"; did you mean "tts"'),
         ("pipeline.edges", [*EDGES, "vad -> tts"], 'nothing.*did you mean "vad -> session"'),
@@ -78,7 +82,7 @@ def test_a_mistake_is_named_with_the_nearest_valid_choice(key, value, message):
         (b'extends = "cpuu"', 'did you mean "cpu"'),
         (b"extends = 1", "extends: expected"),
         (b"# caf\xe9", "not UTF-8"),
-        (b"", "missing required field pipeline"),
+        (b"", 'pipeline: is missing.*extends = "cpu"'),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, content, message):

@@ -10,6 +10,7 @@ from duplex import load_config
 from duplex.audio.formats import from_pcm16
 from duplex.pipeline import payloads
 from duplex.pipeline.chunks import End, Failed
+from duplex.player import Player
 from duplex.session import events
 from duplex.session.core import Core, JobOutput, Open, Tick
 from duplex.session.effects import CancelJob, FeedJob, StartJob, SteerJob, Wake
@@ -20,7 +21,7 @@ from tests.serving import SCRIPTED
 class Rig:
     """`delays_s` says how long each kind of job takes. Kinds in `failing` fail instead."""
 
-    def __init__(self, frame_ms=20, **overrides):
+    def __init__(self, frame_ms=20, *, client_can_pause=False, punctuation=(), **overrides):
         self.config = load_config(SCRIPTED[1], overrides)
         self.core = Core("test", self.config)
         self.frame_ms = frame_ms
@@ -32,7 +33,16 @@ class Rig:
         self._agenda, self._order = [], itertools.count()
         self._wake_at = math.inf
         self._unheard = {}
-        self.send(Open())
+        self.client_can_pause = client_can_pause
+        self.punctuation = dict(punctuation)  # what the recogniser writes after these texts
+        self.doubt = {}  # fields of its transcripts
+        self.deaf_until_ms = 0  # the detector misses what comes before
+        self.echo = None  # delay in seconds and gain, from the speaker to the microphone
+        self.committed_by_hand = set()
+        self.speaker = np.empty(0, np.float32)  # what has been played, with no gaps
+        self._room = np.zeros(24000, np.float32)  # the last second of the speaker, gaps and all
+        self._player = Player(24000)
+        self.send(Open(client_can_pause=client_can_pause))
 
     def send(self, given):
         for effect in self.core.handle(given, self.now):
@@ -40,6 +50,9 @@ class Rig:
                 case events.Event():
                     self.events.append(effect)
                     self.times.append(self.now)
+                    self._player.note(effect)
+                    if isinstance(given, events.Commit) and isinstance(effect, events.ItemAdded):
+                        self.committed_by_hand.add(effect.item.id)
                 case StartJob(job, payload):
                     self.started.append(payload)
                     self.jobs[job] = effect.credit_ms
@@ -79,6 +92,12 @@ class Rig:
         for at in range(0, len(samples), size):
             frame = samples[at : at + size]
             self.wait(len(frame) / audio_format.rate_hz)
+            played = from_pcm16(self._player.read(len(frame) * 24000 // audio_format.rate_hz * 2))
+            self.speaker = np.concatenate([self.speaker, played if played.any() else played[:0]])
+            self._room = np.concatenate([self._room, played])[-24000:]
+            if self.echo:
+                delay, gain = round(self.echo[0] * 24000), self.echo[1]
+                frame = frame + gain * self._room[-delay - len(frame) : -delay]
             self.send(events.AppendAudio(audio_format.encode(frame)))
 
     def play_until(self, kind):
@@ -99,6 +118,11 @@ class Rig:
     def audio(self, response_id):
         deltas = [d.audio for d in self.all(events.AudioDelta) if d.response_id == response_id]
         return from_pcm16(b"".join(deltas))
+
+    def undisturbed_count(self):
+        other = Rig()
+        other.play("count")
+        return other.audio(other.play_until(events.ResponseEnded).response_id)
 
     def history(self):
         """The conversation as the next response would see it, without the instructions."""
@@ -123,7 +147,7 @@ class Rig:
                 self._later(0.03 if isinstance(payload, payloads.Prompt) else 0, step)
 
         if outputs:
-            self._later(self.delays_s[type(payload)], step)
+            self._later(self.delays_s.get(type(payload), 0.05), step)
 
     def _outputs(self, job, payload):
         match payload:
@@ -131,9 +155,17 @@ class Rig:
                 pcm = self._unheard.get(job, b"") + pcm
                 probabilities = tones.activity(from_pcm16(pcm))
                 self._unheard[job] = pcm[1024 * len(probabilities) :]
+                if self.now * 1000 < self.deaf_until_ms:
+                    probabilities = [0] * len(probabilities)
                 return [payloads.Activity(512, probabilities)] if probabilities else []
             case payloads.Utterance(pcm):
-                return [payloads.Transcript(tones.hear(from_pcm16(pcm), 16000)), End()]
+                text = tones.hear(from_pcm16(pcm), 16000)
+                return [
+                    payloads.Transcript(text + self.punctuation.get(text, ""), **self.doubt),
+                    End(),
+                ]
+            case payloads.Pause():
+                return [payloads.Completeness(0.1), End()]
             case payloads.Prompt(messages, voice, max_tokens):
                 pieces = scripted.pieces(tones.answer(messages))
                 end = End("length" if max_tokens and max_tokens < len(pieces) else "complete")

@@ -53,6 +53,7 @@ class RealtimeCodec:
             case requests.Clear():
                 yield events.ClearInput()
             case requests.SessionUpdate(session):
+                requests.refuse_unsupported(session)
                 changes = settings.changes(session)
                 heard = session.audio.input if session.audio else None
                 if heard and heard.transcription is not UNSET:
@@ -65,6 +66,7 @@ class RealtimeCodec:
                 yield events.Truncate(item_id, audio_end_ms)
             case requests.ResponseCreate(response):
                 response = response or requests.Response()
+                requests.refuse_unsupported(response)
                 yield events.Respond(
                     response.instructions,
                     settings.speaks(response.output_modalities),

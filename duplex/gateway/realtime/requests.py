@@ -5,7 +5,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
-MaxTokens = Annotated[int, Meta(ge=1)] | Literal["inf"]
+from duplex.pipeline.config import UserText
+from duplex.session.events import RefusedError
+
+MaxTokens = Annotated[int, Meta(ge=1, lt=2**31)] | Literal["inf"]
 Modalities = Annotated[list[Literal["audio", "text"]], Meta(min_length=1)]
 
 
@@ -57,11 +60,14 @@ class Session(msgspec.Struct):
     output_modalities: Modalities | None = None
     max_output_tokens: MaxTokens | None = None
     audio: Audio | None = None
+    tools: list[Any] | None = None
+    input_audio_format: Any = None
+    modalities: Any = None
 
 
 class Content(msgspec.Struct):
     type: Literal["input_text", "output_text", "text"]
-    text: str
+    text: UserText
 
 
 class Item(msgspec.Struct):
@@ -72,11 +78,13 @@ class Item(msgspec.Struct):
 
 
 class Response(msgspec.Struct):
-    instructions: str | None = None
+    instructions: UserText | None = None
     output_modalities: Modalities | None = None
     max_output_tokens: MaxTokens | None = None
     metadata: dict[str, str] | None = None
     conversation: Literal["auto"] | None = None
+    input: list[Any] | None = None
+    tools: list[Any] | None = None
 
 
 class Request(msgspec.Struct, kw_only=True):
@@ -133,3 +141,11 @@ AnyRequest = (
     | ResponseCreate
     | ResponseCancel
 )
+
+
+def refuse_unsupported(given: Session | Response) -> None:
+    """These fields would change what the agent does, so they cannot be passed over in silence."""
+    for name in ("tools", "input", "input_audio_format", "modalities"):
+        if getattr(given, name, None):
+            beta = "" if name in ("tools", "input") else ": it belongs to the retired beta protocol"
+            raise RefusedError("unsupported_parameter", f"`{name}` is not supported{beta}")

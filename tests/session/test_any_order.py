@@ -1,0 +1,130 @@
+"""Whatever the client, the models and the clock do, in any order, the core keeps its promises."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from duplex.pipeline.payloads import Audio, Prompt, Utterance
+from duplex.session import events
+from duplex.session.core import Link
+from tests import tones
+from tests.session.rig import Rig
+
+SETTINGS = [
+    *({"turn_detection": kind} for kind in ("silence", "semantic", "manual")),
+    *({key: flag} for key in ("speak", "interruptible") for flag in (True, False)),
+    *({"silence_ms": ms} for ms in (0, 200, 500)),
+    *({"pre_roll_ms": ms} for ms in (0, 300)),
+    {"idle_timeout_ms": 500},
+    {"input_format": {"encoding": "pcmu", "rate_hz": 8000}},
+    {"instructions": "Be brief."},
+]
+
+
+class AnyOrder(RuleBasedStateMachine):
+    @initialize(native=st.booleans(), speculate=st.booleans())
+    def open(self, native, speculate):
+        limits = {"pipeline.stall_timeout_s": 4, "turns.max_turn_s": 2, "server.resume_grace_s": 2}
+        self.rig = Rig(100, client_can_pause=native, **{"turns.speculate": speculate}, **limits)
+
+    @rule(
+        sound=st.sampled_from(["red", "count", "stop", "mhmm", "my name is", tones.cough()]),
+        pause_ms=st.sampled_from([1, 100, 400, 700, 1500]),
+    )
+    def say(self, sound, pause_ms):
+        self.rig.play(sound, pause_ms)
+
+    @rule(seconds=st.sampled_from([0.01, 0.3, 3.5]))
+    def send_nothing(self, seconds):
+        self.rig.wait(seconds)
+
+    @rule(
+        kind=st.sampled_from(
+            [events.Commit, events.ClearInput, events.Respond, events.CancelResponse]
+        )
+    )
+    def command(self, kind):
+        self.rig.send(kind())
+
+    @rule()
+    def write(self):
+        self.rig.send(events.AddItem("user", "count"))
+
+    @rule(changes=st.sampled_from(SETTINGS))
+    def configure(self, changes):
+        self.rig.configure(**changes)
+
+    @rule(
+        back=st.integers(1, 2),
+        played_ms=st.integers(0, 2000),
+        epoch=st.integers(0, 3),
+        ack=st.booleans(),
+    )
+    def report_playback(self, back, played_ms, epoch, ack):
+        for started in self.rig.all(events.ResponseStarted)[-back:][:1]:
+            played = events.Played(started.response_id, played_ms, epoch=epoch)
+            self.rig.send(played if ack else events.Truncate(started.item_id, played_ms))
+
+    @rule(up=st.booleans())
+    def link(self, up):
+        self.rig.send(Link(up))
+
+    @rule(kind=st.sampled_from([Utterance, Prompt]), delay_s=st.sampled_from([0, 0.15, 1, 99]))
+    def change_speed(self, kind, delay_s):
+        self.rig.delays_s[kind] = delay_s
+
+    @rule(kinds=st.sets(st.sampled_from([Audio, Utterance, Prompt]), max_size=1))
+    def fail(self, kinds):
+        self.rig.failing = kinds
+
+    @invariant()
+    def output_belongs_to_the_one_open_response_and_the_current_epoch(self):
+        current, epoch, released, owes_clear, paused = None, 0, False, False, False
+        for event in self.rig.events:
+            assert owes_clear == isinstance(event, events.Cleared)
+            epoch += owes_clear
+            assert event.epoch == epoch
+            match event:
+                case events.ResponseStarted():
+                    assert (current, paused) == (None, False)
+                    current, released = event.response_id, False
+                case events.AudioDelta() | events.TextDelta():
+                    assert (event.response_id, paused) == (current, False)
+                    released = True
+                case events.ResponseEnded():
+                    assert event.response_id == current
+                    current, owes_clear = None, released and event.status == "cancelled"
+                case events.Paused() | events.Resumed():
+                    assert paused == isinstance(event, events.Resumed)
+                    paused = not paused
+                case events.Cleared():
+                    owes_clear = paused = False
+
+    def teardown(self):
+        """Left alone, everything comes to an end."""
+        if not (rig := getattr(self, "rig", None)):
+            return
+        rig.failing, rig.delays_s[Utterance], rig.delays_s[Prompt] = set(), 0.1, 0.1
+        rig.send(Link(up=True))
+        rig.configure(idle_timeout_ms=None)
+        rig.wait(120)
+        self.output_belongs_to_the_one_open_response_and_the_current_epoch()
+        count = Counter(map(type, rig.events))
+        assert count[events.ResponseStarted] == count[events.ResponseEnded]
+        assert count[events.SpeechStarted] == count[events.SpeechStopped]
+        assert len(rig.jobs) <= 1, "only the detector's job is left"
+
+        last_response = max((rig.time_of(e) for e in rig.all(events.ResponseStarted)), default=-1)
+        results = {e.item_id: e for e in rig.all(events.Transcribed | events.TranscriptionFailed)}
+        timeouts = {event.item_id for event in rig.all(events.TimedOut)}
+        for added in rig.all(events.ItemAdded):
+            if added.item.spoken and added.item.id not in timeouts:
+                has_words = getattr(results[added.item.id], "text", "")
+                if has_words and added.item.id not in rig.committed_by_hand:
+                    assert last_response >= rig.time_of(added)
+
+
+TestAnyOrder = AnyOrder.TestCase
+TestAnyOrder.settings = settings(max_examples=120, stateful_step_count=25)
