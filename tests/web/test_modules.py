@@ -2,6 +2,9 @@
 
 import msgspec
 import pytest
+import pytest_asyncio
+
+from tests.web.browsing import visiting
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -16,6 +19,13 @@ VALUES = [
     *([1] * length for length in (0, 15, 16, 65536)),
     *({f"k{key}": 1 for key in range(length)} for length in (0, 15, 16, 256)),
 ]
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="session")
+async def visit(browser, server):
+    """These tests leave the page as it was, so they share one."""
+    async with visiting(browser, server.address) as visit:
+        yield visit
 
 
 async def test_the_codec_reads_what_msgspec_writes_and_the_reverse(visit):

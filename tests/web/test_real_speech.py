@@ -1,53 +1,61 @@
 """The page against the real models, with a speech file as the microphone."""
 
-import numpy as np
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 import soundfile
 from playwright.async_api import expect
 
-from tests import tones
 from tests.serving import serving
 from tests.speech import synthesise
 from tests.web.browsing import chromium, find_chromium, until, visiting
 
 RATE_HZ = 16000
+# Slow speech, sent far ahead, so that there are unheard words even on a busy machine.
+SETTINGS = (
+    "server.seed=1",
+    "session.speed=0.5",
+    "playback.lead_ms=5000",
+    "playback.run_ahead_ms=5000",
+    "stages.llm.nice=0",
+    "stages.llm.threads=1",
+)
 
 
-async def test_speaking_over_a_reply_stops_it_and_strikes_out_the_unheard_words(tmp_path):
+@pytest.fixture
+async def visit(tmp_path):
     find_chromium()
-    # The file loops, so the request comes again and again until it falls on a reply.
-    speech = synthesise("Tell me a long story about a dragon.", RATE_HZ)
-    recording = np.concatenate([tones.silence(1000, RATE_HZ), speech, tones.silence(3000, RATE_HZ)])
-    soundfile.write(path := tmp_path / "microphone.wav", recording, RATE_HZ, "PCM_16")
+    with ThreadPoolExecutor() as pool:
+        speech = pool.submit(synthesise, "What is the capital of France?", RATE_HZ)
+        with serving(*(f"--set={setting}" for setting in SETTINGS)) as server:
+            soundfile.write(path := tmp_path / "speech.wav", speech.result(), RATE_HZ, "PCM_16")
+            async with (
+                chromium(f"--use-file-for-fake-audio-capture={path}%noloop") as browser,
+                visiting(browser, server.address, microphone="device") as visit,
+            ):
+                yield visit
 
-    with serving("--set", "server.seed=1", "--set", "playback.lead_ms=1000") as server:
-        async with (
-            chromium(f"--use-file-for-fake-audio-capture={path}") as browser,
-            visiting(browser, server.address, microphone="device") as visit,
-        ):
-            await visit.page.get_by_label("Instructions").fill("You tell long stories.")
-            await visit.start_talking()
-            await expect(visit.turns.first).to_contain_text("story", ignore_case=True)
-            await visit.page.get_by_label("Voice", exact=True).select_option(index=1)
-            await expect(visit.page.locator("del").first).to_be_visible()
-            await visit.button("Mute").click()
-            await until(lambda: any(ack["epoch"] for ack in visit.sent("played")))
-            await visit.button("End call").click()
 
-            entry = visit.page.locator(".entry", has=visit.page.locator("del")).first
-            await expect(entry).to_contain_text("Interrupted")
-            await expect(entry.get_by_role("figure")).to_contain_text("Recognition")
-            shown = (await entry.locator(".words").text_content()).split()
-            struck = (await entry.locator("del").text_content()).split()
+async def test_speaking_over_a_reply_stops_it_and_strikes_out_the_unheard_words(visit):
+    def unplayed_ms():
+        acks, words = visit.sent("played"), visit.received("text_delta")
+        return words[-1]["start_ms"] - acks[-1]["played_ms"] if acks and words else 0
 
-    cut_id = next(ack["response_id"] for ack in visit.sent("played") if ack["epoch"])
+    await visit.type("Tell me about the history of Rome.")
+    await until(lambda: unplayed_ms() > 3000)
+    await visit.page.get_by_label("Voice", exact=True).select_option(index=1)
+    await visit.start_talking()  # the file plays from the moment that the microphone opens
 
-    def of_the_cut(kind):
-        return [event for event in visit.received(kind) if event["response_id"] == cut_id]
-
-    item_id = of_the_cut("response_started")[0]["item_id"]
-    truncations = [event for event in visit.received("truncated") if event["item_id"] == item_id]
-    kept = [*of_the_cut("response_ended"), *truncations][-1]["text"].split()
-    assert shown == kept + struck == [delta["text"].strip() for delta in of_the_cut("text_delta")]
+    await expect(visit.turns.last).to_contain_text("France")
+    cut, answer = (visit.page.locator(".entry.assistant").nth(index) for index in (0, -1))
+    await expect(answer.get_by_role("figure")).to_contain_text("Recognition")
+    await expect(cut).to_contain_text("Interrupted")
     assert visit.received("paused")
+
+    ended = visit.received("response_ended")[0]
+    kept = [ended, *visit.received("truncated")][-1]["text"]
+    struck = await cut.locator("del").text_content()
+    deltas = [d for d in visit.received("text_delta") if d["response_id"] == ended["response_id"]]
+    assert f"{kept} {struck}".split() == "".join(delta["text"] for delta in deltas).split()
     [voice, *_] = visit.received("welcome")[0]["voices"]
     assert visit.received("configured")[-1]["settings"]["voice"] == voice
