@@ -1,6 +1,13 @@
+import asyncio
+import contextlib
+import sys
+import time
+
 import pytest
 
 from duplex.audio.files import read_audio, write_wav
+from duplex.audio.formats import from_pcm16, to_pcm16
+from duplex.talk import talk
 from tests import tones
 from tests.serving import SCRIPTED, duplex, serving
 
@@ -53,3 +60,33 @@ def test_serve_refuses_a_bad_config_in_one_line(options, message):
     [line] = result.stderr.splitlines()
     assert result.returncode == 1
     assert message in line
+
+
+class SoundCard:
+    """Stands in for `sounddevice`, with a microphone that says one word."""
+
+    PortAudioError = ZeroDivisionError
+    read_available = 0
+
+    def __init__(self):
+        self.unread, self.played = to_pcm16(tones.speak("blue")), b""
+        self.RawStream = lambda *_, **__: contextlib.nullcontext(self)
+
+    def read(self, frames):
+        time.sleep(frames / 24000)
+        pcm, self.unread = self.unread[: 2 * frames], self.unread[2 * frames :]
+        return pcm.ljust(2 * frames, b"\0"), False
+
+    def write(self, pcm):
+        self.played += pcm
+
+
+async def test_with_no_file_the_call_uses_the_microphone_and_the_speaker(url, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sounddevice", card := SoundCard())
+    lines = asyncio.Queue()
+    talking = asyncio.create_task(talk(url, None, lambda *line: lines.put_nowait(line)))
+    shown = dict([await asyncio.wait_for(lines.get(), 30) for _ in range(4)])
+    talking.cancel()
+    await asyncio.wait([talking])
+    assert (shown["You"], shown["Agent"]) == ("blue", "you said blue")
+    assert tones.hear(from_pcm16(card.played)) == "you said blue"

@@ -25,12 +25,12 @@ class Generation(Work):
         else:
             self._start(prompt, credit_ms=context.config.playback.run_ahead_ms)
 
-    def pace(self, unplayed_ms: float) -> None:
+    def pace(self, unplayed_ms: float, *, held: bool) -> None:
         """Tell the stages how urgent more is. From now on this is real work."""
         self._speculative = False
-        self._steer(
-            unplayed_ms / 1000, self._context.config.playback.run_ahead_ms - int(unplayed_ms)
-        )
+        room_ms = self._context.config.playback.run_ahead_ms - int(unplayed_ms)
+        # While the reply is held, the cores are better spent on hearing why.
+        self._steer(unplayed_ms / 1000, 0 if held else room_ms)
 
     def _on_output(self, payload: Payload) -> None:
         assert isinstance(payload, Speech | Text)

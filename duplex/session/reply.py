@@ -66,7 +66,7 @@ class Reply:
             self._send_due()
         unplayed_ms = self._playback.generated_ms - self._playback.played_ms(context.now)
         if generation:
-            generation.pace(unplayed_ms)
+            generation.pace(unplayed_ms, held=self._held)
         self.wake_at = math.inf
         if unplayed_ms >= 1:
             self.wake_at = context.now + min(unplayed_ms, _STEP_MS) / 1000

@@ -1,16 +1,19 @@
 """Silero, Whisper and Piper, with their real weights."""
 
 from collections import deque
+from importlib.metadata import PackageNotFoundError, distribution
 
 import numpy as np
 import pytest
 import transformers
 
+from benchmarks import sounds
 from duplex import StageError
 from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.audio.resample import resample
-from duplex.pipeline.payloads import Audio, Say, Utterance, Voice
+from duplex.pipeline.payloads import Audio, Pause, Say, Utterance, Voice
 from stages.cascade.asr import Clip, WhisperConfig, WhisperStage
+from stages.cascade.judge import SmartTurnConfig, SmartTurnStage
 from stages.cascade.mel import log_mel
 from stages.cascade.tts import PiperConfig, PiperStage
 from stages.cascade.vad import SileroConfig, SileroStage
@@ -146,3 +149,18 @@ def test_voice_speed_and_seed_are_the_sessions(tts):
     for other in (say(tts, text, seed=1)[0], say(tts, text, name="en_US-john-medium")[0]):
         assert not np.array_equal(other, plain)
         assert "water the plants" in speech.transcribe(resample(other, 22050, 24000))
+
+
+def test_smart_turn_tells_a_finished_question_from_a_dangling_and():
+    try:
+        folder = distribution("pipecat-ai").locate_file("pipecat/audio/turn/smart_turn/data")
+    except PackageNotFoundError:
+        pytest.skip("needs the copy of the model in its makers' pipecat-ai package")
+    judge = SmartTurnStage(SmartTurnConfig(kind="smart-turn", model=str(folder)))
+    dangling, _ = sounds.parts(
+        "I was going to the shop and | then I fell over.", "en_US-john-medium"
+    )
+    clips = speech.synthesise("How tall is that mountain?"), dangling
+    pauses = [[Pause(to_pcm16(np.pad(resample(clip, 24000, 16000), (0, 2000))))] for clip in clips]
+    [finished], [unfinished] = run(judge, *pauses)
+    assert unfinished.probability < 0.5 < finished.probability

@@ -5,9 +5,11 @@ import numpy as np
 from openai import AsyncOpenAI
 from websockets.asyncio.client import connect
 
+from benchmarks import sounds
 from duplex.audio.formats import from_pcm16, to_pcm16
 from tests import speech, tones
 from tests.caller import TRANSCRIBED, calling, transcribed, words_of
+from tests.native_caller import calling_natively
 
 CAPITALS = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Germany": "Berlin"}
 
@@ -64,3 +66,18 @@ async def test_a_barge_in_stops_the_reply_and_is_answered(server):
         assert (await caller.response())["status_details"]["reason"] == "turn_detected"
         await caller.next(TRANSCRIBED)
         assert "Tokyo" in words_of(await caller.response())
+
+
+async def test_after_a_barge_in_history_is_within_a_word_of_what_whisper_hears_played(server):
+    stop = sounds.trimmed(sounds.parts(sounds.STOPS[0], "en_US-john-medium")[0])
+    async with calling_natively(server.address, instructions="You tell long stories.") as caller:
+        await caller.call.send_text("Describe the ocean.")
+        while (await caller.next("text_delta"))["start_ms"] < 2500:
+            pass
+        caller.microphone.say(stop)
+        by_clock = await caller.next("response_ended")
+        played = from_pcm16(caller.played)
+        by_ack = await caller.next("truncated")
+    heard = speech.transcribe(played).split()
+    for history in (by_clock, by_ack):
+        assert abs(len(history["text"].split()) - len(heard)) <= 1, (history, heard)
