@@ -63,7 +63,7 @@ class TurnConfig(Table, frozen=True, kw_only=True):
     speculate: bool | None = None
     # Whether semantic turn detection also asks a stage how the pause sounds.
     audio_judge: bool = False
-    # Speech over a reply is looked at after this much of it, and again after as much more.
+    # Speech over a reply is looked at after this much of it, and then at half the interval.
     glance_ms: Annotated[int, Meta(ge=100, le=10_000)] = 256
     # A sound that has shown no words in this time no longer holds the reply.
     max_pause_ms: Milliseconds = 2500

@@ -89,7 +89,8 @@ class Turn:
         """
         config = self._context.config.turns
         unglanced = self.voiced_until - self._glanced_until
-        glance_due = not self.reading and unglanced >= config.glance_ms * SAMPLES_PER_MS
+        interval_ms = config.glance_ms / 2 if self._glance else config.glance_ms
+        glance_due = not self.reading and unglanced >= interval_ms * SAMPLES_PER_MS
         sound = self._tape.read(
             max(self.onset, self.voiced_until - _LONGEST_GLANCE), self.voiced_until
         )

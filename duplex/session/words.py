@@ -11,6 +11,7 @@ _HUM = re.compile(r"[mh]+|[aeou]+[hm]*|h[aeu]+[hm]*|u+h+u+h*")
 
 # Levels of confidence, as whisper-base gives them.
 _SURE = 0.8  # whole sentences come above this, and those cut off in mid-flow below
+_UNHINTED = 0.6  # a lone word that the hint lacks is, below this, often a misheard "uh-huh"
 _LIKELY = 0.5  # the phrases that it makes of a hum or a cough come below this
 _PLAUSIBLE = 0.4  # and real single words above this
 _SURELY_SPEECH = 0.07  # on `no_speech`, which is what gives away a cough written down as "no"
@@ -35,7 +36,9 @@ def interrupts(heard: Transcription, config: TurnConfig, *, whole: bool) -> bool
     """Whether speech over a reply is meant to stop it. Unless `whole`, it is only its start."""
     words = words_of(heard.text)
     meant = {word for word in _without(words, config.backchannels) if not _HUM.fullmatch(word)}
-    if is_clear(heard) and ((whole and meant) or set(words[:2]) & set(config.stop_words)):
+    if is_clear(heard) and not set(config.stop_words).isdisjoint(words[:2]):
+        return True
+    if is_clear(heard) and whole and meant and heard.confidence >= _UNHINTED:
         return True
     return len(meant) >= (2 if heard.confidence >= _LIKELY else _A_SENTENCE)
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections import deque
 
 _LONGEST_CHARS = 160
-_GROWTH = 3  # a clause may be this many times the last: the model writes faster than it is spoken
+_GROWTH = 2  # each clause may grow by this much of the last, while that one is being played
 
 # A word is whole once a space follows it. Scripts without spaces are cut at their punctuation.
 _WORD = re.compile(r"(\s*)(\S{0,59}?[。！？，；：]|\S{1,59}(?=\s)|\S{60})")

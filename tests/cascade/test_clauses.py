@@ -21,7 +21,7 @@ def cut(pieces, first_chars=12):
         ("The capital of France is Paris.", ["The capital of", " France is Paris."]),
         (
             "Yes, Dr. Lee of the U.S. paid $1,200.",
-            ["Yes,", " Dr. Lee of the U.S. paid", " $1,200."],
+            ["Yes,", " Dr. Lee of the U.S.", " paid $1,200."],
         ),
         ("你好。今天很好！", ["你好。", "今天很好！"]),
         ("", []),
