@@ -27,6 +27,7 @@ class Close(IntEnum):
     POLICY_VIOLATION = 1008
     TOO_BIG = 1009
     INTERNAL_ERROR = 1011
+    SERVICE_RESTART = 1012
     TRY_AGAIN_LATER = 1013
 
 
@@ -47,6 +48,12 @@ class Connection:
         self._ended = asyncio.Event()
         self._code = 0
         self._reason: str | None = None  # None if it was the client that ended it
+
+    @property
+    def dropped(self) -> bool:
+        """Whether it ended without either side meaning it to. A failed keepalive closes too."""
+        meant = Close.NORMAL, Close.GOING_AWAY, Close.SERVICE_RESTART
+        return self._ended.is_set() and self._reason is None and self._code not in meant
 
     def check_key(self, required: str | None, *presented: str | None) -> None:
         """The key may also be a bearer token or a subprotocol. Raises `RefusedError`."""
@@ -92,15 +99,14 @@ class Connection:
 
     async def carry(
         self, decode: Callable[[Frame], Iterable[Command]], session: SessionActor
-    ) -> int:
-        """Carry messages both ways until the connection ends, and return its close code."""
+    ) -> None:
+        """Carry messages both ways until the connection ends."""
         async with asyncio.TaskGroup() as group:
             reader = group.create_task(self._read(decode, session))
             writer = group.create_task(self._write())
             await self._ended.wait()
             reader.cancel()
             writer.cancel()
-        return self._code
 
     async def close(self) -> None:
         """If it was we who ended the connection, send what is left and say why."""

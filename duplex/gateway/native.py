@@ -96,12 +96,11 @@ class NativeCalls:
             connection.send([msgspec.msgpack.encode(refusal.event())])
             connection.refuse(refusal)
         else:
-            code: int = Close.INTERNAL_ERROR
             try:
-                code = await connection.carry(call.decode, call.session)
+                await connection.carry(call.decode, call.session)
             finally:
                 if call.connection is connection:
-                    self._detach(call, code)
+                    self._detach(call, dropped=connection.dropped)
         await connection.close()
 
     def close(self) -> None:
@@ -138,9 +137,9 @@ class NativeCalls:
         voices = [name for stage in self._config.stages.values() for name in stage.voice_names()]
         call.tell(Welcome(call.token, self._config.server.resume_grace_s, voices))
 
-    def _detach(self, call: _Call, code: int) -> None:
+    def _detach(self, call: _Call, *, dropped: bool) -> None:
         call.connection = None
-        if code in set(Close):  # one side meant to end it
+        if not dropped:
             self._end(call)
             return
         call.session.post(Link(up=False))

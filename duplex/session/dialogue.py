@@ -48,9 +48,9 @@ class Dialogue:
         return self._reply is not None
 
     @property
-    def has_sounded(self) -> bool:
-        """Whether any audio of the latest response has been sent."""
-        return bool(self._reply and self._reply.item.sent_ms)
+    def is_speaking(self) -> bool:
+        """Whether a reply has begun to sound and has more to say than its last syllable."""
+        return bool(self.reply and self.reply.item.sent_ms and not self.reply.is_nearly_over)
 
     @property
     def is_busy(self) -> bool:
@@ -126,7 +126,7 @@ class Dialogue:
     def interrupt(self) -> None:
         """The caller has taken the floor. A question with no sound of an answer still stands."""
         if self.reply:
-            self._answer_due |= not self.has_sounded and self._context.settings.auto_respond
+            self._answer_due |= not self.reply.item.sent_ms and self._context.settings.auto_respond
             self._cancel(self.reply, "turn_detected")
 
     def truncate(self, item_id: str, played_ms: int) -> None:
@@ -136,12 +136,14 @@ class Dialogue:
         played_ms = min(played_ms, item.sent_ms)
         if self.reply and self.reply.item is item:
             self._cancel(self.reply, "client_cancelled", played_ms)
+        if self._cancelled and self._cancelled.item is item:
+            self._cancelled = None  # this is the last word on it, whatever ack is still to come
         item.keep_heard(played_ms)
         self._context.emit(events.Truncated(item_id, played_ms, item.text or ""))
 
     def acknowledge(self, ack: events.Played) -> None:
         """Of a cancelled reply, only an ack from a later epoch says where its playing stopped."""
-        cut = self._cancelled
+        cut, self._context.client_acks = self._cancelled, True
         if self.reply and self.reply.id == ack.response_id:
             self.reply.acknowledge(ack.played_ms)
         elif cut and cut.id == ack.response_id and ack.epoch > cut.epoch and cut.item.spoken:

@@ -39,9 +39,12 @@ class Echo:
         self._said = (self._said + text)[-100:]
         self._audible_until = played_by + _LONGEST_DELAY_S
 
+    def is_possible(self, now: float) -> bool:
+        return bool(self._sent) and now < self._audible_until
+
     def masks(self, pcm: bytes, now: float) -> bool:
         """Whether a frame is no louder than the known echo could be."""
-        if not (self._gain and self._sent and now < self._audible_until):
+        if not (self._gain and self.is_possible(now)):
             return False
         ours = _peak_level(self._format.decode(bytes(self._sent)), self._format.rate_hz)
         masked = _peak_level(from_pcm16(pcm), LISTEN_RATE_HZ) < _MARGIN * self._gain * ours
@@ -57,8 +60,8 @@ class Echo:
         if not (ours.any() and heard.any()):
             return False
         likeness, gain = _best_match(heard, ours)
-        words = " ".join(words_of(text))
-        quotes_us = bool(words) and f" {words}" in f" {' '.join(words_of(self._said))}"
+        words, said = words_of(text), " ".join(words_of(self._said))
+        quotes_us = len(set(words)) > 1 and f" {' '.join(words)} " in f" {said} "
         if likeness < _SAME_WAVEFORM and not (quotes_us and gain < _QUIETER):
             return False
         self._gain, self._met_lately = max(self._gain, gain), True

@@ -56,6 +56,7 @@ class Context:
         self.config = config
         self.settings = config.session
         self.client_can_pause = False
+        self.client_acks = False
         self.link_up = True
         self.now = 0.0
         self.turn = 0

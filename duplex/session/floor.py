@@ -40,7 +40,7 @@ class ServerFloor:
     def is_contested(self) -> bool:
         """A sound over the reply may be an interruption. Endless noise does not stay one."""
         turn, most_ms = self._turn, self._context.config.turns.max_pause_ms
-        return bool(turn and not turn.item_id and self._ms_since(turn.onset) < most_ms)
+        return bool(turn and turn.over_reply and not turn.item_id and turn.wordless_ms < most_ms)
 
     @property
     def wake_at(self) -> float:
@@ -116,8 +116,15 @@ class ServerFloor:
             self._check_idle()
         elif not self._turn and self._ms_since(self._silent_until) >= config.min_speech_ms:
             over_reply = self._dialogue.reply is not None and settings.interruptible
-            self._turn = Turn(context, self._tape, self._silent_until, over_reply=over_reply)
-            if not over_reply:
+            may_be_echo = self._dialogue.echo.is_possible(context.now)
+            self._turn = Turn(
+                context,
+                self._tape,
+                self._silent_until,
+                over_reply=over_reply,
+                may_be_echo=may_be_echo,
+            )
+            if not (over_reply or may_be_echo):
                 self._confirm(self._turn)
         if self._turn and voiced:
             self._turn.voice(end)
@@ -141,7 +148,7 @@ class ServerFloor:
                 turn.read(self._position, speculative=True)
 
         if not turn.item_id:
-            verdict = turn.interrupts(self._dialogue.echo if self._dialogue.has_sounded else None)
+            verdict = turn.is_meant(self._dialogue.echo, any_word=not self._dialogue.is_speaking)
             if verdict:
                 self._confirm(turn)
             else:

@@ -16,6 +16,7 @@ from duplex.session.transcription import Transcription
 
 # The lead is topped up in steps of this much, so that a frame is worth its message.
 _STEP_MS = 60
+_LAST_SYLLABLE_MS = 300
 
 
 class Cue(NamedTuple):
@@ -49,6 +50,14 @@ class Reply:
         self._held = False
         self._paused = False
 
+    @property
+    def is_nearly_over(self) -> bool:
+        return self._outcome is not None and self._unplayed_ms < _LAST_SYLLABLE_MS
+
+    @property
+    def _unplayed_ms(self) -> float:
+        return self._playback.generated_ms - self._playback.played_ms(self._context.now)
+
     def advance(self, *, contested: bool) -> None:
         """Take what was generated, send what is due, and end if all has been played."""
         context, generation = self._context, self.generation
@@ -64,7 +73,7 @@ class Reply:
             return
         if not self._held:
             self._send_due()
-        unplayed_ms = self._playback.generated_ms - self._playback.played_ms(context.now)
+        unplayed_ms = self._unplayed_ms
         if generation:
             generation.pace(unplayed_ms, held=self._held)
         self.wake_at = math.inf
@@ -129,6 +138,8 @@ class Reply:
             if not item.sent_ms:
                 self._echo.begin_reply(self._format)
                 self._account()
+                if context.client_acks:  # so that a link which is already dead holds this reply too
+                    self.acknowledge(0)
             text = "".join(word.text for word in words)
             self._echo.note_sent(audio, text, context.now + lead_ms / 1000)
         for word in words:

@@ -14,9 +14,11 @@ _LONGEST_HINTED = LISTEN_RATE_HZ
 
 
 class Turn:
-    """Positions are on the tape. Speech over a reply is no turn, and has no id, until confirmed."""
+    """Positions are on the tape. Near the agent's own speech, a sound has no id until confirmed."""
 
-    def __init__(self, context: Context, tape: Tape, onset: int, *, over_reply: bool) -> None:
+    def __init__(
+        self, context: Context, tape: Tape, onset: int, *, over_reply: bool, may_be_echo: bool
+    ) -> None:
         self._context = context
         self._tape = tape
         self.item_id: str | None = None
@@ -30,7 +32,10 @@ class Turn:
         self._glance: Transcription | None = None
         self._glanced_until = onset
         self._compared = False
-        self._over_reply = over_reply
+        self._may_be_echo = may_be_echo
+        self.over_reply = over_reply
+        self.wordless_ms = 0.0
+        """How much of the sound has been looked at without finding that it interrupts."""
 
     @property
     def is_read(self) -> bool:
@@ -82,22 +87,21 @@ class Turn:
         sounds_finished = not self._judgement or self._judgement.sounds_finished
         return words.patience_ms(self.reading, settings, config, sounds_finished=sounds_finished)
 
-    def interrupts(self, echo: Echo | None) -> bool | None:
-        """Whether this speech is meant to end the reply, or None if it is too soon to say.
+    def is_meant(self, echo: Echo, *, any_word: bool) -> bool | None:
+        """Whether this sound takes the floor, or None if it is too soon to say.
 
-        `echo` is None if the reply has made no sound yet. Then any word is meant.
+        Echo never does. Over a reply it needs real words, or if `any_word`, even a "yeah".
         """
         config = self._context.config.turns
-        unglanced = self.voiced_until - self._glanced_until
         interval_ms = config.glance_ms / 2 if self._glance else config.glance_ms
-        glance_due = not self.reading and unglanced >= interval_ms * SAMPLES_PER_MS
-        sound = self._tape.read(
-            max(self.onset, self.voiced_until - _LONGEST_GLANCE), self.voiced_until
-        )
-        if echo and not self._compared and (glance_due or self.reading):
+        unglanced_ms = (self.voiced_until - self._glanced_until) / SAMPLES_PER_MS
+        glance_due = not self.reading and unglanced_ms >= interval_ms
+        if not self._compared and (glance_due or self.reading):
             self._compared = True
-            if echo.explains(sound):
+            if self._may_be_echo and echo.explains(self._latest(self.onset)):
                 return False
+            if not self.over_reply:
+                return True
 
         for heard in (self.reading, self._glance):
             if not (heard and heard.done):
@@ -105,31 +109,33 @@ class Turn:
             whole = heard is self.reading
             if heard.error and whole:
                 return True  # to talk on over someone is worse than to stop for a cough
-            if echo and heard.text and self._is_new(heard) and echo.explains(sound, heard.text):
+            is_news = heard.text and heard.ended_at == self._context.now
+            if (
+                self._may_be_echo
+                and is_news
+                and echo.explains(self._latest(self.onset), heard.text)
+            ):
                 return False
             if words.interrupts(heard, config, whole=whole):
                 return True
-            if whole and not echo and words.is_clear(heard):
+            if whole and any_word and words.is_clear(heard):
                 return True
 
+        if self._glance and self._glance.done:
+            self.wordless_ms = (self._glanced_until - self.onset) / SAMPLES_PER_MS
         if glance_due and (not self._glance or self._glance.done):
-            start = max(self.start, self.voiced_until - _LONGEST_GLANCE)
             self._glanced_until = self.voiced_until
-            self._glance = Transcription(
-                self._context,
-                self._tape.read(start, self.voiced_until),
-                glance=True,
-                hint=self._hint(),
-            )
+            pcm = self._latest(self.start)
+            self._glance = Transcription(self._context, pcm, glance=True, hint=self._hint())
         return None
+
+    def _latest(self, start: int) -> bytes:
+        return self._tape.read(max(start, self.voiced_until - _LONGEST_GLANCE), self.voiced_until)
 
     def _hint(self) -> str:
         """Only for a few words over a reply: it makes the recogniser see them in noise too."""
         short = self.voiced_until - self.onset < _LONGEST_HINTED
-        return self._context.config.turns.interruption_hint if self._over_reply and short else ""
-
-    def _is_new(self, heard: Transcription) -> bool:
-        return heard.ended_at == self._context.now
+        return self._context.config.turns.interruption_hint if self.over_reply and short else ""
 
     def _drop_reading(self) -> None:
         for work in (self.reading, self._judgement):

@@ -63,8 +63,9 @@ class Stream:
         message.ack = self.received
         if not isinstance(message, Command | Event):
             return _encode(message)
-        message.seq = self._sent = self._sent + 1
+        message.seq = self._sent + 1
         frame = _encode(message)
+        self._sent = message.seq
         self._kept.append(frame)
         self._kept_bytes += len(frame)
         while self._kept_bytes > self._most_bytes:

@@ -151,6 +151,13 @@ async def test_after_the_grace_period_both_ends_give_up(server, link):
     await asyncio.to_thread(wait_until, lambda: server.health().json()["sessions"] == 0)
 
 
+async def test_a_close_that_a_failed_keepalive_sends_does_not_end_the_session(server):
+    async with raw(server) as (socket, _, welcome):
+        await socket.close(1011)
+    async with raw(server, token=welcome["token"]) as (_, _, answer):
+        assert answer["type"] == "welcome"
+
+
 async def test_a_resume_takes_over_from_a_socket_that_still_seems_alive(server):
     async with raw(server) as (old, ask, welcome):
         await ask()

@@ -170,9 +170,9 @@ def test_with_a_late_recogniser_no_more_of_the_old_reply_is_sent(rig):
     rig.delays_s[Utterance] = 3
     rig.play("red")
     sent = len(rig.audio(first.response_id))
-    rig.play("green", 9000)
+    rig.play(" ".join(["green blue"] * 6), 12000)
     assert len(rig.audio(first.response_id)) == sent
-    assert answers(rig)[1] == ("completed", "you said red green")
+    assert answers(rig)[1] == ("completed", "you said red" + " green blue" * 6)
 
 
 def test_a_recogniser_that_fails_gives_the_floor_to_the_caller(rig):
@@ -206,6 +206,29 @@ def test_echo_makes_no_turn_and_pauses_once_and_the_caller_can_still_interrupt(r
     counting_for(rig, 1000)
     rig.play("stop", 600)
     assert answers(rig)[1][0] == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("settings", "delay_s"), [({"interruptible": False}, 0.15), ({"max_tokens": 1}, 0.3)]
+)
+def test_echo_that_cannot_pause_a_reply_makes_no_turn_either(rig, settings, delay_s):
+    rig.configure(**settings)
+    rig.echo = delay_s, 0.1
+    rig.play("red", 5000)
+    assert len(rig.all(SpeechStarted)) == 1
+
+
+def test_yeah_over_the_last_syllable_of_a_reply_is_an_answer(rig):
+    counting_for(rig, 4800)
+    rig.play("yeah", 3000)
+    assert answers(rig)[-1] == ("completed", "you said yeah")
+
+
+def test_a_truncate_is_not_undone_by_the_ack_that_follows_its_clear(rig):
+    first = counting_for(rig, 2000)
+    rig.send(events.Truncate(rig.all(ResponseStarted)[0].item_id, 300))
+    rig.send(events.Played(first.response_id, 2000, epoch=1))
+    assert rig.history() == ["count", "one"]
 
 
 @pytest.mark.parametrize("client", ["says nothing", "truncates", "acks"])
@@ -244,6 +267,8 @@ def test_sending_follows_the_acks_and_waits_when_they_stop_but_not_for_ever():
     rig.play(4000)
     assert len(rig.audio(first.response_id)) / 24 == pytest.approx(100 + 1000 + 300, abs=1)
     assert rig.play_until(ResponseEnded).status == "completed"
+    never_acked = counting_for(rig, 4000)
+    assert len(rig.audio(never_acked.response_id)) / 24 == pytest.approx(1000 + 300, abs=1)
 
 
 def test_while_the_link_is_down_playback_waits_and_the_turn_stays_open():
