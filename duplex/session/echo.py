@@ -1,6 +1,7 @@
 """Telling the agent's own voice, come back through the caller's microphone, from the caller's."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from duplex.audio.formats import AudioFormat, Samples, from_pcm16
 from duplex.audio.resample import resample
@@ -10,8 +11,9 @@ from duplex.session.words import words_of
 _MEMORY_S = 2
 _LONGEST_DELAY_S = 0.6
 _FRAME_S = 0.032
-# Unrelated speech correlates with a third of a second of ours at up to about 0.4.
-_SAME_WAVEFORM = 0.55
+# A quarter of a second of other speech matches ours at 0.2, or up to 0.55 in the same voice.
+# Echo in a room does at 0.7 and more.
+_SAME_WAVEFORM = 0.65
 # Someone who repeats the agent's words is about as loud as it is. Its echo is not.
 _QUIETER = 0.35
 _MARGIN = 2.0
@@ -75,16 +77,25 @@ def _peak_level(samples: Samples, rate_hz: int) -> float:
 
 
 def _best_match(heard: Samples, ours: Samples) -> tuple[float, float]:
-    """The highest normalised correlation at any delay, and how much louder `heard` is there."""
-    padded = np.pad(ours.astype(float), len(heard))
-    size = 1 << len(padded).bit_length()
-    spectrum = np.fft.rfft(padded, size) * np.fft.rfft(heard, size).conj()
-    running = np.cumsum(np.square(padded))
-    energies = running[len(heard) :] - running[: -len(heard)]
-    products = np.fft.irfft(spectrum, size)[1 : 1 + len(energies)]
-    energy = float(np.square(heard).sum())
-    # Near-silence matches anything by chance, so it is not allowed to count for less than this.
-    energies = np.maximum(energies, energies.max() / 100)
-    likeness = np.abs(products) / np.sqrt(energies * energy)
+    """The highest normalised correlation at any delay, and how much louder `heard` is there.
+
+    Slopes are compared, not samples: a voice's lowest harmonics match any other's at its pitch.
+    """
+    size = len(heard)
+    padded = np.pad(ours.astype(float), size)
+    our_slopes, slopes = np.diff(padded, prepend=0), np.diff(heard, prepend=0)
+    points = 1 << len(padded).bit_length()
+    spectrum = np.fft.rfft(our_slopes, points) * np.fft.rfft(slopes, points).conj()
+    energies = _window_energies(our_slopes, size)
+    products = np.fft.irfft(spectrum, points)[1 : 1 + len(energies)]
+    likeness = np.abs(products) / np.sqrt(energies * np.square(slopes).sum())
     best = likeness.argmax()
-    return float(likeness[best]), float(np.sqrt(energy / energies[best]))
+    gain = np.sqrt(np.square(heard).sum() / _window_energies(padded, size)[best])
+    return float(likeness[best]), float(gain)
+
+
+def _window_energies(signal: NDArray[np.floating], size: int) -> NDArray[np.floating]:
+    """Near-silence would match anything by chance, so it counts for a hundredth of the loudest."""
+    running = np.cumsum(np.square(signal))
+    energies = running[size:] - running[:-size]
+    return np.asarray(np.maximum(energies, energies.max() / 100))

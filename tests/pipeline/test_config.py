@@ -25,10 +25,11 @@ def test_a_config_extends_a_file_beside_it_which_extends_a_bundled_one(tmp_path)
     assert llm.sampling.temperature == load_config().stages["llm"].sampling.temperature
 
 
-def test_a_stage_of_another_kind_inherits_no_keys():
+def test_a_stage_of_another_kind_inherits_no_keys_and_a_remote_one_ends_speculation():
     remote = {"kind": "openai-chat", "url": "http://127.0.0.1:1/v1", "model": "m"}
     config = load_config("cpu", {f"stages.llm.{key}": value for key, value in remote.items()})
     assert config.stages["llm"].sampling.temperature is None
+    assert (load_config().turns.speculate, config.turns.speculate) == (True, False)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections import defaultdict
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from duplex import BatchStage
 from duplex.ipc.board import Board, BoardWriter
 from duplex.ipc.ring import Ring
-from duplex.pipeline.chunks import End, Failed
+from duplex.pipeline.chunks import WHEN_IDLE_S, End, Failed
 from duplex.pipeline.payloads import Message, Prompt, Text
 from duplex.pipeline.plan import Wiring
 from duplex.pipeline.stage_actor import BatchActor
@@ -91,6 +92,16 @@ async def test_the_earliest_deadlines_fill_the_batch(bench):
         bench.start(job, text, deadline=deadline)
     assert await bench.outcome(0) == End()
     assert bench.stage.steps == ["ab", "ab", "c", "c"]
+
+
+@pytest.mark.parametrize(("due_in_s", "steps"), [(0, ["r", "r", "s"]), (60, ["rs", "r"])])
+async def test_a_speculation_shares_a_step_only_with_work_that_is_not_urgent(
+    bench, due_in_s, steps
+):
+    bench.start(1, "s", deadline=time.monotonic() + WHEN_IDLE_S)
+    bench.start(2, "rr", deadline=time.monotonic() + due_in_s)
+    assert [await bench.outcome(1), await bench.outcome(2)] == [End(), End()]
+    assert bench.stage.steps == steps
 
 
 async def test_a_job_without_credit_waits_without_holding_up_others(bench):
