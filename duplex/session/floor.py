@@ -136,13 +136,10 @@ class ServerFloor:
             return
         settings, config = self._context.settings, self._context.config.turns
         semantic = settings.turn_detection == "semantic"
-        must_end = (
-            self._context.now >= self._input_stops_at()
-            or self._ms_since(turn.start) >= config.max_turn_s * 1000
-        )
+        must_end = self._context.now >= self._input_stops_at() or self._is_overlong(turn)
         pause_ms = math.inf if must_end else self._ms_since(turn.voiced_until)
         if pause_ms and pause_ms >= min(config.look_after_ms, settings.silence_ms):
-            if semantic or not turn.item_id:
+            if self._hangs_on_words(turn):
                 turn.read(self._position, judged=semantic and config.audio_judge)
             elif config.speculate and self._tape.end - self._position < _BACKLOG:
                 turn.read(self._position, speculative=True)
@@ -170,11 +167,14 @@ class ServerFloor:
         """Whether the next frame must wait, because the turn's words say if it has ended here."""
         if (turn := self._turn) is None or not turn.reading or turn.is_read:
             return False
-        settings, config = self._context.settings, self._context.config.turns
-        return (settings.turn_detection == "semantic" or not turn.item_id) and (
-            self._ms_since(turn.voiced_until) >= settings.silence_ms
-            or self._ms_since(turn.start) >= config.max_turn_s * 1000
-        )
+        paused = self._ms_since(turn.voiced_until) >= self._context.settings.silence_ms
+        return self._hangs_on_words(turn) and (paused or self._is_overlong(turn))
+
+    def _hangs_on_words(self, turn: Turn) -> bool:
+        return self._context.settings.turn_detection == "semantic" or not turn.item_id
+
+    def _is_overlong(self, turn: Turn) -> bool:
+        return self._ms_since(turn.start) >= self._context.config.turns.max_turn_s * 1000
 
     def _confirm(self, turn: Turn) -> None:
         turn.stop_glancing()
