@@ -60,6 +60,7 @@ class Chat:
         controls = [each.content for each in added if each.special or each.content[0] in "<["]
         self._controls = re.compile("|".join(map(re.escape, [*controls, *_TOOL_TAGS])))
         self._sizes: dict[int, int] = {}
+        self._preamble: tuple[bytes, list[int]] = b"", []  # the last: most callers share one
         native = self._native_syntax()
         self.knows_tools = native is not None
         self.call_syntax = native or CallSyntax(f"{OPEN_TAG}[", "arguments")
@@ -74,11 +75,14 @@ class Chat:
 
     def preamble(self, instructions: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
         """The tokens that every conversation with these instructions and tools begins with."""
-        first, second = (
-            self.encode([*instructions, Message("user", text)], answer=False, tools=tools)
-            for text in "a1"
-        )
-        return first[: common_length(first, second)]
+        key = msgspec.msgpack.encode((instructions, tools))
+        if key != self._preamble[0]:
+            first, second = (
+                self.encode([*instructions, Message("user", text)], answer=False, tools=tools)
+                for text in "a1"
+            )
+            self._preamble = key, first[: common_length(first, second)]
+        return self._preamble[1]
 
     def fit(
         self,
