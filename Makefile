@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install serve test test-install test-interop test-vllm lint bench
+.PHONY: install serve test test-parity test-install test-interop test-vllm lint bench
 
 install: $(READY)
 
@@ -12,11 +12,19 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# The parity tests' reference. Its pins would hold torch back, and it runs without them.
+.venv/.references: $(READY)
+	$(BIN)/pip install --quiet --no-deps moshi==0.2.13
+	touch $@
+
 serve: $(READY)
 	$(BIN)/duplex serve $(ARGS)
 
-test: $(READY)
+test: .venv/.references
 	$(BIN)/pytest $(ARGS)
+
+test-parity: .venv/.references
+	$(BIN)/pytest -m slow tests/parity $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/pytest -m slow tests/e2e/test_install.py
@@ -53,7 +61,7 @@ lint: $(READY)
 	.rival/bin/pip install --quiet --no-warn-conflicts --requirement $<
 	touch $@
 
-bench: $(READY) .rival/.installed
+bench: .venv/.references .rival/.installed
 	$(BIN)/python -m benchmarks.hop
 	$(BIN)/python -m benchmarks.decoder
 	$(BIN)/python -m benchmarks.turn_taking

@@ -148,7 +148,7 @@ class NativeCalls:
         if call.expiry:
             call.expiry.cancel()
         call.connection = connection
-        voices = [name for stage in self._config.stages.values() for name in stage.voice_names()]
+        voices = self._config.voice_names()
         call.tell(Welcome(call.token, self._config.server.resume_grace_s, voices))
 
     def _detach(self, call: _Call, *, dropped: bool) -> None:

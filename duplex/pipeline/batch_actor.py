@@ -1,5 +1,6 @@
 """The loop around a stage that steps batches. A scheduler says when."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -61,6 +62,9 @@ class BatchActor(StageActor):
         new = [claim for claim in claims if not claim.job.stepped]
         held_back = new[max(0, self._config.max_streams - streams) :]
         return [claim for claim in claims if claim not in held_back]
+
+    def wake_at(self) -> float:
+        return math.inf if self._batch else self._stage.wake_at()
 
     def begin_step(self, claims: list[Claim], *, alone: bool) -> list[RunningJob]:
         """Make a batch of the first of `claims`, and return it."""

@@ -8,8 +8,8 @@ from msgspec import Meta
 
 from duplex.audio.formats import AudioFormat
 from duplex.pipeline import english
-from duplex.pipeline.payloads import Tool
-from duplex.pipeline.stage import Count, StageConfig
+from duplex.pipeline.payloads import Sampling, Tool
+from duplex.pipeline.stage import Count, Lead, StageConfig
 
 Milliseconds = Annotated[int, Meta(ge=0, le=3_600_000)]
 MOST_TEXT_CHARS = 100_000
@@ -90,6 +90,7 @@ class Settings(Table, frozen=True, kw_only=True):
     partial_every_ms: Annotated[int, Meta(ge=200, le=60_000)] | None = None
     transcribe_only: bool = False
     max_tokens: Count | None = None
+    sampling: Sampling = Sampling()
     input_format: AudioFormat = AudioFormat()
     output_format: AudioFormat = AudioFormat()
     turn_detection: Literal["silence", "semantic", "manual"] = "silence"
@@ -101,10 +102,6 @@ class Settings(Table, frozen=True, kw_only=True):
     silence_ms: Annotated[int, Meta(ge=0, le=60_000)] = 500
     auto_respond: bool = True
     interruptible: bool = True
-
-    @property
-    def answers_turns(self) -> bool:
-        return self.auto_respond and not self.transcribe_only
 
 
 class TurnConfig(Table, frozen=True, kw_only=True):
@@ -122,6 +119,8 @@ class TurnConfig(Table, frozen=True, kw_only=True):
     audio_judge: bool = False
     # Speech over a reply is looked at after this much of it, and then at half the interval.
     glance_ms: Annotated[int, Meta(ge=100, le=10_000)] = 256
+    # In a pipeline with no recogniser, it interrupts once it is longer than most "mhmm"s.
+    barge_in_ms: Milliseconds = 450
     # A sound that has shown no words in this time no longer holds the reply.
     max_pause_ms: Milliseconds = 2500
     # A turn ends by the clock if the client sends no audio for this long.
@@ -149,6 +148,31 @@ class PlaybackConfig(Table, frozen=True, kw_only=True):
     reserve_ms: Annotated[int, Meta(ge=0, le=1000)] = 600
 
 
+class LeadConfig(Table, frozen=True, kw_only=True):
+    """For a model that decides for itself when to speak."""
+
+    # A caller whose audio is this late is taken to be silent, so that the model goes on.
+    starve_ms: Milliseconds = 240
+    # How far the model may fall behind the caller. Past this, audio is dropped and reported.
+    max_backlog_ms: Milliseconds = 640
+    # The model's turn begins with output louder than this, and ends after `quiet_ms` without.
+    audible_dbfs: Annotated[float, Meta(ge=-120, le=0)] = -50.0
+    quiet_ms: Milliseconds = 800
+    # A turn is preceded by this much of its quiet, which is the jitter that playing it survives.
+    cushion_ms: Annotated[int, Meta(ge=0, le=2000)] = 80
+    # A longer turn goes on as a new response.
+    max_turn_s: Seconds = 60.0
+
+
+class Abilities(Table, frozen=True, kw_only=True):
+    """What the stages can do, as `load_config` has found it. No file sets these."""
+
+    lead: Lead | None = None
+    detects_speech: bool = True
+    transcribes: bool = True
+    clones: bool = False
+
+
 class PipelineConfig(Table, frozen=True, kw_only=True):
     edges: list[str]
     # A job that is owed output and gets none for this long fails, so no caller waits for ever.
@@ -162,5 +186,10 @@ class Config(Table, frozen=True, kw_only=True):
     session: Settings = Settings()
     turns: TurnConfig = TurnConfig()
     playback: PlaybackConfig = PlaybackConfig()
+    lead: LeadConfig = LeadConfig()
     pipeline: PipelineConfig
     stages: dict[str, StageConfig]
+    abilities: Abilities = Abilities()
+
+    def voice_names(self) -> list[str]:
+        return [name for stage in self.stages.values() for name in stage.voice_names()]

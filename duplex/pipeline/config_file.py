@@ -14,7 +14,7 @@ from duplex.pipeline.config import Config
 from duplex.pipeline.kinds import find_kind
 from duplex.pipeline.schema import ConfigError, convert, nearest
 from duplex.pipeline.stage import StageConfig
-from duplex.pipeline.topology import SESSION, route
+from duplex.pipeline.topology import SESSION, abilities, route
 
 RawTable = dict[str, Any]
 
@@ -36,6 +36,8 @@ def load_config(
 
     if "pipeline" not in table:
         raise ConfigError('pipeline: is missing; to change the default, start with extends = "cpu"')
+    if "abilities" in table:
+        raise ConfigError("abilities: follow from the stages, and cannot be set")
     tables = table.get("stages", {})
     if not isinstance(tables, dict):
         raise ConfigError("stages: expected one table for each stage")
@@ -49,9 +51,10 @@ def load_config(
             hint = nearest(config.session.voice or "", voices)
             raise ConfigError(f"session.voice: is not one of stages.{name}.voices{hint}")
     remote = {name for name, stage in stages.items() if find_kind(stage.kind).remote}
-    free = {"speculate": not remote, "partials": routes[SESSION]["Utterance"] not in remote}
+    free = {"speculate": not remote, "partials": routes[SESSION].get("Utterance") not in remote}
     unset = {key: value for key, value in free.items() if getattr(config.turns, key) is None}
-    return msgspec.structs.replace(config, turns=msgspec.structs.replace(config.turns, **unset))
+    turns = msgspec.structs.replace(config.turns, **unset)
+    return msgspec.structs.replace(config, turns=turns, abilities=abilities(config, routes))
 
 
 def parse_override(assignment: str) -> tuple[str, object]:

@@ -6,6 +6,8 @@ import msgspec
 
 LISTEN_RATE_HZ = 16000
 """The rate of the caller's audio inside the pipeline. All audio there is mono 16-bit PCM."""
+CLIP_RATE_HZ = 24000
+"""The rate of a voice's clip."""
 
 
 class Payload(msgspec.Struct, tag=True, array_like=True, frozen=True):
@@ -97,6 +99,8 @@ class Voice(msgspec.Struct, array_like=True, frozen=True):
 
     name: str | None = None
     speed: float = 1.0
+    clip: bytes = b""
+    """Speech to imitate, in place of the named voice. Only a stage that `clones` is given one."""
 
 
 class Prompt(Payload, frozen=True):
@@ -155,8 +159,58 @@ class Speech(Payload, frozen=True):
     synthesis_ms: int = 0
 
 
+Temperature = Annotated[float, msgspec.Meta(ge=0, le=10)]
+TopK = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
+
+
+class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A session's own choices, for a model that leads. None leaves one to the stage's config."""
+
+    text_temperature: Temperature | None = None
+    text_top_k: TopK | None = None
+    audio_temperature: Temperature | None = None
+    audio_top_k: TopK | None = None
+    seed: Annotated[int, msgspec.Meta(ge=0, lt=2**63)] | None = None
+
+
+class Briefing(Payload, frozen=True):
+    """Opens the one job that is a whole call with a model that leads. `Briefed` answers it."""
+
+    instructions: str
+    voice: Voice = Voice()
+    sampling: Sampling = Sampling()
+
+
+class Briefed(Payload, frozen=True):
+    """The model is ready to listen. No `Sound` is sent before this has come back."""
+
+
+class Sound(Payload, frozen=True):
+    """One tick of the caller's side, at the model's rate. One or more `Beat`s answer it."""
+
+    pcm: bytes
+
+
+class Hush(Payload, frozen=True):
+    """The model is to stop speaking, from the next `Sound` on."""
+
+
+class Beat(Payload, frozen=True):
+    """What a model that leads has to say to a `Sound`: speech, silence or no audio at all."""
+
+    pcm: bytes
+    rate_hz: int
+    text: str = ""
+    ends_tick: bool = True
+    """It is the last for its `Sound`."""
+    ends_turn: bool = False
+    """The model says that it has finished. If it never does, its silence tells."""
+
+
 SESSION_TAKES: tuple[type[Payload], ...] = (
     Activity,
+    Beat,
+    Briefed,
     Transcript,
     Completeness,
     Text,

@@ -6,6 +6,7 @@ split into lanes, and different stages step side by side.
 """
 
 import asyncio
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -39,6 +40,7 @@ class Scheduler:
         self._ended: list[_Step] = []
         self._claimed_at: dict[int, float] = {}
         self._due = False
+        self._alarm: asyncio.TimerHandle | None = None
 
     def wake(self) -> None:
         # Once per turn of the event loop, so the rings are drained between any two steps.
@@ -51,6 +53,7 @@ class Scheduler:
         now = time.monotonic()
         claims = {actor: ready for actor in self.actors if (ready := actor.claims(now))}
         self._account(claims, now)
+        self._set_alarm([actor for actor in self.actors if actor not in claims], now)
         alone = self._is_alone(claims, now)
         queue = sorted(claims, key=lambda actor: urgency(claims[actor][0]))
         if queue and not self._running and alone:
@@ -62,6 +65,12 @@ class Scheduler:
             step = self._begin(actor, claims[actor], now, alone=False)
             running = self._loop.run_in_executor(self._threads, actor.run_step)
             running.add_done_callback(partial(self._end, step))
+
+    def _set_alarm(self, idle: list[BatchActor], now: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        at = min((at for actor in idle if (at := actor.wake_at()) > now), default=math.inf)
+        self._alarm = self._loop.call_later(at - now, self.wake) if at < math.inf else None
 
     def _is_alone(self, claims: Claims, now: float) -> bool:
         if self._lanes == 1 or len(self.actors) == 1:

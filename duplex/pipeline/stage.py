@@ -1,5 +1,6 @@
 """The contract between the runtime and a model. A stage never sees a ring or the board."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
@@ -42,6 +43,13 @@ class BatchStageConfig(StageConfig, frozen=True, kw_only=True):
     max_streams: Count | None = None
 
 
+class Lead(msgspec.Struct, frozen=True):
+    """How a model that decides for itself when to speak wants to hear the caller."""
+
+    rate_hz: int
+    tick_ms: int
+
+
 class Job(Protocol[State]):
     """One piece of work for one session, as a batch stage sees it."""
 
@@ -71,6 +79,10 @@ class Stage:
     gives: ClassVar[tuple[type[Payload], ...]]
     remote: ClassVar[bool] = False
     """Its work may cost money, so by default it gets none that might be thrown away."""
+    lead: ClassVar[Lead | None] = None
+    """Declared by the stage that takes the session's `Briefing`, `Sound` and `Hush`."""
+    clones: ClassVar[bool] = False
+    """It can imitate the clip of a `Voice`."""
 
     def __init__(self, config: Any) -> None:
         """Load the model and warm it up. Raise `StageError` to say what the user should do."""
@@ -96,6 +108,10 @@ class BatchStage(Stage, ABC, Generic[State]):
     def is_ready(self, job: Job[State]) -> bool:
         """Whether a step would advance the job."""
         return bool(job.inbox) or job.input_ended
+
+    def wake_at(self) -> float:
+        """When a job may become ready with nothing arriving, by `time.monotonic`."""
+        return math.inf
 
     @abstractmethod
     def step(self, jobs: Sequence[Job[State]]) -> None:

@@ -3,9 +3,20 @@
 from collections.abc import Iterable
 from itertools import pairwise
 
-from duplex.pipeline.config import Config
+from duplex.pipeline.config import Abilities, Config
 from duplex.pipeline.kinds import find_kind
-from duplex.pipeline.payloads import SESSION_TAKES, Audio, Pause, Payload, Prompt, Say, Utterance
+from duplex.pipeline.payloads import (
+    SESSION_TAKES,
+    Audio,
+    Briefing,
+    Hush,
+    Pause,
+    Payload,
+    Prompt,
+    Say,
+    Sound,
+    Utterance,
+)
 from duplex.pipeline.schema import ConfigError, nearest
 
 SESSION = "session"
@@ -17,16 +28,15 @@ Routes = dict[str, dict[str, str]]
 def route(config: Config) -> Routes:
     """Check chains such as "session -> llm -> tts -> session". Raise `ConfigError` if unsound."""
     kinds = {name: find_kind(stage.kind) for name, stage in config.stages.items()}
-    asked: list[type[Payload]] = [
-        Audio,
-        Utterance,
-        Prompt,
-        Say,
-        *([Pause] if config.turns.audio_judge else []),
-    ]
+    needed: list[type[Payload]] = [Pause] if config.turns.audio_judge else []
+    optional: list[type[Payload]]
+    if any(kind.lead for kind in kinds.values()):
+        needed, optional = [*needed, Briefing, Sound, Hush], [Audio, Utterance]
+    else:
+        needed, optional = [*needed, Audio, Utterance, Prompt], [Say]
     if SESSION in kinds:
         raise ConfigError(f'stages.{SESSION}: "{SESSION}" is not a name that a stage can have')
-    gives = {SESSION: _names(asked)} | {n: _names(k.gives) for n, k in kinds.items()}
+    gives = {SESSION: _names(needed + optional)} | {n: _names(k.gives) for n, k in kinds.items()}
     takes = {SESSION: _names(SESSION_TAKES)} | {n: _names(k.takes) for n, k in kinds.items()}
     routes: Routes = {name: {} for name in gives}
     for chain in config.pipeline.edges:
@@ -48,10 +58,20 @@ def route(config: Config) -> Routes:
     for name in routes:
         if name in kinds and name not in reached:
             raise ConfigError(f"stages.{name}: no edge in pipeline.edges leads to this stage")
-        optional = _names([Say] if name == SESSION else [])  # without it, no exact text is spoken
-        if stranded := gives[name] - optional - routes[name].keys():
+        if stranded := (_names(needed) if name == SESSION else gives[name]) - routes[name].keys():
             raise ConfigError(f"pipeline.edges: no edge carries {name}'s {_listed(stranded)}")
     return routes
+
+
+def abilities(config: Config, routes: Routes) -> Abilities:
+    kinds = {name: find_kind(stage.kind) for name, stage in config.stages.items()}
+    entries = routes[SESSION]
+    return Abilities(
+        lead=kinds[entries["Sound"]].lead if "Sound" in entries else None,
+        detects_speech="Audio" in entries,
+        transcribes="Utterance" in entries,
+        clones=any(kind.clones for kind in kinds.values()),
+    )
 
 
 def downstream(routes: Routes, stage: str) -> frozenset[str]:

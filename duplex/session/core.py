@@ -24,6 +24,8 @@ class Open(msgspec.Struct, frozen=True):
 
     settings: Settings | None = None
     client_can_pause: bool = False
+    continuous: bool = False
+    """The protocol has no turns. Its settings are final, and it is also sent `Ambience`."""
 
 
 class Link(msgspec.Struct, frozen=True):

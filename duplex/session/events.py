@@ -52,6 +52,13 @@ class ClearInput(Command):
     """Forget the audio that is not part of a turn yet."""
 
 
+class CloneVoice(Command):
+    """Speak in the voice of this clip of mono 16-bit PCM, until a voice is next chosen by name."""
+
+    audio: bytes
+    rate_hz: Annotated[int, msgspec.Meta(ge=8000, le=192_000)]
+
+
 class AddItem(Command):
     role: Role
     text: UserText = ""
@@ -137,6 +144,9 @@ class Event(Message, kw_only=True):
 class Opened(Event):
     session_id: str
     settings: Settings
+    model_leads: bool = False
+    """The model hears only audio, and decides for itself when to speak."""
+    clones_voices: bool = False
 
 
 class Configured(Event):
@@ -234,6 +244,18 @@ class OutputAdded(Event):
 class AudioDelta(Event):
     response_id: str
     audio: bytes
+
+
+class Ambience(Event):
+    """A leading model's near-silence between its responses, for a client that plays all of it."""
+
+    audio: bytes
+
+
+class Lagging(Event):
+    """A leading model is slower than real time, and has missed this much more of the caller."""
+
+    dropped_ms: int
 
 
 class TextDelta(Event):

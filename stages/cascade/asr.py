@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from duplex.audio.formats import Samples, from_pcm16
 from duplex.pipeline.payloads import LISTEN_RATE_HZ, Transcript, Utterance
 from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
-from stages.cascade.options import Device, for_each_width
+from stages.options import Device, for_each_width
 
 if TYPE_CHECKING:
     from stages.cascade.whisper import Whisper

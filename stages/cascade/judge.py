@@ -8,8 +8,8 @@ from duplex.audio.formats import from_pcm16
 from duplex.pipeline.payloads import LISTEN_RATE_HZ, Completeness, Pause
 from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
 from stages.cascade.mel import HOP, log_mel
-from stages.cascade.options import Device
 from stages.hub import ModelFiles
+from stages.options import Device
 
 _WINDOW = 8 * LISTEN_RATE_HZ
 _MEL_BINS = 80

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from duplex.pipeline.payloads import Prompt, Say, Text, ToolCall, Usage
 from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
-from stages.cascade.options import Device, for_each_width
+from stages.options import Device, for_each_width
 
 if TYPE_CHECKING:
     from stages.cascade.writer import Draft

@@ -5,7 +5,7 @@ from pathlib import Path
 import onnxruntime
 
 from duplex.pipeline.stage import StageError
-from stages.cascade.options import device_index
+from stages.options import device_index
 
 
 def open_session(model: Path | bytes, device: str, threads: int) -> onnxruntime.InferenceSession:

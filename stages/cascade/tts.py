@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from duplex.pipeline.payloads import Say, Speech, Voice
 from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
 from stages.cascade.clauses import Clauses
-from stages.cascade.options import Device, for_each_width
 from stages.hub import ModelFiles
+from stages.options import Device, for_each_width
 
 if TYPE_CHECKING:
     from stages.cascade.piper import Clause

@@ -18,10 +18,10 @@ from duplex.pipeline.payloads import LISTEN_RATE_HZ, Transcript
 from duplex.pipeline.stage import StageError
 from stages.cascade.asr import Clip, WhisperConfig
 from stages.cascade.mel import HOP, log_mel
-from stages.cascade.options import device_index
 from stages.cascade.sound_labels import without_labels
 from stages.cascade.whisper_conversion import converted
 from stages.hub import ModelFiles
+from stages.options import device_index
 
 _FULL_WINDOW_S = 30
 # Synthesised words. The silence after speech tells the decoder to stop; silence by itself does not.

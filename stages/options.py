@@ -1,4 +1,4 @@
-"""Config keys that several of the cascade's stages have."""
+"""Config keys that several stages have."""
 
 from collections.abc import Callable
 from typing import Annotated, TypeVar
