@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stages.nn.attention import Block
 from stages.nn.decoder import Decoder
-from stages.nn.graphs import StepGraphs
+from stages.nn.decoder_graphs import StepGraphs
 from stages.nn.slots import Row, SlotPool
 
 Indices = tuple[NDArray[np.int64], NDArray[np.int64]]

@@ -1,4 +1,4 @@
-"""RMS normalisation."""
+"""Normalisation over the last dimension."""
 
 import math
 
@@ -23,3 +23,11 @@ class RMSNorm:
             length = torch.linalg.vector_norm(x, 2, -1, True).hypot_(self._floor)
             return torch.div(x, length).mul_(self._weight)
         return torch.rms_norm(x, (self._width,), None, self._eps).mul_(self._weight)
+
+
+class LayerNorm:
+    def __init__(self, weight: Tensor, bias: Tensor, eps: float) -> None:
+        self._weight, self._bias, self._eps = weight, bias, eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)

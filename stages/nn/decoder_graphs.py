@@ -1,0 +1,52 @@
+"""The decoder's steps of one token a row, padded to the sizes that have a CUDA graph."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stages.nn.attention import Block
+from stages.nn.graphs import Graphs
+from stages.nn.rows import bucket, length_bucket
+from stages.nn.slots import SCRATCH_SLOT
+
+
+class StepGraphs:
+    """One graph for each power of two of rows and of length."""
+
+    def __init__(
+        self, run: Callable[[Tensor, Block], Tensor], sample: Tensor, rows: int, length: int
+    ) -> None:
+        """`run` maps embeddings and a block to hidden states; `sample` is one embedding."""
+        lengths = {length_bucket(each + 1) for each in range(length)}
+        sizes = {(bucket(count + 1), each) for count in range(rows) for each in lengths}
+        self._embeddings = sample.new_zeros(bucket(rows), len(sample))
+        self._indices = {size: torch.from_numpy(_padding(*size)).to(sample.device) for size in sizes}
+
+        def run_padded(size: tuple[int, int]) -> Tensor:
+            indices = self._indices[size]
+            return run(self._embeddings[: size[0]], Block(indices[:, :1], indices[:, 1:]))
+
+        self._graphs = Graphs(run_padded, sorted(sizes, reverse=True))
+
+    def run(
+        self, embeddings: Tensor, positions: NDArray[np.int64], table: NDArray[np.int64]
+    ) -> Tensor:
+        rows, length = table.shape
+        size = bucket(rows), length_bucket(length)
+        padded = _padding(*size)
+        padded[:rows, :1] = positions
+        padded[:rows, 1:] = table[:, :1]
+        padded[:rows, 1 : 1 + length] = table
+        self._indices[size].copy_(torch.from_numpy(padded))
+        self._embeddings[:rows] = embeddings
+        return self._graphs(size)[:rows].clone()
+
+
+def _padding(rows: int, length: int) -> NDArray[np.int64]:
+    """Each row's position and then its table, for rows that stand alone in the scratch slot."""
+    indices = np.full((rows, 1 + length), SCRATCH_SLOT)
+    indices[:, 0] = 0
+    return indices
