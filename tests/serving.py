@@ -19,6 +19,7 @@ import uvicorn
 
 ROOT = Path(__file__).parent.parent
 SCRIPTED = ("--config", str(ROOT / "tests" / "scripted.toml"))
+SCRIPTED_LEAD = ("--config", str(ROOT / "tests" / "scripted-lead.toml"))
 
 
 def duplex(*arguments, **options):

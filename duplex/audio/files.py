@@ -1,6 +1,7 @@
 """Reading and writing audio files."""
 
 import io
+import math
 from pathlib import Path
 
 import numpy as np
@@ -19,22 +20,33 @@ class AudioFileError(Exception):
 def read_audio(path: Path, rate_hz: int) -> Samples:
     """Read WAV, FLAC, MP3 or Ogg, with any rate and channel count, as mono at `rate_hz`."""
     try:
-        # Into memory and in blocks, for pipes and for files whose header gives no length.
-        with soundfile.SoundFile(io.BytesIO(path.read_bytes())) as file:
-            blocks, file_rate_hz = [np.empty((0, file.channels), np.float32)], file.samplerate
-            while len(block := file.read(_BLOCK_FRAMES, "float32", always_2d=True)):
-                blocks.append(block)
-        channels = np.concatenate(blocks)
+        return decode_audio(path.read_bytes(), str(path), rate_hz)
     except OSError as error:
         raise AudioFileError(f"cannot read {path}: {error.strerror}") from error
+
+
+def decode_audio(data: bytes, name: str, rate_hz: int, most_s: float = math.inf) -> Samples:
+    """The same for a file's bytes. With `most_s`, the work is bounded whatever they hold."""
+    try:
+        # In blocks, for files whose header gives no length.
+        with soundfile.SoundFile(io.BytesIO(data)) as file:
+            blocks, file_rate_hz = [np.empty((0, file.channels), np.float32)], file.samplerate
+            is_usual = file_rate_hz % 25 == 0 and file_rate_hz * file.channels <= 192_000
+            if most_s < math.inf and not is_usual:
+                raise AudioFileError(f"{name} must have a usual rate, up to 96 kHz in stereo")
+            while len(block := file.read(_BLOCK_FRAMES, "float32", always_2d=True)):
+                blocks.append(block)
+                if file.tell() > most_s * file_rate_hz:
+                    raise AudioFileError(f"{name} is longer than {most_s:g} s")
+        channels = np.concatenate(blocks)
     except soundfile.LibsndfileError as error:
         raise AudioFileError(
-            f"cannot read {path} as WAV, FLAC, MP3 or Ogg: {error.error_string}"
+            f"cannot read {name} as WAV, FLAC, MP3 or Ogg: {error.error_string}"
         ) from error
     if not len(channels):
-        raise AudioFileError(f"{path} holds no audio")
+        raise AudioFileError(f"{name} holds no audio")
     if not np.isfinite(channels).all():
-        raise AudioFileError(f"{path} holds samples that are not finite numbers")
+        raise AudioFileError(f"{name} holds samples that are not finite numbers")
     mono, loudest = channels.mean(axis=1), channels[:, channels.std(axis=0).argmax()]
     if mono.std() < loudest.std() / 10:  # channels in opposite phase have cancelled
         mono = loudest

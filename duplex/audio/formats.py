@@ -19,6 +19,12 @@ def to_pcm16(samples: Samples) -> bytes:
     return np.rint(samples * 32768).clip(-32768, 32767).astype("<i2").tobytes()
 
 
+def is_louder(pcm: bytes, dbfs: float) -> bool:
+    """Whether the mean power of 16-bit audio is over this level."""
+    samples = from_pcm16(pcm)
+    return bool(samples @ samples > len(samples) * 10 ** (dbfs / 10))
+
+
 class AudioFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Little-endian 16-bit PCM, or G.711 in its mu-law or A-law form."""
 

@@ -35,6 +35,7 @@ _COUNTED = {
     events.Opened,
     events.Transcribed,
     events.TranscriptionFailed,
+    events.Lagging,
     events.Latency,
     events.ResponseEnded,
 }
@@ -56,6 +57,7 @@ class Metrics:
         self._interruptions = self._counter("interruptions", "Replies that speech has ended")
         self._stalls = self._counter("stalled_responses", "Replies whose audio ran dry")
         self._stalled = self._counter("stalled_seconds", "How long they were dry")
+        self._unheard = self._counter("unheard_seconds", "Audio dropped for a model that lags")
         self._guesses = self._counter("speculations", "Answers begun before their turn had ended")
         self._hits = self._counter("speculation_hits", "Those of them that were heard")
 
@@ -83,6 +85,8 @@ class Metrics:
                 self._turns.labels("words" if text else "empty").inc()
             case events.TranscriptionFailed():
                 self._turns.labels("failed").inc()
+            case events.Lagging(dropped_ms):
+                self._unheard.inc(dropped_ms / 1000)
             case events.Latency(_, total_ms, spans, speculated):
                 self._first_audio.observe(total_ms / 1000)
                 self._hits.inc(speculated)

@@ -170,7 +170,7 @@ class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     text_top_k: TopK | None = None
     audio_temperature: Temperature | None = None
     audio_top_k: TopK | None = None
-    seed: Annotated[int, msgspec.Meta(ge=0, lt=2**63)] | None = None
+    seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
 
 
 class Briefing(Payload, frozen=True):

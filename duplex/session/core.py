@@ -17,6 +17,8 @@ from duplex.session.dialogue import Dialogue
 from duplex.session.effects import Context, Effect, Wake
 from duplex.session.events import Command, RefusedError
 from duplex.session.floor import ServerFloor
+from duplex.session.model_floor import ModelFloor
+from duplex.session.voice_clip import checked_clip
 
 
 class Open(msgspec.Struct, frozen=True):
@@ -58,7 +60,11 @@ class Core:
     def __init__(self, session_id: str, config: Config) -> None:
         self._context = context = Context(session_id, config)
         self._dialogue = Dialogue(context)
-        self._floor = ServerFloor(context, self._dialogue)
+        self._floor = (
+            ModelFloor(context, self._dialogue, lead)
+            if (lead := config.abilities.lead)
+            else ServerFloor(context, self._dialogue)
+        )
         self._wake_at = math.inf
 
     def handle(self, given: Input, now: float) -> list[Effect]:
@@ -78,10 +84,11 @@ class Core:
                 self._fail_stalled_work()
             case Link(up):
                 context.link_up = up
-            case Open(settings, client_can_pause):
-                context.client_can_pause = client_can_pause
+            case Open(settings, client_can_pause, continuous):
+                context.client_can_pause, context.continuous = client_can_pause, continuous
                 context.settings = settings or context.settings
-                context.emit(events.Opened(context.session_id, context.settings))
+                abilities = context.model_leads, context.config.abilities.clones
+                context.emit(events.Opened(context.session_id, context.settings, *abilities))
                 self._dialogue.open()
         self._floor.advance()
         self._dialogue.advance(
@@ -107,7 +114,11 @@ class Core:
                 self._floor.clear()
             case events.Configure(changes):
                 self._context.settings = changed_settings(self._context.settings, changes)
+                if "voice" in changes:
+                    self._context.voice_clip = b""
                 self._context.emit(events.Configured(self._context.settings))
+            case events.CloneVoice():
+                self._context.voice_clip = checked_clip(command, self._context.config.abilities)
             case events.AddItem():
                 dialogue.add_item(command)
             case events.RetrieveItem(item_id):

@@ -104,7 +104,7 @@ class Dialogue:
         item = Item(self.conversation.new_id(), "user", True, _SILENCE)
         self._context.emit(events.TimedOut(item.id, start_ms, end_ms))
         self._add(item, committed=True)
-        self._answer_due = self._context.settings.answers_turns
+        self._answer_due = self._context.answers_turns
 
     def speculate(self, text: str, spoken_at: float) -> None:
         if not self._untranscribed:
@@ -136,7 +136,7 @@ class Dialogue:
         self._speech_started_at, self._unasked = self._context.now, None
         for reply in self.responder.interrupt() if settings.interruptible else ():
             if reply.response.is_answer and not reply.item.sent_ms:
-                self._answer_due |= settings.answers_turns
+                self._answer_due |= self._context.answers_turns
         self.responder.read_ahead()
 
     def advance(self, *, floor_is_free: bool, floor_is_taken: bool, contested: bool) -> None:
@@ -176,7 +176,9 @@ class Dialogue:
     def _owes_greeting(self) -> bool:
         """Not once anything has been said, as when a client that reconnects replays its history."""
         settings = self._context.settings
-        if not settings.greeting or settings.transcribe_only or self.responder.has_replied:
+        if not settings.greeting or settings.transcribe_only or self._context.model_leads:
+            return False
+        if self.responder.has_replied:
             return False
         return all(item.role == "system" for item in self.conversation.items)
 
@@ -209,6 +211,6 @@ class Dialogue:
         item.text = reading.text
         if reading.error:
             self._context.emit(events.TranscriptionFailed(item.id, reading.error))
-        else:
+        elif self._context.config.abilities.transcribes:
             self._context.emit(events.Transcribed(item.id, item.text, reading.audio_ms))
         self._answer_due |= turn.answer and bool(item.text or reading.error)

@@ -53,6 +53,8 @@ class Context:
         self.config = config
         self.settings = config.session
         self.client_can_pause = False
+        self.continuous = False
+        self.voice_clip = b""
         self.client_acks = False
         self.link_up = True
         self.now = 0.0
@@ -62,6 +64,15 @@ class Context:
         self.work: dict[int, Work] = {}
         self.job_numbers = itertools.count(1)
         self._ids: Counter[str] = Counter()
+
+    @property
+    def model_leads(self) -> bool:
+        return self.config.abilities.lead is not None
+
+    @property
+    def answers_turns(self) -> bool:
+        settings = self.settings
+        return settings.auto_respond and not (settings.transcribe_only or self.model_leads)
 
     @property
     def reserve_s(self) -> float:

@@ -56,7 +56,7 @@ class CloneVoice(Command):
     """Speak in the voice of this clip of mono 16-bit PCM, until a voice is next chosen by name."""
 
     audio: bytes
-    rate_hz: Annotated[int, msgspec.Meta(ge=8000, le=192_000)]
+    rate_hz: Annotated[int, msgspec.Meta(ge=8000, le=96_000, multiple_of=25)]
 
 
 class AddItem(Command):

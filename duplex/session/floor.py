@@ -31,7 +31,6 @@ class ServerFloor:
         self._silent_until = 0
         self._idle_since = 0
         self._input_at = 0.0
-        self._overflowing = False
 
     @property
     def is_free(self) -> bool:
@@ -58,16 +57,7 @@ class ServerFloor:
 
     def append(self, audio: bytes) -> None:
         self._input_at = self._context.now
-        most_s = self._context.config.turns.max_buffer_s
-        full = self._tape.end - self._tape.start > most_s * LISTEN_RATE_HZ
-        newly_full, self._overflowing = full and not self._overflowing, full
-        if newly_full:
-            raise RefusedError(
-                "input_audio_buffer_full",
-                f"over {most_s:g} s of audio is waiting; more is dropped until a commit or a clear",
-            )
-        if not full:
-            self._tape.append(audio)
+        self._tape.append_within(audio, self._context.config.turns.max_buffer_s)
 
     def commit(self) -> None:
         self._tape.flush()
@@ -174,13 +164,12 @@ class ServerFloor:
                     self._let_go(turn)
                 return
 
+        answers = self._context.answers_turns
         if pause_ms and pause_ms >= turn.patience_ms():
             reading = turn.take_reading(self._position)
             self._let_go(turn)
-            self._dialogue.add_turn(
-                turn.item_id, reading, turn.voiced_at, answer=settings.answers_turns
-            )
-        elif turn.reading and turn.reading.done and settings.answers_turns and config.speculate:
+            self._dialogue.add_turn(turn.item_id, reading, turn.voiced_at, answer=answers)
+        elif turn.reading and turn.reading.done and answers and config.speculate:
             self._dialogue.speculate(turn.reading.text, turn.voiced_at)
 
     def _must_wait(self) -> bool:

@@ -14,7 +14,11 @@ _MOST_IN_FLIGHT = LISTEN_RATE_HZ
 # A detector may sit on this much while it waits for a whole frame.
 _LONGEST_FRAME = LISTEN_RATE_HZ // 4
 _RETRY_S = 0.25
-_FAILURES_TO_REPORT = 3
+FAILURES_TO_REPORT = 3
+
+
+def retry_after_s(failures: int) -> float:
+    return _RETRY_S * (1 << min(failures - 1, 5))
 
 
 class Listener(Work):
@@ -67,9 +71,9 @@ class Listener(Work):
     def _recover(self) -> None:
         """The audio is still on the tape, so a new job takes it up where this one stopped."""
         self._failures += 1
-        if self._failures == _FAILURES_TO_REPORT:
+        if self._failures == FAILURES_TO_REPORT:
             self._context.emit(
                 Rejected("server_error", f"speech is not being detected: {self.error}")
             )
-        self.retry_at = self._context.now + _RETRY_S * 2 ** min(self._failures - 1, 5)
+        self.retry_at = self._context.now + retry_after_s(self._failures)
         self._fed, self.outcome = self._heard, None

@@ -9,7 +9,7 @@ from duplex.session import events
 from duplex.session.core import Input
 from duplex.session.effects import Effect
 
-_LOGGED = {events.Transcribed, events.TranscriptionFailed, events.ResponseEnded}
+_LOGGED = {events.Transcribed, events.TranscriptionFailed, events.ResponseEnded, events.Lagging}
 
 
 class Observer(Protocol):
@@ -48,6 +48,8 @@ class SessionLog:
                 log.info("turn transcribed", audio_ms=event.audio_ms)
             case events.TranscriptionFailed():
                 log.warning("transcription failed", cause=event.message)
+            case events.Lagging():
+                log.warning("the model is slower than real time", dropped_ms=event.dropped_ms)
             case events.ResponseEnded(status="failed"):
                 log.warning("response failed", cause=event.reason)
             case events.ResponseEnded():

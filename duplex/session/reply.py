@@ -11,6 +11,7 @@ from duplex.session.effects import Context
 from duplex.session.events import Span, Status
 from duplex.session.generation import Generation
 from duplex.session.playback import Playback
+from duplex.session.remarks import Remark
 from duplex.session.response import Response
 from duplex.session.transcription import Transcription
 
@@ -34,7 +35,7 @@ class Reply:
         self.response = response
         self.item = response.item
         self.epoch = context.epoch
-        self.generation: Generation | None = None
+        self.generation: Generation | Remark | None = None
         self.wake_at = math.inf
         self._due_at = math.inf
         self._emit = response.emit
@@ -69,7 +70,7 @@ class Reply:
         if changed or self._held:
             self._dry_at = math.inf
         if generation and not self._outcome:
-            changed |= bool(generation.outputs) or generation.done
+            changed |= bool(generation.outputs) or generation.outcome is not None
             while generation.outputs:
                 self._take(generation.outputs.popleft())
             if generation.outcome:
@@ -82,7 +83,7 @@ class Reply:
         unplayed_ms = self._unplayed_ms
         if self.item.sent_ms and unplayed_ms >= 1 and not self._held:
             self._dry_at = context.now + unplayed_ms / 1000
-        if generation:
+        if isinstance(generation, Generation):
             generation.pace(unplayed_ms, playing=self.item.sent_ms > 0, held=self._held)
         self._due_at = self.wake_at = math.inf
         if unplayed_ms >= 1:
@@ -90,7 +91,7 @@ class Reply:
         elif self._outcome:
             self._finish(self._outcome)
 
-    def follow(self, generation: Generation) -> None:
+    def follow(self, generation: Generation | Remark) -> None:
         self.generation = generation
         self.epoch = self._context.epoch
         self._come_back(by=self._context.now)
@@ -155,7 +156,8 @@ class Reply:
             self._emit(events.AudioDelta(self.id, audio))
             if not item.sent_ms:
                 self._echo.begin_reply(self._format)
-                self._account()
+                if isinstance(self.generation, Generation):
+                    self._account(self.generation)
                 if context.client_acks:  # so that a link which is already dead holds this reply too
                     self.acknowledge(0)
             text = "".join(word.text for word in words)
@@ -165,20 +167,19 @@ class Reply:
         item.words += words
         item.sent_ms = math.ceil(playback.sent_ms)
 
-    def _account(self) -> None:
+    def _account(self, generation: Generation) -> None:
         def ms(at: float) -> int:
             return round((at - self.awaited_since) * 1000)
 
-        assert self.generation
         spans = []
         if cue := self._cue:
             spans.append(Span("turn", 0, ms(cue.committed_at)))
             spans.append(Span("asr", ms(cue.reading.started_at), ms(cue.reading.ended_at)))
-        voiced_at = self.generation.first_output_at or self._context.now
-        written_at = max(self.generation.started_at, voiced_at - (self._synthesis_s or 0))
-        spans.append(Span("llm", ms(self.generation.started_at), ms(written_at)))
+        voiced_at = generation.first_output_at or self._context.now
+        written_at = max(generation.started_at, voiced_at - (self._synthesis_s or 0))
+        spans.append(Span("llm", ms(generation.started_at), ms(written_at)))
         spans.append(Span("tts", ms(written_at), ms(voiced_at)))
-        self._emit(events.Latency(self.id, ms(self._context.now), spans, self.generation.was_guess))
+        self._emit(events.Latency(self.id, ms(self._context.now), spans, generation.was_guess))
 
     def _finish(self, outcome: End | Failed) -> None:
         if self.item.spoken:
@@ -190,12 +191,13 @@ class Reply:
                 self.fail(message)
             case End(reason):
                 # Not before: a client runs a call at once, and then asks for the next response.
-                self.response.call(self.generation.calls if self.generation else [])
+                if isinstance(self.generation, Generation):
+                    self.response.call(self.generation.calls)
                 if reason == "length":
                     self._end("incomplete", "max_output_tokens")
                 else:
                     self._end("completed", None)
 
     def _end(self, status: Status, reason: str | None) -> None:
-        usage = self.generation.usage if self.generation else Usage()
+        usage = self.generation.usage if isinstance(self.generation, Generation) else Usage()
         self.response.end(status, reason, usage, round(self._stalled_s * 1000))

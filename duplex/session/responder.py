@@ -14,6 +14,7 @@ from duplex.session.effects import Context
 from duplex.session.events import RefusedError, Respond
 from duplex.session.generation import Generation
 from duplex.session.prompting import prompt_for
+from duplex.session.remarks import Remark
 from duplex.session.reply import Cue, Reply
 from duplex.session.response import Response
 
@@ -68,8 +69,10 @@ class Responder:
 
     def read_ahead(self) -> None:
         """Have the language model read the history while the caller speaks."""
+        if self.reply or self._context.settings.transcribe_only or self._context.model_leads:
+            return
         prompt = prompt_for(self._context.settings, self._conversation.items)
-        if prompt.messages and not (self.reply or self._context.settings.transcribe_only):
+        if prompt.messages:
             prompt = replace(prompt, voice=None, max_tokens=0)
             self._reading_ahead = self._generate(prompt, self._context.now, speculative=True)
 
@@ -100,6 +103,14 @@ class Responder:
         cue = self.cue if response.is_answer else None
         self._line_up([*self._replies, Reply(self._context, response, self.echo, cue)])
         return response
+
+    def relay(self, remark: Remark) -> None:
+        """Deliver what a leading model has begun to say. No other reply has the voice."""
+        response = Response(self._context, self._conversation, Respond(speak=True))
+        response.begin_unasked()
+        self._last = reply = Reply(self._context, response, self.echo, None)
+        reply.follow(remark)
+        self._line_up([*self._replies, reply])
 
     def cancel(self, response_id: str | None) -> None:
         named = next((reply for reply in self._replies if reply.id == response_id), None)
@@ -172,6 +183,10 @@ class Responder:
     def _begin(self, reply: Reply) -> None:
         """A speculation is used if it was given the very prompt that would be given now."""
         response, guess, cue = reply.response, self._speculation, None
+        if self._context.model_leads:
+            # Not a refusal: that would end the call for clients that ask as a matter of course.
+            reply.fail("this model hears only audio, and decides for itself when to speak")
+            return
         request = response.begin()
         if not response.is_aside:
             self._last = reply

@@ -49,6 +49,9 @@ class Response:
         items = self._conversation.items if self._given is None else self._given
         return prompt_for(self.settings, items)
 
+    def begin_unasked(self) -> None:
+        self._after = self._conversation.last_id
+
     def announce_message(self) -> None:
         if not self._announced:
             self._announced = True

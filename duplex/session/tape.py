@@ -1,15 +1,17 @@
-"""The caller's audio, at the pipeline's rate, addressed by samples since the session began."""
+"""The caller's audio, at a model's rate, addressed by samples since the session began."""
 
 from duplex.audio.formats import AudioFormat, to_pcm16
 from duplex.audio.resample import Resampler
 from duplex.pipeline.payloads import LISTEN_RATE_HZ
+from duplex.session.events import RefusedError
 
 SAMPLES_PER_MS = LISTEN_RATE_HZ // 1000
-_OWN_FORMAT = AudioFormat("pcm16", LISTEN_RATE_HZ)
 
 
 class Tape:
-    def __init__(self, audio_format: AudioFormat) -> None:
+    def __init__(self, audio_format: AudioFormat, rate_hz: int = LISTEN_RATE_HZ) -> None:
+        self._own_format = AudioFormat("pcm16", rate_hz)
+        self._overflowing = False
         self.start = 0
         self.end = 0
         self._pcm = bytearray()
@@ -21,10 +23,22 @@ class Tape:
         data = self._odd_bytes + data
         whole = len(data) - len(data) % self._format.sample_bytes
         self._odd_bytes = data[whole:]
-        if self._format == _OWN_FORMAT:
+        if self._format == self._own_format:
             self._extend(data[:whole])
         else:
             self._extend(to_pcm16(self._resampler.push(self._format.decode(data[:whole]))))
+
+    def append_within(self, data: bytes, most_s: float) -> None:
+        """Drop audio while the tape is full. Raises `RefusedError` for the first that is."""
+        full = self.end - self.start > most_s * self._own_format.rate_hz
+        newly_full, self._overflowing = full and not self._overflowing, full
+        if newly_full:
+            raise RefusedError(
+                "input_audio_buffer_full",
+                f"over {most_s:g} s of audio is waiting; more is dropped until a commit or a clear",
+            )
+        if not full:
+            self.append(data)
 
     def flush(self) -> None:
         """Take in the last millisecond, which the resampler holds back."""
@@ -50,5 +64,5 @@ class Tape:
 
     def _load(self, audio_format: AudioFormat) -> None:
         self._format = audio_format
-        self._resampler = Resampler(audio_format.rate_hz, LISTEN_RATE_HZ)
+        self._resampler = Resampler(audio_format.rate_hz, self._own_format.rate_hz)
         self._odd_bytes = b""

@@ -1,5 +1,6 @@
 """The jobs that examine a stretch of the tape. Their owners look at them after every input."""
 
+from duplex.pipeline.chunks import End
 from duplex.pipeline.pace import Pace
 from duplex.pipeline.payloads import Completeness, Pause, Payload, Transcript, Utterance
 from duplex.session.effects import Context, Work
@@ -27,7 +28,10 @@ class Transcription(Work):
         hints = settings.transcription_prompt, ", ".join(settings.keywords), hint
         utterance = Utterance(pcm, settings.language, glance, " ".join(filter(None, hints)))
         self._yields_s = context.reserve_s if yields_s is None else yields_s
-        self._start(utterance, Pace(context.now, self._yields_s))
+        if context.config.abilities.transcribes:
+            self._start(utterance, Pace(context.now, self._yields_s))
+        else:
+            self.take(End())
 
     def hurry(self) -> None:
         self._yields_s = min(self._yields_s, self._context.reserve_s)

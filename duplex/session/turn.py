@@ -113,6 +113,8 @@ class Turn:
                 return False
             if not self.over_reply:
                 return True
+        if not self._context.config.abilities.transcribes:
+            return (self.voiced_until - self.onset >= config.barge_in_ms * SAMPLES_PER_MS) or None
 
         if heard := next(
             (each for each in (self.reading, self._glance) if each and each.done), None

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+from collections import defaultdict
 
 import numpy as np
 
@@ -15,14 +16,24 @@ from duplex.session import events
 from duplex.session.core import Core, JobOutput, Open, Tick
 from duplex.session.effects import CancelJob, FeedJob, StartJob, SteerJob, Wake
 from tests import scripted, tones
+from tests.scripted_lead import Parrot
 from tests.serving import SCRIPTED
 
 
 class Rig:
     """`delays_s` says how long each kind of job takes. Kinds in `failing` fail instead."""
 
-    def __init__(self, frame_ms=20, *, client_can_pause=False, punctuation=(), **overrides):
-        self.config = load_config(SCRIPTED[1], overrides)
+    def __init__(
+        self,
+        frame_ms=20,
+        *,
+        client_can_pause=False,
+        continuous=False,
+        punctuation=(),
+        config=SCRIPTED[1],
+        **overrides,
+    ):
+        self.config = load_config(config, overrides)
         self.core = Core("test", self.config)
         self.frame_ms = frame_ms
         self.now = 0.0
@@ -33,7 +44,8 @@ class Rig:
         self.jobs = {}  # those that are running, with their credit
         self._agenda, self._order = [], itertools.count()
         self._wake_at = math.inf
-        self._unheard = {}
+        self._unheard, self._parrots = {}, defaultdict(Parrot)
+        self.fed = []
         self.client_can_pause = client_can_pause
         self.punctuation = dict(punctuation)  # what the recogniser writes after these texts
         self.doubt = {}  # fields of its transcripts
@@ -43,7 +55,7 @@ class Rig:
         self.speaker = np.empty(0, np.float32)  # what has been played, with no gaps
         self._room = np.zeros(24000, np.float32)  # the last second of the speaker, gaps and all
         self._player = Player(24000)
-        self.send(Open(client_can_pause=client_can_pause))
+        self.send(Open(client_can_pause=client_can_pause, continuous=continuous))
 
     def send(self, given):
         for effect in self.core.handle(given, self.now):
@@ -59,6 +71,7 @@ class Rig:
                     self.jobs[job] = effect.pace.credit_ms
                     self._serve(job, payload)
                 case FeedJob(job, payloads.Payload() as payload):
+                    self.fed.append(payload)
                     self._serve(job, payload)
                 case SteerJob(job, pace):
                     self.jobs[job] = pace.credit_ms
@@ -165,6 +178,8 @@ class Rig:
                     payloads.Transcript(text + self.punctuation.get(text, ""), **self.doubt),
                     End(),
                 ]
+            case payloads.Briefing() | payloads.Sound() | payloads.Hush():
+                return self._parrots[job].answer(payload)
             case payloads.Pause():
                 return [payloads.Completeness(0.1), End()]
             case payloads.Prompt(_, voice, max_tokens) if max_tokens != 0:

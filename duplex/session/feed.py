@@ -1,0 +1,81 @@
+"""The caller's audio as a leading model needs it: one tick at a time, for ever, in real time."""
+
+import math
+
+from duplex.audio.formats import is_louder
+from duplex.pipeline.stage import Lead
+from duplex.session.effects import Context
+from duplex.session.tape import Tape
+
+# While audio is waiting, ticks are this much shorter. It covers a client whose clock runs fast.
+_HURRY = 0.98
+_MOST_OWED_S = 2.0
+_SKIPPABLE_DBFS = -45
+
+
+class Feed:
+    """Audio that is early waits its time, so a file may be sent at once.
+
+    Audio that is late is stood in for by silence. The delay that this adds is owed, and is paid
+    back by skipping quiet ticks, never loud ones.
+    """
+
+    def __init__(self, context: Context, lead: Lead) -> None:
+        self._context = context
+        self.tape = Tape(context.settings.input_format, lead.rate_hz)
+        self._tick_s = lead.tick_ms / 1000
+        self._tick_samples = lead.rate_hz * lead.tick_ms // 1000
+        self._starve_s = context.config.lead.starve_ms / 1000
+        self._due_at = math.inf
+        self._input_at = -math.inf
+        self._held_since = math.inf
+        self._owed_s = 0.0
+
+    @property
+    def next_at(self) -> float:
+        """When `take` will next give a tick, unless more audio comes first."""
+        if self._ticks_waiting:
+            return self._due_at - self._tick_s
+        return max(self._due_at, self._input_at) + self._starve_s
+
+    def append(self, audio: bytes) -> None:
+        self._input_at = self._context.now
+        if self._due_at == math.inf:
+            self._held_since = min(self._held_since, self._context.now)
+        self.tape.set_format(self._context.settings.input_format)
+        self.tape.append_within(audio, self._context.config.turns.max_buffer_s)
+
+    def set_running(self, running: bool) -> None:
+        now = self._context.now
+        if running and self._due_at == math.inf:
+            self._owed_s += max(0, now - self._held_since)
+            self._due_at = now + self._tick_s
+        elif not running and self._due_at < math.inf:
+            self._due_at, self._held_since = math.inf, now
+
+    def take(self) -> bytes | None:
+        """The next tick, if it is due."""
+        now = self._context.now
+        if now < self.next_at:
+            return None
+        if not self._ticks_waiting and self._owed_s < _MOST_OWED_S:
+            self._owed_s += self._tick_s
+        pcm = self._pop()
+        while self._owed_s > 0 and self._ticks_waiting and not is_louder(pcm, _SKIPPABLE_DBFS):
+            self._owed_s -= self._tick_s
+            pcm = self._pop()
+        # Time lost to a slow client or a busy loop is not made up in a burst.
+        self._due_at = max(self._due_at, now - self._starve_s - self._tick_s)
+        self._due_at += self._tick_s * (_HURRY if self._ticks_waiting else 1)
+        return pcm
+
+    @property
+    def _ticks_waiting(self) -> int:
+        return (self.tape.end - self.tape.start) // self._tick_samples
+
+    def _pop(self) -> bytes:
+        tape = self.tape
+        end = min(tape.end, tape.start + self._tick_samples)
+        pcm = tape.read(tape.start, end)
+        tape.forget_before(end)
+        return pcm.ljust(2 * self._tick_samples, b"\0")
