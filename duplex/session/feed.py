@@ -61,7 +61,7 @@ class Feed:
         if not self._ticks_waiting and self._owed_s < _MOST_OWED_S:
             self._owed_s += self._tick_s
         pcm = self._pop()
-        while self._owed_s > 0 and self._ticks_waiting and not is_louder(pcm, _SKIPPABLE_DBFS):
+        while self._can_catch_up and not is_louder(pcm, _SKIPPABLE_DBFS):
             self._owed_s -= self._tick_s
             pcm = self._pop()
         # Time lost to a slow client or a busy loop is not made up in a burst.
@@ -72,6 +72,10 @@ class Feed:
     @property
     def _ticks_waiting(self) -> int:
         return (self.tape.end - self.tape.start) // self._tick_samples
+
+    @property
+    def _can_catch_up(self) -> bool:
+        return self._ticks_waiting > 0 and self._owed_s > self._tick_s * _HURRY
 
     def _pop(self) -> bytes:
         tape = self.tape

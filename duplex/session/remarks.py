@@ -19,6 +19,7 @@ class Remark:
         self.outputs: deque[Speech | Text] = deque()
         self.outcome: End | Failed | None = None
         self.stopped = False
+        self.has_words = False
         self.length_ms = 0.0
         self.quiet_ms = 0.0
 
@@ -46,7 +47,8 @@ class Remarks:
         remark = self.open or self._begin(beat.rate_hz)
         samples = len(beat.pcm) // 2
         if samples or beat.text:
-            text = beat.text if remark.length_ms else beat.text.lstrip()
+            text = beat.text if remark.has_words else beat.text.lstrip()
+            remark.has_words |= bool(text)
             remark.outputs.append(Speech(beat.pcm, beat.rate_hz, _spread(text, samples)))
         length_ms = 1000 * samples / beat.rate_hz or self._tick_ms * beat.ends_tick
         remark.length_ms += length_ms
