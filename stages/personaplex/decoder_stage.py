@@ -1,0 +1,60 @@
+"""The `mimi-decoder` stage: the agent's codes become sound, a frame for a frame."""
+
+from collections.abc import Sequence
+
+from duplex.audio.formats import to_pcm16
+from duplex.pipeline.payloads import Beat, Briefed
+from duplex.pipeline.stage import BatchStage, Job
+from stages.options import for_each_width
+from stages.personaplex.mimi_config import MimiConfig
+from stages.personaplex.mimi_format import CODEBOOK_SIZE, CODEBOOKS, RATE_HZ
+from stages.personaplex.payloads import Voiced
+
+
+class MimiDecoderStage(BatchStage[int]):
+    """A job's state is its slot. Frames come gathered already, so none waits for another."""
+
+    Config = MimiConfig
+    takes = (Briefed, Voiced)
+    gives = (Briefed, Beat)
+
+    def __init__(self, config: MimiConfig) -> None:
+        from stages.personaplex.mimi import MimiDecoder
+
+        self._mimi = MimiDecoder(*config.load(), config.batch_size)
+        self._threads = for_each_width(int, config.threads, config.lanes)
+
+    def open(self, job: Job[int]) -> int:
+        return self._mimi.rows.join()
+
+    def step(self, jobs: Sequence[Job[int]]) -> None:
+        frames = []
+        for job in jobs:
+            match job.inbox.popleft() if job.inbox else None:
+                case None:
+                    job.finish()
+                case Voiced(codes) as voiced if _is_frame(codes):
+                    frames.append((job, voiced))
+                case Voiced(codes):
+                    job.fail(f"Mimi takes {CODEBOOKS} codes below {CODEBOOK_SIZE}, not {codes}")
+                case briefed:
+                    job.emit(briefed)
+        if frames:
+            self._decode(frames)
+
+    def close(self, job: Job[int]) -> None:
+        self._mimi.rows.leave(job.state)
+
+    def _decode(self, frames: Sequence[tuple[Job[int], Voiced]]) -> None:
+        import torch
+
+        torch.set_num_threads(self._threads[self.alone])
+        codes = torch.tensor([voiced.codes for _, voiced in frames])
+        sounds = self._mimi([job.state for job, _ in frames], codes).cpu().numpy()
+        for (job, voiced), samples in zip(frames, sounds, strict=True):
+            job.emit(Beat(to_pcm16(samples), RATE_HZ, voiced.text))
+
+
+def _is_frame(codes: Sequence[int]) -> bool:
+    """On a GPU, one code out of range would end the process, and every call with it."""
+    return len(codes) == CODEBOOKS and all(0 <= code < CODEBOOK_SIZE for code in codes)

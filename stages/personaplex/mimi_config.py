@@ -1,0 +1,38 @@
+"""The config of Mimi's two stages."""
+
+from typing import TYPE_CHECKING, Literal
+
+import structlog
+
+from duplex.pipeline.stage import BatchStageConfig, Count
+from stages.hub import ModelFiles
+from stages.options import Device
+
+if TYPE_CHECKING:
+    from stages.nn.linear import Placement
+    from stages.personaplex.mimi_weights import MimiWeights
+
+
+class MimiConfig(BatchStageConfig, frozen=True, kw_only=True):
+    """`batch_size` is the number of slots, and so of calls."""
+
+    model: str = "nvidia/personaplex-7b-v1"
+    # In place of the model, a small one with random weights: for load tests.
+    random_seed: int | None = None
+    device: Device = "cpu"
+    quantization: Literal["none", "fp16"] = "none"
+    threads: Count = 2
+
+    def __post_init__(self) -> None:
+        if self.quantization == "fp16" and self.device != "cpu":
+            raise ValueError('quantization "fp16" is for the cpu; set it to "none"')
+
+    def load(self) -> tuple["MimiWeights", "Placement"]:
+        from stages.nn.linear import place
+        from stages.personaplex.mimi_weights import random_weights, read_weights
+
+        placement = place(self.device, "float32", self.quantization)
+        if self.random_seed is None:
+            return read_weights(ModelFiles(self.model)), placement
+        structlog.get_logger().warning("random weights: the output is noise", kind=self.kind)
+        return random_weights(self.random_seed), placement
