@@ -1,5 +1,7 @@
 """Who is let in: the API key, client secrets, and which web pages may call."""
 
+import base64
+import contextlib
 import hmac
 import ipaddress
 import time
@@ -106,6 +108,10 @@ def _keys_of(client: HTTPConnection) -> Iterator[str]:
     scheme, _, token = client.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         yield token.strip()
+    # All that Moshi's clients can be given is a URL. Not a page, whose browser may add it unasked.
+    if scheme.lower() == "basic" and "origin" not in client.headers:
+        with contextlib.suppress(ValueError):
+            yield base64.b64decode(token).decode().partition(":")[2]
     yield client.headers.get("api-key", "")
     for subprotocol in client.scope.get("subprotocols", ()):
         if subprotocol.startswith(_KEY_SUBPROTOCOL):

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import structlog
@@ -14,11 +15,15 @@ from starlette.websockets import WebSocket
 
 from duplex.assets import asset_folder
 from duplex.gateway.access import Access
+from duplex.gateway.connection import Connection
+from duplex.gateway.live.call import LiveCall
 from duplex.gateway.metrics import Metrics
+from duplex.gateway.moshi import MoshiCall
 from duplex.gateway.native import NativeCalls
 from duplex.gateway.realtime.minting import error_response, mint_secret
 from duplex.gateway.realtime.route import beta_refusal, serve_realtime
 from duplex.gateway.secret_store import SecretStore
+from duplex.gateway.turnless import TurnlessCall
 from duplex.pipeline.config import Config
 from duplex.pipeline.pipeline import Pipeline, run_pipeline
 from duplex.recording.writer import recorders
@@ -90,6 +95,13 @@ class _Gateway:
         else:
             await socket.send_denial_response(self._not_running())
 
+    async def turnless(self, protocol: type[TurnlessCall], socket: WebSocket) -> None:
+        if running := self._running:
+            connection = await Connection.accept(socket)
+            await protocol(socket, connection, self._config, self._access).serve(running.roster)
+        else:
+            await socket.send_denial_response(self._not_running())
+
     def _not_running(self) -> JSONResponse:
         if self._in_lifespan:
             return _unavailable("the stages are starting")
@@ -103,8 +115,10 @@ async def _beta_sessions(_: Request) -> Response:
 
 
 async def _no_such_route(socket: WebSocket) -> None:
-    routes = {"error": "no such route", "routes": ["/v1/realtime", "/v1/duplex"]}
-    await socket.send_denial_response(JSONResponse(routes, 404))
+    routes = ["/v1/realtime", "/v1/duplex", "/v1/live/sessions", "/api/chat"]
+    await socket.send_denial_response(
+        JSONResponse({"error": "no such route", "routes": routes}, 404)
+    )
 
 
 def _unavailable(reason: str) -> JSONResponse:
@@ -126,6 +140,8 @@ def create_app(config: Config) -> Starlette:
         Route("/v1/realtime/transcription_sessions", _beta_sessions, methods=["POST"]),
         WebSocketRoute("/v1/realtime", gateway.realtime),
         WebSocketRoute("/v1/duplex", gateway.native),
+        WebSocketRoute("/v1/live/sessions", partial(gateway.turnless, LiveCall)),
+        WebSocketRoute("/api/chat", partial(gateway.turnless, MoshiCall)),
         WebSocketRoute("/{path:path}", _no_such_route),
         Mount("/", StaticFiles(directory=asset_folder("web"), html=True)),
     ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
@@ -18,6 +19,7 @@ MAX_MESSAGE_BYTES = 21 << 20  # Realtime allows 15 MiB of audio in one message, 
 MAX_UNSENT_BYTES = 4 << 20  # a minute of speech, on top of what the kernel holds
 AUDIO_PIECE_BYTES = 16 << 10
 _CLOSE_TIMEOUT_S = 2
+_WORK_SLICE_S = 0.005
 _SUBPROTOCOLS = ("realtime", "duplex")
 
 
@@ -55,6 +57,10 @@ class Connection:
         offered = socket.scope.get("subprotocols", ())
         await socket.accept(next((name for name in offered if name in _SUBPROTOCOLS), None))
         return cls(socket)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
 
     @property
     def dropped(self) -> bool:
@@ -115,11 +121,16 @@ class Connection:
     async def _read(
         self, decode: Callable[[Frame], Iterable[Command]], session: SessionActor
     ) -> None:
+        """A huge message lets other sessions in between. So does a flood of small ones."""
+        worked_s = 0.0
         while (frame := await self.receive()) is not None:
+            began_at = time.monotonic() - worked_s
             for command in decode(frame):
                 session.post(command)
-                if len(frame) > AUDIO_PIECE_BYTES:
-                    await asyncio.sleep(0)  # a huge message lets other sessions in between
+                if len(frame) > AUDIO_PIECE_BYTES or time.monotonic() - began_at > _WORK_SLICE_S:
+                    await asyncio.sleep(0)
+                    began_at = time.monotonic()
+            worked_s = time.monotonic() - began_at
 
     async def _write(self) -> None:
         # It is left to the reader to notice that the client has gone, since it learns the code.

@@ -1,0 +1,1 @@
+"""OpenAI's Live protocol, which has no turns."""
