@@ -23,7 +23,9 @@ class StepGraphs:
         lengths = {length_bucket(each + 1) for each in range(length)}
         sizes = {(bucket(count + 1), each) for count in range(rows) for each in lengths}
         self._embeddings = sample.new_zeros(bucket(rows), len(sample))
-        self._indices = {size: torch.from_numpy(_padding(*size)).to(sample.device) for size in sizes}
+        self._indices = {
+            size: torch.from_numpy(_padding(*size)).to(sample.device) for size in sizes
+        }
 
         def run_padded(size: tuple[int, int]) -> Tensor:
             indices = self._indices[size]

@@ -63,7 +63,9 @@ class RingAttention:
         positions = batch.positions[:, None] + torch.arange(new, device=store.device)
         pinned = batch.read(ring.pinned)[:, None]
         turning = ring.capacity - pinned
-        columns = torch.where(positions < pinned, positions, pinned + (positions - pinned) % turning)
+        columns = torch.where(
+            positions < pinned, positions, pinned + (positions - pinned) % turning
+        )
         if batch.active is not None:
             columns = torch.where(batch.active[:, None], columns, ring.capacity)
         self._written = batch.slots[:, None], columns

@@ -37,7 +37,7 @@ class Batch(NamedTuple):
     new: int  # positions that each row takes in this step
 
     def read(self, state: Tensor) -> Tensor:
-        """[slots, ...] -> [rows, ...]. It may be a view: do not change it, or keep it past `write`."""
+        """[slots, ...] -> [rows, ...]. Maybe a view: never change it, or keep it past `write`."""
         return state[self.runs[0].slots] if len(self.runs) == 1 else state[self.slots]
 
     def write(self, state: Tensor, values: Tensor) -> None:
@@ -151,7 +151,7 @@ class Rows:
         return Batch(runs, slots, active, self._positions[slots], new)
 
     def alone(self, slot: int, new: int) -> Batch:
-        """The batch of a step outside the ticks, such as a prompt's, whether or not it is active."""
+        """The batch of a step outside the ticks, such as a prompt's. The row may be idle."""
         run = Run(slot, 1, min(self.counts[slot] + new, self.capacity))
         return Batch((run,), self._numbers[run.slots], None, self._positions[run.slots], new)
 

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+DRAW_BITS = 24
+_MOST_CANDIDATES = 512  # a step has one shape, whatever its rows ask for
+
 
 def penalise_(logits: Tensor, histories: Sequence[Sequence[int]], penalty: float) -> None:
     """Make each row's earlier tokens less likely. logits [rows, vocabulary]"""
@@ -34,3 +37,16 @@ def sample(
     draws = torch.tensor([[generator.random()] for generator in generators], device=logits.device)
     chosen = (cumulative < draws * cumulative.gather(1, last)).sum(dim=1, keepdim=True)
     return tokens.gather(1, chosen).squeeze(1)
+
+
+def sample_each(logits: Tensor, temperatures: Tensor, top_ks: Tensor, draws: Tensor) -> Tensor:
+    """As `sample`, but with settings for each row, and with nothing that a graph cannot hold.
+
+    The last three are [rows]. A draw is `DRAW_BITS` random bits from the row's own generator.
+    """
+    best, tokens = logits.topk(min(_MOST_CANDIDATES, logits.shape[1]))
+    scaled = (best.float() - best[:, :1]) / temperatures[:, None].clamp(min=1e-6)
+    cumulative = scaled.exp_().cumsum(dim=1)
+    last = torch.where(temperatures > 0, top_ks, 1).clamp(1, tokens.shape[1])[:, None] - 1
+    drawn = cumulative.gather(1, last) * (draws[:, None] / 2**DRAW_BITS)
+    return tokens.gather(1, (cumulative < drawn).sum(dim=1, keepdim=True)).squeeze(1)

@@ -1,0 +1,59 @@
+"""The keys of a `moshi` stage."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from duplex.pipeline.payloads import Temperature, TopK
+from duplex.pipeline.stage import BatchStageConfig, Count
+from stages.options import Device
+
+_PRESETS = tuple(
+    f"{group}{number}"
+    for group, size in {"NATF": 4, "NATM": 4, "VARF": 5, "VARM": 5}.items()
+    for number in range(size)
+)
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The defaults are those of the model's makers."""
+
+    text_temperature: Temperature = 0.7
+    text_top_k: TopK = 25
+    audio_temperature: Temperature = 0.8
+    audio_top_k: TopK = 250
+
+
+class MoshiConfig(BatchStageConfig, frozen=True, kw_only=True):
+    model: str = "nvidia/personaplex-7b-v1"
+    # In place of `model`, a tiny one with random weights.
+    random_seed: Annotated[int, Meta(ge=0, lt=2**32)] | None = None
+    device: Device = "cpu"
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    quantization: Literal["none", "fp16"] = "none"
+    threads: Count = 2
+    sampling: Sampling = Sampling()
+    # What a call remembers. The model was trained on 3000; at full size each takes 512 KiB a row.
+    context_frames: Annotated[int, Meta(ge=2, le=3000)] = 3000
+    # Moshi's checkpoints were not trained on prompts: turn this off for them.
+    takes_prompt: bool = True
+    # The presets on offer. The first is the default.
+    voices: tuple[str, ...] = _PRESETS
+    max_prompt_frames: Count = 750
+    # The KV of recent prompts, for calls that have the same voice and text.
+    prompt_cache_frames: Annotated[int, Meta(ge=0, lt=2**31)] = 3000
+    # Keep the prompt in context for the whole call. The makers let it slide out.
+    pin_prompt: bool = False
+    # How long a cancelled agent is kept silent. It has to hear itself stop, or it would go on.
+    hush_ms: Annotated[int, Meta(ge=80, le=10_000)] = 640
+
+    def __post_init__(self) -> None:
+        if self.quantization == "fp16" and (self.device, self.dtype) != ("cpu", "float32"):
+            raise ValueError('quantization "fp16" is for float32 on the cpu; set it to "none"')
+        if self.takes_prompt and self.context_frames < 2 * self.max_prompt_frames:
+            raise ValueError("context_frames must be at least twice max_prompt_frames")
+
+    def voice_names(self) -> Sequence[str]:
+        return self.voices if self.takes_prompt else ()

@@ -1,0 +1,58 @@
+"""What the language model's tests share."""
+
+import io
+import random
+import tarfile
+
+import pytest
+import torch
+
+from stages.nn.linear import place
+from stages.nn.random_weights import RandomWeights
+from stages.personaplex.lm import LanguageModel
+from stages.personaplex.lm_config import Sampling
+from stages.personaplex.lm_shape import Shape
+
+GREEDY = Sampling(text_temperature=0, audio_temperature=0)
+TWO_HEADS = Shape(256, 64, 2, 64, 128, 32, 1)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def tiny_model(device="cpu", dtype="float32"):
+    return LanguageModel(TWO_HEADS, RandomWeights(0), place(device, dtype))
+
+
+def random_codes(frames, seed):
+    draw = random.Random(seed)
+    return [draw.choices(range(2048), k=8) for _ in range(frames)]
+
+
+def write_voices(folder, **presets):
+    with tarfile.open(folder / "voices.tgz", "w:gz") as archive:
+        for name, saved in presets.items():
+            torch.save(saved, content := io.BytesIO())
+            member = tarfile.TarInfo(f"voices/{name}.pt")
+            member.size = content.tell()
+            archive.addfile(member, io.BytesIO(content.getvalue()))
+
+
+class Watched:
+    """A model that keeps its last hidden states and logits, in a way that a graph replays too."""
+
+    def __init__(self, model, slots):
+        self._model = model
+        self.shape, self.placement, self.temporal = model.shape, model.placement, model.temporal
+        sizes = model.shape.width, model.shape.text_tokens, *[2048] * 8
+        self._seen = [torch.zeros(slots, size, device=model.placement.device) for size in sizes]
+
+    def predict(self, hidden, choose):
+        def watch(stream, logits):
+            self._seen[1 + stream][: len(logits)] = logits
+            return choose(stream, logits)
+
+        self._seen[0][: len(hidden)] = hidden
+        return self._model.predict(hidden, watch)
+
+    def seen(self, row):
+        hidden, *logits = (each[row].to("cpu", copy=True) for each in self._seen)
+        return hidden, torch.cat(logits)
