@@ -11,12 +11,16 @@ from duplex.gateway.realtime import requests, settings
 from duplex.gateway.realtime.items import describe_item, read_item
 from duplex.gateway.realtime.responses import ResponseEvents, ServerEvent
 from duplex.gateway.realtime.transcripts import TranscriptEvents
-from duplex.pipeline.config import Settings
+from duplex.gateway.voice_clip import clone_command
+from duplex.pipeline.config import Abilities, Settings
 from duplex.pipeline.schema import ConfigError, convert
 from duplex.session import events
 from duplex.session.core import changed_settings
 from duplex.session.events import Command, Event, RefusedError, Rejected
+from duplex.session.voice_clip import checked_clip
 
+# Sent only to a client that names it in `include`: some hang up on an event that they do not know.
+_DROPPED = "input_audio_buffer.dropped"
 _DECODER: msgspec.json.Decoder[requests.AnyRequest] = msgspec.json.Decoder(requests.AnyRequest)
 
 
@@ -24,6 +28,9 @@ class RealtimeCodec:
     def __init__(self, model: str) -> None:
         self._model = model
         self._session_id = ""
+        self._current = Settings()
+        self._model_leads = self._clones_voices = False
+        self._tells_lag = self._proposed_lag = False
         self._numbers = itertools.count(1)
         # Turns are always transcribed. This says whether the client has asked to be told.
         self._transcription: requests.Transcription | None = None
@@ -34,7 +41,7 @@ class RealtimeCodec:
     def open(self, defaults: Settings, session: requests.Session) -> Settings:
         """The settings of a session that starts as `session` says. Raises `RefusedError`."""
         opened = changed_settings(defaults, self._changes(session))
-        self._transcription = self._proposed
+        self._accept_proposals()
         return opened
 
     def describe(self, current: Settings) -> dict[str, object]:
@@ -68,7 +75,7 @@ class RealtimeCodec:
             case requests.Clear():
                 yield events.ClearInput()
             case requests.SessionUpdate(session):
-                yield events.Configure(self._changes(session))
+                yield from self._update(session)
             case requests.ItemCreate(item, previous_item_id):
                 yield read_item(item, previous_item_id)
             case requests.ItemRetrieve(item_id):
@@ -84,7 +91,23 @@ class RealtimeCodec:
             case requests.OutputClear():
                 yield events.ClearOutput()
 
+    def _update(self, session: requests.Session) -> Iterator[Command]:
+        session, file = settings.split_clip(session)
+        changes = self._changes(session)
+        if file is not None:
+            # The update is two commands, and neither may take effect if the other would not.
+            changed_settings(self._current, changes)
+            clone = clone_command(file)
+            checked_clip(clone, Abilities(clones=self._clones_voices))
+            yield clone
+        yield events.Configure(changes)
+
+    def _accept_proposals(self) -> None:
+        self._transcription, self._tells_lag = self._proposed, self._proposed_lag
+
     def _changes(self, session: requests.Session) -> settings.Changes:
+        include = session.include
+        self._proposed_lag = self._tells_lag if include is UNSET else _DROPPED in (include or ())
         heard = (session.audio and session.audio.input) or requests.AudioInput()
         given = heard.transcription
         if session.type == "transcription" and not given:  # such a session is there to tell
@@ -124,6 +147,8 @@ class RealtimeCodec:
                 yield "input_audio_buffer.timeout_triggered", {"item_id": item_id, **times}
             case events.InputCleared():
                 yield "input_audio_buffer.cleared", {}
+            case events.Lagging(dropped_ms) if self._tells_lag:
+                yield _DROPPED, {"dropped_ms": dropped_ms}
             case events.ItemAdded(item, previous_id, committed):
                 place = {"previous_item_id": previous_id}
                 if committed:
@@ -140,19 +165,23 @@ class RealtimeCodec:
             case events.PartialTranscript() | events.Transcribed() | events.TranscriptionFailed():
                 if self._transcription:
                     yield from self._transcripts.translate(event)
-            case events.Opened(session_id, current):
-                self._session_id = session_id
-                yield "session.created", self._session(current)
+            case events.Opened(session_id, current, model_leads, clones_voices):
+                self._session_id, self._current = session_id, current
+                self._model_leads, self._clones_voices = model_leads, clones_voices
+                yield "session.created", self._session()
             case events.Configured(current):
-                self._transcription = self._proposed
-                yield "session.updated", self._session(current)
+                self._current = current
+                self._accept_proposals()
+                yield "session.updated", self._session()
             case Rejected(code, message, command_id):
                 kind = "server_error" if code.startswith("server_") else "invalid_request_error"
                 cause = {"type": kind, "code": code, "message": message, "event_id": command_id}
                 yield "error", {"error": cause}
 
-    def _session(self, current: Settings) -> dict[str, object]:
-        return {"session": {"id": f"sess_{self._session_id}"} | self.describe(current)}
+    def _session(self) -> dict[str, object]:
+        abilities = {"model_leads": self._model_leads, "clones_voices": self._clones_voices}
+        session = {"id": f"sess_{self._session_id}"} | self.describe(self._current)
+        return {"session": session | {name: True for name, has in abilities.items() if has}}
 
 
 def _respond(response: requests.Response) -> events.Respond:

@@ -44,7 +44,13 @@ class AudioInput(msgspec.Struct):
 
 
 class CustomVoice(msgspec.Struct):
-    id: str
+    id: str | None = None
+    audio: bytes | None = None
+    """An audio file whose voice is to be cloned."""
+
+    def __post_init__(self) -> None:
+        if (self.id is None) == (self.audio is None):
+            raise ValueError("a voice has either an `id` or `audio`")
 
 
 class AudioOutput(msgspec.Struct):
@@ -92,6 +98,7 @@ class Options(msgspec.Struct, kw_only=True):
 class Session(Options, kw_only=True):
     type: Literal["realtime", "transcription"] | None = None
     greeting: str | UnsetType | None = UNSET
+    include: list[str] | UnsetType | None = UNSET
 
 
 class Content(msgspec.Struct):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from msgspec import UNSET
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from duplex.audio.formats import AudioFormat
 from duplex.gateway.realtime import requests
@@ -15,6 +15,15 @@ _G711_RATE_HZ = 8000
 _PARTIAL_EVERY_MS = {"minimal": 400, "low": 600, "medium": 800, "high": 1600, "xhigh": 3200}
 
 Changes = dict[str, Any]
+
+
+def split_clip(session: requests.Session) -> tuple[requests.Session, bytes | None]:
+    """A voice's clip is no setting. Returns the rest of the session, and the clip's file."""
+    audio = session.audio or requests.Audio()
+    match audio.output:
+        case requests.AudioOutput(voice=requests.CustomVoice(audio=bytes(file))) as spoken:
+            return replace(session, audio=replace(audio, output=replace(spoken, voice=None))), file
+    return session, None
 
 
 def changes(session: requests.Session) -> Changes:
@@ -51,6 +60,11 @@ def overrides(options: requests.Options) -> Changes:
             message = f"`{name}` is not supported: it belongs to the retired beta protocol"
             raise RefusedError("unsupported_parameter", message)
     spoken = (options.audio and options.audio.output) or requests.AudioOutput()
+    if isinstance(spoken.voice, requests.CustomVoice) and spoken.voice.audio is not None:
+        raise RefusedError(
+            "unsupported_parameter",
+            "a voice's clip can be given only in session.update, not in a response or a secret",
+        )
     choice, limit = options.tool_choice, options.max_output_tokens
     return _without_none(
         instructions=None if options.instructions is UNSET else options.instructions,
