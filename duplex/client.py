@@ -15,6 +15,7 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from duplex.pipeline.config import Settings
 from duplex.session import events
+from duplex.session.voice_clip import LONGEST_CLIP_S
 from duplex.session.wire import FROM_SERVER, Ack, Hello, Stream, Welcome
 
 _MOST_KEPT_BYTES = 16 << 20
@@ -25,6 +26,7 @@ _OPEN_TIMEOUT_S = 10
 _RETRY_S = 0.25
 _FINAL_CLOSES = {1000, 1001, 1008, 1009, 1011, 1012, 1013}
 _LINK_ERRORS = (OSError, WebSocketException)
+_CLIP_ID = "connect's voice_clip"
 
 
 class CallError(Exception):
@@ -146,6 +148,8 @@ class Call:
                 message = _decode(await self._socket.recv())
                 self._stream.confirm(message.ack)
                 self._stream.received = max(self._stream.received, message.seq)
+                if isinstance(message, events.Rejected) and message.command_id == _CLIP_ID:
+                    raise CallError(message.message, message.code)
                 if isinstance(message, events.Event):
                     await self._events.put(message)
                 if message.seq and message.seq % _ACK_EVERY == 0:
@@ -189,12 +193,16 @@ async def connect(
     *,
     rate_hz: int = 24000,
     api_key: str | None = None,
+    voice_clip: bytes | None = None,
     **settings: Any,
 ) -> AsyncIterator[Call]:
     """Open a call whose audio is mono 16-bit PCM at `rate_hz` both ways.
 
-    `settings` are keys of the config's `[session]` table. Raises `CallError`.
+    `voice_clip` is such audio too, whose voice the agent takes. If the server refuses it, the
+    call ends. `settings` are keys of the config's `[session]` table. Raises `CallError`.
     """
+    if voice_clip and len(voice_clip) > 2 * rate_hz * LONGEST_CLIP_S:  # it may not fit a message
+        raise CallError(f"the voice's clip is longer than {LONGEST_CLIP_S} s", "invalid_value")
     pcm = {"encoding": "pcm16", "rate_hz": rate_hz}
     try:
         call = Call(route_url(url, "duplex"), api_key)
@@ -205,6 +213,8 @@ async def connect(
         ) from error
     listening = asyncio.create_task(call._listen(welcome))
     try:
+        if voice_clip is not None:
+            await call.send(events.CloneVoice(voice_clip, rate_hz, id=_CLIP_ID))
         yield call
     finally:
         listening.cancel()

@@ -3,35 +3,49 @@
 import asyncio
 import base64
 import contextlib
+import io
 import itertools
 import json
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import soundfile
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
-from duplex.audio.formats import Samples, to_pcm16
-from duplex.audio.playhead import Playhead
+from duplex.audio.formats import Samples, from_pcm16, to_pcm16
+from duplex.audio.playhead import Playhead, audible_span
 from duplex.client import CallError, route_url, without_secrets
 
 RATE_HZ = 24000
 _FRAME = RATE_HZ // 50
 _PATIENCE_S = 45  # longer than the server takes to give up on a model
 _SETTLE_S = 1.0
+# From the end of the recording: how long a model that leads has to begin, and to finish.
+_BEGINS_WITHIN_S = 15
+_ENDS_WITHIN_S = 30
+_BREATH_S = 0.3  # a model that was audible this lately is still talking, so there is no latency
 
 
 @dataclass
 class Exchange:
-    """What was said, and the last reply: any before it were interrupted by the recording."""
+    """What was said, and the last reply: any before it were interrupted by the recording.
+
+    A model that leads is not interrupted, so the reply is all that it said.
+    """
 
     heard: list[str] = field(default_factory=list)
     answer: str = ""
     pcm: bytearray = field(default_factory=bytearray)
     latency_s: float | None = None
     """From the end of the speech to the first audible sample of the reply."""
+    dropped_ms: int = 0
+    """How much of the call a model that leads was too slow to hear."""
+    cut_short: bool = False
+    """It was still talking when we hung up."""
 
 
 def speech_end(samples: Samples) -> int:
@@ -41,7 +55,9 @@ def speech_end(samples: Samples) -> int:
     return int(np.flatnonzero(power >= power.max() / 10**2.5)[-1] + 1) * _FRAME
 
 
-async def call(url: str, api_key: str | None, samples: Samples) -> Exchange:
+async def call(
+    url: str, api_key: str | None, samples: Samples, voice_clip: Samples | None = None
+) -> Exchange:
     """Raises `CallError`."""
     try:
         socket = await connect(
@@ -56,9 +72,32 @@ async def call(url: str, api_key: str | None, samples: Samples) -> Exchange:
         ) from error
     async with socket:
         try:
-            return await _Call(socket, samples).run()
+            model_leads = await _open(socket, voice_clip)
+            return await (_LedCall if model_leads else _Call)(socket, samples).run()
         except ConnectionClosed as error:
             raise CallError(f"the server closed the connection: {error}") from error
+
+
+async def _open(socket: ClientConnection, voice_clip: Samples | None) -> bool:
+    """Returns whether the model leads."""
+    try:
+        created = json.loads(await asyncio.wait_for(socket.recv(), _PATIENCE_S))
+    except TimeoutError:
+        raise CallError("the server never opened a session") from None
+    if created["type"] == "error":
+        raise CallError(created["error"]["message"])
+    model_leads = bool(created.get("session", {}).get("model_leads"))
+    detection = {"type": "server_vad", "create_response": True}
+    heard = {"transcription": {"model": "whisper-1"}, "turn_detection": detection}
+    session: dict[str, Any] = {"type": "realtime", "audio": {"input": heard}}
+    if model_leads:
+        session["include"] = ["input_audio_buffer.dropped"]
+    if voice_clip is not None:
+        soundfile.write(file := io.BytesIO(), voice_clip, RATE_HZ, format="WAV", subtype="PCM_16")
+        voice = {"audio": base64.b64encode(file.getvalue()).decode()}
+        session["audio"]["output"] = {"voice": voice}
+    await socket.send(json.dumps({"type": "session.update", "session": session}))
+    return model_leads
 
 
 class _Call:
@@ -67,34 +106,32 @@ class _Call:
         self._samples = samples
         self._exchange = Exchange()
         self._playhead = Playhead(RATE_HZ)
-        self._started_at = 0.0
+        self._started_at = time.monotonic()
+        self._spoken_at = self._started_at + speech_end(samples) / RATE_HZ
+        self._sent_at = self._started_at + len(samples) / RATE_HZ
         self._awaited: set[str] = set()  # turns without a transcript, responses without an end
 
     async def run(self) -> Exchange:
-        try:
-            self._note(json.loads(await asyncio.wait_for(self._socket.recv(), _PATIENCE_S)))
-        except TimeoutError:
-            raise CallError("the server never opened a session") from None
-        detection = {"type": "server_vad", "create_response": True}
-        heard = {"transcription": {"model": "whisper-1"}, "turn_detection": detection}
-        session = {"type": "realtime", "audio": {"input": heard}}
-        await self._socket.send(json.dumps({"type": "session.update", "session": session}))
-        self._started_at = time.monotonic()
-        spoken_at = self._started_at + len(self._samples) / RATE_HZ
         speaking = asyncio.create_task(self._speak())
         try:
-            while True:
-                wait_s = max(0, spoken_at - time.monotonic())
-                async with asyncio.timeout(wait_s + (_PATIENCE_S if self._awaited else _SETTLE_S)):
-                    self._note(json.loads(await self._socket.recv()))
-        except TimeoutError:
-            if self._awaited:
-                raise CallError(f"the server said nothing for {_PATIENCE_S} s") from None
+            with contextlib.suppress(TimeoutError):
+                while (wait_s := self._wait_s(time.monotonic())) > 0:
+                    async with asyncio.timeout(wait_s):
+                        self._note(json.loads(await self._socket.recv()))
         finally:
             speaking.cancel()
+        self._conclude()
+        return self._exchange
+
+    def _wait_s(self, now: float) -> float:
+        """How long to wait for another event."""
+        return max(0, self._sent_at - now) + (_PATIENCE_S if self._awaited else _SETTLE_S)
+
+    def _conclude(self) -> None:
+        if self._awaited:
+            raise CallError(f"the server said nothing for {_PATIENCE_S} s")
         if not any(self._exchange.heard):
             raise CallError("the server heard no speech in the recording")
-        return self._exchange
 
     async def _speak(self) -> None:
         """Send each frame when a microphone would have it, and then silence."""
@@ -117,8 +154,10 @@ class _Call:
                 exchange.heard.append(event["transcript"])
             case "response.created":
                 self._awaited.add(event["response"]["id"])
-                self._exchange = Exchange(exchange.heard)
                 self._playhead = Playhead(RATE_HZ)
+                self._begin_reply()
+            case "input_audio_buffer.dropped":
+                exchange.dropped_ms += event["dropped_ms"]
             case "response.output_audio.delta":
                 self._hear(base64.b64decode(event["delta"]))
             case "response.output_audio_transcript.delta" | "response.output_text.delta":
@@ -131,9 +170,50 @@ class _Call:
             case "error" | "transcription.failed":
                 raise CallError(event["error"]["message"])
 
+    def _begin_reply(self) -> None:
+        self._exchange = Exchange(self._exchange.heard)
+
     def _hear(self, pcm: bytes) -> None:
         self._exchange.pcm += pcm
         self._playhead.add(pcm, time.monotonic())
         if self._exchange.latency_s is None and self._playhead.audible_at is not None:
-            spoken_at = self._started_at + speech_end(self._samples) / RATE_HZ
-            self._exchange.latency_s = self._playhead.audible_at - spoken_at
+            self._exchange.latency_s = self._playhead.audible_at - self._spoken_at
+
+
+class _LedCall(_Call):
+    """The model may greet, talk over the recording, never begin or never stop."""
+
+    _audible_until = -math.inf
+
+    def _wait_s(self, now: float) -> float:
+        if self._awaited:
+            return self._sent_at + _ENDS_WITHIN_S - now
+        if self._audible_until <= self._spoken_at:
+            return self._sent_at + _BEGINS_WITHIN_S - now
+        return min(super()._wait_s(now), self._sent_at + _ENDS_WITHIN_S - now)
+
+    def _conclude(self) -> None:
+        if not self._exchange.pcm:
+            slow = ": it is slower than real time" if self._exchange.dropped_ms else ""
+            raise CallError(f"the model said nothing in {_BEGINS_WITHIN_S} s{slow}")
+        self._exchange.cut_short = bool(self._awaited)
+
+    def _note(self, event: dict[str, Any]) -> None:
+        # With a detector and no recogniser, no transcript would follow.
+        if event["type"] != "input_audio_buffer.speech_started":
+            super()._note(event)
+
+    def _begin_reply(self) -> None:
+        if self._exchange.answer:
+            self._exchange.answer += " "
+
+    def _hear(self, pcm: bytes) -> None:
+        self._exchange.pcm += pcm
+        self._playhead.add(pcm, time.monotonic())
+        if not (span := audible_span(from_pcm16(pcm))):
+            return
+        starts_at = self._playhead.ends_at - len(pcm) / 2 / RATE_HZ
+        first_at, last_at = (starts_at + sample / RATE_HZ for sample in (span.start, span.stop))
+        if self._audible_until + _BREATH_S < self._spoken_at < first_at:
+            self._exchange.latency_s = first_at - self._spoken_at
+        self._audible_until = last_at

@@ -12,9 +12,12 @@ from duplex.session import events
 _RATE_HZ = 24000
 _FRAME = _RATE_HZ // 50
 _FRAMES_PER_ACK = 5
+_LINE_CHARS = 60
+
+Show = Callable[[str, str], None]
 
 
-async def talk(url: str, api_key: str | None, show: Callable[[str, str], None]) -> None:
+async def talk(url: str, api_key: str | None, show: Show, voice_clip: bytes | None = None) -> None:
     """Run until cancelled, calling `show(label, text)` for each line. Raises `CallError`."""
     try:
         import sounddevice
@@ -24,7 +27,8 @@ async def talk(url: str, api_key: str | None, show: Callable[[str, str], None]) 
         raise CallError(f"the microphone needs the PortAudio library: {error}") from error
     try:
         with sounddevice.RawStream(_RATE_HZ, _FRAME, channels=1, dtype="int16") as device:
-            async with connect(url, rate_hz=_RATE_HZ, api_key=api_key) as call:
+            dialling = connect(url, rate_hz=_RATE_HZ, api_key=api_key, voice_clip=voice_clip)
+            async with dialling as call:
                 show("Ready", "speak, with headphones if you can; Ctrl-C hangs up")
                 player = Player(_RATE_HZ)
                 await asyncio.gather(
@@ -49,10 +53,23 @@ async def _carry_audio(call: Call, device: Any, player: Player) -> None:
             await call.send(played)
 
 
-async def _listen(call: Call, player: Player, show: Callable[[str, str], None]) -> None:
+async def _listen(call: Call, player: Player, show: Show) -> None:
+    """A model that leads may never finish, so its words are shown whenever they fill a line."""
+    model_leads, line, shown_chars = False, "", 0
     async for event in call:
         player.note(event)
         match event:
+            case events.Opened():
+                model_leads = event.model_leads
+            case events.ResponseStarted():
+                line, shown_chars = "", 0
+            case events.TextDelta(text=text) if model_leads:
+                if len(line) >= (_LINE_CHARS if text.startswith(" ") else 2 * _LINE_CHARS):
+                    show("Agent", line.strip())
+                    line, shown_chars = "", shown_chars + len(line)
+                line += text
+            case events.Lagging(dropped_ms):
+                show("Lag", lag_note(dropped_ms))
             case events.Transcribed(text=text) if text:
                 show("You", text)
             case events.Latency(total_ms=total_ms):
@@ -63,4 +80,9 @@ async def _listen(call: Call, player: Player, show: Callable[[str, str], None]) 
             ):
                 show("Error", why)
             case events.ResponseEnded(status=status, text=text):
-                show("Agent", text if status == "completed" else f"{text} [{status}]")
+                rest = text[shown_chars:].strip()
+                show("Agent", rest if status == "completed" else f"{rest} [{status}]")
+
+
+def lag_note(dropped_ms: int) -> str:
+    return f"the model is slower than real time, and missed {dropped_ms / 1000:.1f} s of your audio"

@@ -9,10 +9,11 @@ import uvloop
 
 from duplex import file_call
 from duplex.audio.files import AudioFileError, read_audio, write_wav
-from duplex.audio.formats import from_pcm16
+from duplex.audio.formats import Samples, from_pcm16, to_pcm16
 from duplex.cli.terminal import ApiKey, explained, printable
 from duplex.client import CallError
-from duplex.talk import talk
+from duplex.session.voice_clip import LONGEST_CLIP_S
+from duplex.talk import lag_note, talk
 
 
 def call(
@@ -23,26 +24,45 @@ def call(
     out: Annotated[
         Path | None, typer.Option(help="Where to save a file's reply (reply.wav).")
     ] = None,
+    voice_clip: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Speech whose voice the agent takes, if it can clone."),
+    ] = None,
     api_key: ApiKey = None,
 ) -> None:
     """Speak to a server, and print both sides and the latency."""
     with explained():
         if audio_file:
-            _call_with_file(url, api_key, audio_file, out or Path("reply.wav"))
+            _call_with_file(url, api_key, audio_file, voice_clip, out or Path("reply.wav"))
         elif out:
             raise CallError("--out saves the reply to a file; name the file to speak as well")
         else:
+            clip = to_pcm16(_read_clip(voice_clip)) if voice_clip else None
             with suppress(KeyboardInterrupt):
-                uvloop.run(talk(url, api_key, _show))
+                uvloop.run(talk(url, api_key, _show, clip))
 
 
-def _call_with_file(url: str, api_key: str | None, audio_file: Path, out: Path) -> None:
+def _read_clip(path: Path) -> Samples:
+    samples = read_audio(path, file_call.RATE_HZ)
+    if len(samples) > LONGEST_CLIP_S * file_call.RATE_HZ:
+        raise AudioFileError(f"{path} is longer than the {LONGEST_CLIP_S} s of a voice's clip")
+    return samples
+
+
+def _call_with_file(
+    url: str, api_key: str | None, audio_file: Path, voice_clip: Path | None, out: Path
+) -> None:
     samples = read_audio(audio_file, file_call.RATE_HZ)
-    if out.exists() and out.samefile(audio_file):
-        raise AudioFileError(f"the reply would overwrite {audio_file}: choose another --out")
-    exchange = uvloop.run(file_call.call(url, api_key, samples))
-    _show("You", " ".join(exchange.heard))
-    _show("Agent", exchange.answer)
+    clip = _read_clip(voice_clip) if voice_clip else None
+    for source in filter(None, (audio_file, voice_clip)):
+        if out.exists() and out.samefile(source):
+            raise AudioFileError(f"the reply would overwrite {source}: choose another --out")
+    exchange = uvloop.run(file_call.call(url, api_key, samples, clip))
+    if exchange.heard:
+        _show("You", " ".join(exchange.heard))
+    _show("Agent", exchange.answer + " [still talking]" * exchange.cut_short)
+    if exchange.dropped_ms:
+        _show("Lag", lag_note(exchange.dropped_ms))
     if exchange.latency_s is not None:
         _show("Latency", f"{exchange.latency_s * 1000:.0f} ms, end of speech to first audio")
     write_wav(out, from_pcm16(exchange.pcm), file_call.RATE_HZ)

@@ -1,5 +1,6 @@
 """`duplex serve`."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -87,12 +88,30 @@ def serve(
     }
     with explained():
         overrides = dict(map(parse_override, assignments or []))
-        overrides |= {key: value for key, value in flags.items() if value is not None}
+        given = {key: value for key, value in flags.items() if value is not None}
+        _check_stages_exist(config, overrides, given)
+        overrides |= given
         if llm_url and "stages.llm.model" not in overrides:
             raise ConfigError("--llm-url needs --llm, the name of a model at that endpoint")
         loaded = load_config(config, overrides)
         configure_logs()
         uvloop.run(server.serve(loaded, _announce))
+
+
+def _check_stages_exist(config: str, overrides: dict[str, object], flags: Iterable[str]) -> None:
+    """These options change a stage of the cascade. They do not add one."""
+    if not (named := sorted({key.split(".")[1] for key in flags if key.startswith("stages.")})):
+        return
+    try:
+        loaded = load_config(config, overrides)
+    except ConfigError:
+        return  # the options may give what it lacks
+    for name in named:
+        if name not in loaded.stages:
+            option = "--stt" if name == "asr" else f"--{name}"
+            why = ": its one model listens and speaks by itself" if loaded.abilities.lead else ""
+            purpose = f"{option} and {option}-url set stages.{name}"
+            raise ConfigError(f'{purpose}, and "{config}" has no such stage{why}')
 
 
 def _announce(url: str) -> None:

@@ -1,0 +1,39 @@
+"""The native route, and the client for it, with a scripted model that decides when to speak."""
+
+import pytest
+
+import duplex
+from duplex.audio.formats import from_pcm16, to_pcm16
+from tests import tones
+from tests.native_caller import calling_natively
+from tests.serving import SCRIPTED_LEAD, serving
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving(*SCRIPTED_LEAD) as server:
+        yield server
+
+
+async def test_a_call_in_a_cloned_voice_outlives_its_connection(server):
+    clip = to_pcm16(tones.speak("red green blue please"))
+    async with calling_natively(server.address, voice_clip=clip) as caller:
+        opened = await caller.next("opened")
+        assert opened["model_leads"] is opened["clones_voices"] is True
+        await caller.next("text_delta")
+        caller.call._socket.transport.abort()
+        assert (await caller.next("response_ended"))["text"] == "red green blue please"
+        caller.microphone.say(tones.speak("hello"))
+        assert (await caller.next("response_ended"))["text"] == "you said hello"
+        sent = b"".join(delta["audio"] for delta in caller.all("audio_delta"))
+        assert tones.hear(from_pcm16(sent)) == "red green blue please you said hello"
+
+
+@pytest.mark.parametrize(("seconds", "cause"), [(2, "silent"), (0, "must last"), (31, "longer")])
+async def test_connecting_with_a_bad_clip_raises(server, seconds, cause):
+    async def listen():
+        async with duplex.connect(server.address, voice_clip=bytes(48000 * seconds)) as call:
+            return [event async for event in call]
+
+    with pytest.raises(duplex.CallError, match=cause):
+        await listen()
