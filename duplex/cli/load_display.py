@@ -22,7 +22,7 @@ from duplex.load.report import (
     times_rows,
     trouble_rows,
 )
-from duplex.load.result import counted, first_audio_ms, percentiles
+from duplex.load.result import counted, first_audio_ms, percentiles, timed
 from duplex.load.run import Progress
 
 _PLAIN_EVERY_S = 10
@@ -77,9 +77,10 @@ def _status(progress: Progress) -> str:
         f"{connected}/{scenario.callers} callers",
         counted(len(log.turns), "turn"),
     ]
-    if times := percentiles(map(first_audio_ms, log.turns[-_RECENT_TURNS:])):
+    if times := percentiles(map(first_audio_ms, timed(log.turns[-_RECENT_TURNS:]))):
         parts.append(f"p50 {figure(times.p50)}, p95 {figure(times.p95)}")
-    if troubles := sum(turn.failed or turn.stalled for turn in log.turns) + len(log.incidents):
+    faulty = sum(turn.failed or turn.stalled or turn.missed_ms > 0 for turn in log.turns)
+    if troubles := faulty + len(log.incidents):
         parts.append(counted(troubles, "fault"))
     return " | ".join(parts)
 

@@ -94,10 +94,10 @@ class Caller:
         at_s = now - self._log.started_at
         self._log.incidents.append(Incident("disconnection", self._number, at_s, reason))
         if turn := self._turn:
-            if turn.answer() and all(reply.ended for reply in turn.replies):
+            if self._is_answered(turn):
                 self._judge(turn)
             else:
-                turn.fail(reason)
+                self._fail(turn, reason)
             self._file(turn)
 
     def _is_ready(self, now: float) -> bool:
@@ -133,7 +133,7 @@ class Caller:
         if not answer:
             turn.record.late_ms = max(turn.record.late_ms, to_ms(now - due))
             if turn.replies and (ended := turn.replies[-1].ended) and ended.status == "failed":
-                return self._give_up(turn, _why(ended))
+                return self._give_up(turn, why_it_ended(ended))
         quiet_since = answer[-1].playhead.ends_at if answer else turn.spoken_until
         if answer and all(reply.flushed or reply.is_over(due) for reply in turn.replies):
             if due < quiet_since + self._scenario.think_s and self._may_ask(due):
@@ -149,9 +149,15 @@ class Caller:
 
     def _give_up(self, turn: Turn, reason: str) -> Ending:
         """On the same call, a late answer would be taken for that of the next question."""
-        turn.fail(reason)
+        self._fail(turn, reason)
         self._file(turn)
         return "hang_up"
+
+    def _is_answered(self, turn: Turn) -> bool:
+        return bool(turn.answer()) and all(reply.ended for reply in turn.replies)
+
+    def _fail(self, turn: Turn, reason: str) -> None:
+        turn.close("broken" if turn.answer() else "unanswered", reason)
 
     def _break_in(self, turn: Turn, reply: Reply, now: float) -> Ending | None:
         assert reply.playhead.audible_at is not None
@@ -167,7 +173,7 @@ class Caller:
     def _judge(self, turn: Turn) -> None:
         last = turn.answer()[-1].ended
         if last and last.status in ("failed", "cancelled"):
-            turn.fail(_why(last))
+            self._fail(turn, why_it_ended(last))
         else:
             turn.close("heard")
 
@@ -220,5 +226,5 @@ def _played_ms(reply: Reply, now: float) -> int:
     return round(reply.playhead.played_s(now) * 1000)
 
 
-def _why(ended: events.ResponseEnded) -> str:
+def why_it_ended(ended: events.ResponseEnded) -> str:
     return f"the response ended as {ended.status}" + (f": {ended.reason}" if ended.reason else "")

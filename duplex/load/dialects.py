@@ -7,8 +7,9 @@ import msgspec
 from websockets.frames import Opcode
 
 from duplex.load.scenario import Scenario
+from duplex.pipeline.config import Settings
 from duplex.session import events
-from duplex.session.wire import FROM_SERVER, Hello, Welcome
+from duplex.session.wire import FROM_SERVER, Hello
 
 _pack = msgspec.msgpack.Encoder().encode
 _json = msgspec.json.Encoder().encode
@@ -29,7 +30,7 @@ class Dialect(Protocol):
     def cut(self, response_id: str, played_ms: int) -> bytes | None: ...
 
     def read(self, frame: bytes) -> events.Message | None:
-        """`Welcome` once the settings hold. None for what a caller has no use for."""
+        """`Opened` once the settings hold. None for what a caller has no use for."""
 
 
 class Native:
@@ -93,6 +94,10 @@ class _Response(msgspec.Struct):
     status_details: _Details | None = None
 
 
+class _Session(msgspec.Struct):
+    model_leads: bool = False
+
+
 class _Event(msgspec.Struct):
     """The few fields that are needed, all optional, as servers differ in what they leave out."""
 
@@ -102,6 +107,8 @@ class _Event(msgspec.Struct):
     delta: msgspec.Raw = msgspec.Raw(b'""')
     transcript: str | None = None
     audio_end_ms: float | None = None
+    dropped_ms: int = 0
+    session: _Session | None = None
     response: _Response | None = None
     error: _Error | None = None
 
@@ -118,6 +125,7 @@ class Realtime:
 
     def __init__(self) -> None:
         self._latest_id = ""
+        self._model_leads = False
         self._item_ids: dict[str, str | None] = {}
         self._captioned: set[str] = set()
 
@@ -133,6 +141,7 @@ class Realtime:
             audio={"input": pcm | {"turn_detection": detection}, "output": pcm},
             instructions=scenario.instructions,
             max_output_tokens=scenario.max_tokens,
+            include=["input_audio_buffer.dropped"] if self._model_leads else None,
         )
         return _json({"type": "session.update", "session": session})
 
@@ -172,12 +181,17 @@ class Realtime:
                 reason = details.error.message if details.error else details.reason
                 status = cast(events.Status, response.status or "completed")
                 return events.ResponseEnded(response_id, status, reason, "")
-            case "input_audio_buffer.speech_started":  # at which Realtime clients stop playing
+            # At this Realtime clients stop playing. A model that leads may talk on regardless.
+            case "input_audio_buffer.speech_started" if not self._model_leads:
                 return events.Cleared()
             case "input_audio_buffer.speech_stopped" if event.audio_end_ms is not None:
                 return events.SpeechStopped("", round(event.audio_end_ms))
+            case "input_audio_buffer.dropped":
+                return events.Lagging(event.dropped_ms)
+            case "session.created" if event.session:
+                self._model_leads = event.session.model_leads
             case "session.updated":
-                return Welcome("", 0, [])
+                return events.Opened("", Settings(), self._model_leads)
             case "error" if error := event.error:
                 code = str(error.code or error.type)
                 return events.Rejected(code, error.message or code)

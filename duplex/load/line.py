@@ -16,7 +16,6 @@ from duplex.load.dialects import Dialect, Native, Realtime
 from duplex.load.questions import Question
 from duplex.load.scenario import FRAME_MS, Scenario
 from duplex.session import events
-from duplex.session.wire import Welcome
 
 _BUSY_STATUSES = {429, 503}
 _BUSY_CODES = {"server_full", "session_limit_reached", "rate_limit_exceeded"}
@@ -106,13 +105,15 @@ class SocketLine:
         self._dialect = dialect
         self._dialler = dialler
         self._unsaid: Iterator[bytes] = iter(())
+        self.model_leads = False
 
     async def greet(self, scenario: Scenario) -> None:
         if self._dialect.server_speaks_first:
-            await self._next_welcome()
+            await self._next_unless_refused()
         self._send(self._dialect.settings(scenario))
-        while not await self._next_welcome():
+        while not isinstance(event := await self._next_unless_refused(), events.Opened):
             pass
+        self.model_leads = event.model_leads
 
     async def listen(self, hear: Callable[[events.Message, float], None]) -> str:
         """Returns how the connection ended."""
@@ -147,11 +148,11 @@ class SocketLine:
     def drop(self) -> None:
         self._socket.transport.abort()
 
-    async def _next_welcome(self) -> bool:
+    async def _next_unless_refused(self) -> events.Message | None:
         event = self._dialect.read(await self._socket.recv(decode=False))
         if isinstance(event, events.Rejected):
             raise (BusyError if event.code in _BUSY_CODES else CallError)(event.message, event.code)
-        return isinstance(event, Welcome)
+        return event
 
     def _send(self, message: bytes | None) -> None:
         if message:

@@ -15,27 +15,24 @@ from duplex.load.report import (
     times_rows,
     trouble_rows,
 )
-from duplex.load.result import Result, counted, first_audio_ms
+from duplex.load.result import Result, counted, first_audio_ms, timed
 
 _SLOWEST = 8
 
 
 def page(report: Report) -> str:
     run, warning = report.featured, report.warning()
-    callers = counted(run.scenario.callers, "caller")
-    turns_key = _key(good="answered", warn="stalled", bad="unanswered or broken")
     troubled = report.limit or run
     troubles = trouble_rows(troubled)
     troubles_title = f"What went wrong with {counted(troubled.scenario.callers, 'caller')}"
     cards = [
         *(_search(report) if report.capacity is not None else ()),
-        _card(f"First audio of each turn, {callers}", turns_key + plots.turns_plot(run), "wide"),
-        _card("First audio by percentile", plots.distribution_plot(run)),
+        *_plots(run),
         _card("Times", _table(times_rows(run), TIMES_HEADING)),
         _card("Counts", _table(counts_rows(run))),
         _card("Scenario", _table(_scenario_rows(run))),
         _card(troubles_title, _table(troubles), "wide") if troubles else "",
-        _card("The slowest turns", _slowest(run), "wide prose"),
+        _card("The slowest turns", _slowest(run), "wide prose") if timed(run.turns) else "",
     ]
     return f"""<!doctype html>
 <html lang="en">
@@ -53,7 +50,7 @@ def page(report: Report) -> str:
 <dl>{_tiles(run)}</dl>
 <main>{"".join(cards)}</main>
 <footer>First audio runs from the last audible sample of a question to the first audible sample of
-its answer, as played. A turn with no answer counts as infinitely slow.</footer>
+its answer, as played. A turn that fails with no answer counts as infinitely slow.</footer>
 </html>
 """
 
@@ -71,10 +68,24 @@ def _tiles(run: Result) -> str:
     return "".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in tiles.items())
 
 
+def _plots(run: Result) -> list[str]:
+    callers, cards = counted(run.scenario.callers, "caller"), []
+    key = _key(good="answered", warn="stalled", bad="unanswered or broken")
+    if run.model_leads:
+        key = _key(good="in real time", warn="stalled or missed audio", bad="unanswered or broken")
+        cards.append(_card(f"Gaps in each turn, {callers}", key + plots.gaps_plot(run), "wide"))
+    if timed(run.turns):
+        title = f"First audio of each turn, {callers}"
+        cards.append(_card(title, key + plots.turns_plot(run), "wide"))
+        cards.append(_card("First audio by percentile", plots.distribution_plot(run)))
+    return cards
+
+
 def _search(report: Report) -> list[str]:
     key = _key(good="p95", faint="p50", bad="goal missed")
+    is_timed = any(run.summary.first_audio_ms for run in report.runs)
     return [
-        _card("First audio by callers", key + plots.search_plot(report.runs)),
+        _card("First audio by callers", key + plots.search_plot(report.runs)) if is_timed else "",
         _card("Runs", _table(report.search_rows(), SEARCH_HEADING)),
     ]
 
@@ -99,7 +110,7 @@ def _scenario_rows(run: Result) -> list[Row]:
 def _slowest(run: Result) -> str:
     rows: list[Row] = [
         (_ms(first_audio_ms(turn)), f"{turn.at_s:.0f} s", turn.question, turn.reason or turn.reply)
-        for turn in sorted(run.turns, key=first_audio_ms, reverse=True)[:_SLOWEST]
+        for turn in sorted(timed(run.turns), key=first_audio_ms, reverse=True)[:_SLOWEST]
     ]
     return _table(rows, ("First audio", "At", "Question", "Reply"))
 

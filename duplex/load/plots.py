@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-from duplex.load.records import TurnRecord
+from duplex.load.records import STALL_TOLERANCE_MS, TurnRecord
 from duplex.load.report import figure
-from duplex.load.result import Result, first_audio_ms
+from duplex.load.result import Result, first_audio_ms, timed
 
 _HEIGHT = 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 18, 44, 42
@@ -65,18 +65,26 @@ class _Plot:
 
 
 def turns_plot(run: Result) -> str:
-    times = [first_audio_ms(turn) for turn in run.turns]
+    points = [(turn, first_audio_ms(turn)) for turn in timed(run.turns)]
+    return _over_time(run, points, run.scenario.goal_ms).svg("First audio of each turn")
+
+
+def gaps_plot(run: Result) -> str:
+    points = [(turn, float(sum(turn.gaps_ms))) for turn in run.turns]
+    return _over_time(run, points, STALL_TOLERANCE_MS).svg("Gaps in each turn")
+
+
+def _over_time(run: Result, points: list[tuple[TurnRecord, float]], goal_ms: float) -> _Plot:
     most_s = max([run.scenario.seconds, *(turn.at_s for turn in run.turns)])
-    plot = _Plot(_WIDE, "seconds into the run", most_s, times, run.scenario.goal_ms)
-    for turn in sorted(run.turns, key=lambda turn: turn.failed or turn.stalled):
-        ms = first_audio_ms(turn)
+    plot = _Plot(_WIDE, "seconds into the run", most_s, [ms for _, ms in points], goal_ms)
+    for turn, ms in sorted(points, key=lambda point: _kind(point[0]) != "good"):
         tip = f"Caller {turn.caller}, {figure(ms)}\n{turn.question}\n{turn.reason or turn.reply}"
         plot.dot(turn.at_s, ms, _kind(turn), tip)
-    return plot.svg("First audio of each turn")
+    return plot
 
 
 def distribution_plot(run: Result) -> str:
-    times = sorted(map(first_audio_ms, run.turns))
+    times = sorted(map(first_audio_ms, timed(run.turns)))
     plot = _Plot(_NARROW, "percentile", 100, times, run.scenario.goal_ms)
     steps = [(100 * (n + side) / len(times), ms) for n, ms in enumerate(times) for side in (0, 1)]
     plot.line(steps, "good")
@@ -103,7 +111,7 @@ def search_plot(runs: Sequence[Result]) -> str:
 def _kind(turn: TurnRecord) -> str:
     if turn.failed:
         return "bad"
-    return "warn" if turn.stalled else "good"
+    return "warn" if turn.stalled or turn.missed_ms else "good"
 
 
 def _ticks(most: float, at_most: int) -> range:

@@ -8,7 +8,8 @@ from duplex.session.events import Span
 
 STALL_TOLERANCE_MS = 20
 
-Outcome = Literal["heard", "interrupted", "dropped", "unanswered", "broken"]
+# The last two are of a model that leads: it was talking as the question ended, or kept silent.
+Outcome = Literal["heard", "interrupted", "dropped", "unanswered", "broken", "overlapped", "passed"]
 
 
 class TurnRecord(msgspec.Struct, kw_only=True):
@@ -30,6 +31,8 @@ class TurnRecord(msgspec.Struct, kw_only=True):
     barge_in_ms: float | None = None
     """How long this reply went on under the caller's next question."""
     stale_ms: float = 0.0
+    missed_ms: int = 0
+    """The caller's audio that a model that leads was too slow to hear, by the server's word."""
     early: bool = False
     """A reply was heard before the question was over."""
     reply: str = ""
@@ -40,6 +43,11 @@ class TurnRecord(msgspec.Struct, kw_only=True):
     @property
     def failed(self) -> bool:
         return self.outcome in ("unanswered", "broken")
+
+    @property
+    def timed(self) -> bool:
+        """It has a first audio, though maybe an infinite one."""
+        return self.first_audio_ms is not None or self.outcome == "unanswered"
 
     @property
     def stalled(self) -> bool:
@@ -59,6 +67,7 @@ class Log(msgspec.Struct):
     started_at: float
     turns: list[TurnRecord] = []
     incidents: list[Incident] = []
+    model_leads: bool = False
 
 
 def to_ms(seconds: float) -> float:

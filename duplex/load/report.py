@@ -8,7 +8,7 @@ import msgspec
 
 from duplex.load.capacity import next_callers
 from duplex.load.result import Percentiles, Result, counted
-from duplex.load.scenario import FRAME_MS, Scenario
+from duplex.load.scenario import FRAME_MS
 
 TIMES_HEADING = ("Milliseconds", "count", "p50", "p95", "p99", "max")
 SEARCH_HEADING = ("Callers", "turns", "p50 ms", "p95 ms", "stalled", "failures", "goal")
@@ -60,7 +60,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         return f"Goal {'missed' if self.limit else 'met'} with {callers}"
 
     def why(self) -> str:
-        goal = describe_goal(self.featured.scenario)
+        goal = _describe_goal(self.featured)
         if not (limit := self.limit):
             return goal
         callers = counted(limit.scenario.callers, "caller")
@@ -89,10 +89,18 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         return rows
 
 
-def describe_goal(scenario: Scenario) -> str:
-    return (
+def _describe_goal(run: Result) -> str:
+    scenario, summary = run.scenario, run.summary
+    goal = (
         f"The goal is first audio within {scenario.goal_ms:g} ms at p95, under "
-        f"{scenario.goal_stalled:.0%} of replies stalled, and no failures."
+        f"{scenario.goal_stalled:.0%} of replies stalled, "
+    )
+    if not run.model_leads:
+        return f"{goal}and no failures."
+    count = summary.first_audio_ms.count if summary.first_audio_ms else 0
+    return (
+        f"{goal}no audio missed, and no failures. This model decides when to speak: first audio "
+        f"is defined for {count} of {counted(summary.turns, 'turn')}."
     )
 
 
@@ -112,8 +120,14 @@ def counts_rows(run: Result) -> list[Row]:
     length = "-"
     if summary.reply_s is not None:
         length = f"{summary.reply_words:.1f} words, {summary.reply_s:.1f} s"
+    led: list[Row] = [
+        ("Talking as the question ended", str(summary.overlapped)),
+        ("Silent after the question", str(summary.passed)),
+        ("Callers' audio missed", f"{summary.missed_ms / 1000:.1f} s"),
+    ]
     return [
         ("Turns", str(summary.turns)),
+        *(led if run.model_leads else ()),
         ("Interrupted / dropped", f"{summary.interrupted} / {summary.dropped}"),
         ("Mean reply", length),
         ("Stalled replies", f"{summary.stalled} ({summary.stalled_share:.1%})"),

@@ -48,6 +48,9 @@ class Summary(msgspec.Struct, frozen=True):
     early: int
     interrupted: int
     dropped: int
+    overlapped: int
+    passed: int
+    missed_ms: int
     unanswered: int
     broken: int
     refusals: int
@@ -67,6 +70,7 @@ class Summary(msgspec.Struct, frozen=True):
 
 class Result(msgspec.Struct, frozen=True):
     scenario: Scenario
+    model_leads: bool
     misses: list[str]
     """The ways in which the goal was missed. Empty if it was met."""
     summary: Summary
@@ -92,6 +96,10 @@ def first_audio_ms(turn: TurnRecord) -> float:
     return math.inf if turn.first_audio_ms is None else turn.first_audio_ms
 
 
+def timed(turns: Iterable[TurnRecord]) -> list[TurnRecord]:
+    return [turn for turn in turns if turn.timed]
+
+
 def conclude(scenario: Scenario, log: Log, lags_ms: Counter[float], cpu_share: float) -> Result:
     late = sum(count for lag_ms, count in lags_ms.items() if lag_ms > FRAME_MS)
     late_share = late / max(1, lags_ms.total())
@@ -100,7 +108,8 @@ def conclude(scenario: Scenario, log: Log, lags_ms: Counter[float], cpu_share: f
     summary = _summarise(log)
     turns = sorted(log.turns, key=lambda turn: turn.at_s)
     scenario = msgspec.structs.replace(scenario, url=without_secrets(scenario.url))
-    return Result(scenario, _misses(scenario, summary), summary, generator, turns, log.incidents)
+    misses = _misses(scenario, summary)
+    return Result(scenario, log.model_leads, misses, summary, generator, turns, log.incidents)
 
 
 def _summarise(log: Log) -> Summary:
@@ -112,8 +121,8 @@ def _summarise(log: Log) -> Summary:
     stale = [turn.stale_ms for turn in turns if turn.stale_ms]
     return Summary(
         turns=len(turns),
-        replies=len(turns) - outcomes["unanswered"],
-        first_audio_ms=percentiles(map(first_audio_ms, turns)),
+        replies=sum(turn.outcome not in ("unanswered", "passed") or turn.stalled for turn in turns),
+        first_audio_ms=percentiles(map(first_audio_ms, timed(turns))),
         barge_in_ms=percentiles(turn.barge_in_ms for turn in turns if turn.barge_in_ms is not None),
         stall_ms=percentiles(stalls),
         stale_ms=percentiles(stale),
@@ -122,6 +131,9 @@ def _summarise(log: Log) -> Summary:
         early=sum(turn.early for turn in turns),
         interrupted=outcomes["interrupted"],
         dropped=outcomes["dropped"],
+        overlapped=outcomes["overlapped"],
+        passed=outcomes["passed"],
+        missed_ms=sum(turn.missed_ms for turn in turns),
         unanswered=outcomes["unanswered"],
         broken=outcomes["broken"],
         refusals=incidents["refusal"],
@@ -134,10 +146,14 @@ def _summarise(log: Log) -> Summary:
 
 def _misses(scenario: Scenario, summary: Summary) -> list[str]:
     misses = []
-    if summary.first_audio_ms is None:
+    if not summary.turns:
         misses.append("no question was asked")
-    elif summary.first_audio_ms.p95 > scenario.goal_ms:
+    if summary.first_audio_ms and summary.first_audio_ms.p95 > scenario.goal_ms:
         misses.append(f"p95 of first audio is over {scenario.goal_ms:g} ms")
+    if summary.missed_ms:
+        misses.append(f"the model missed {summary.missed_ms / 1000:.1f} s of the callers' audio")
+    if summary.passed > summary.turns / 2:
+        misses.append("the model kept silent after most questions")
     if summary.stalled and summary.stalled_share >= scenario.goal_stalled:
         misses.append(f"{summary.stalled_share:.1%} of replies stalled")
     failures = {

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from duplex.client import CallError, without_secrets
 from duplex.load.caller import Caller, Ending
+from duplex.load.led_caller import LedCaller
 from duplex.load.line import BusyError, Dialler, SocketLine
 from duplex.load.questions import Deck, Question
 from duplex.load.records import Incident, Log
@@ -80,7 +81,9 @@ class _Run:
         await asyncio.sleep(spread_s * number / scenario.callers)
         while True:
             if line := await self._dial(number):
-                caller = Caller(number, scenario, self._deck, rng, self._log, line)
+                self._log.model_leads |= line.model_leads
+                kind = LedCaller if line.model_leads else Caller
+                caller = kind(number, scenario, self._deck, rng, self._log, line)
                 await self._converse(number, caller, line)
             if self._elapsed_s() + _REDIAL_S >= scenario.seconds:
                 return

@@ -57,9 +57,6 @@ class Turn:
             record.reply = " ".join(reply.text.strip() for reply in answer)
             record.reply_s = round(sum(reply.playhead.length_s for reply in answer), 3)
 
-    def fail(self, reason: str) -> None:
-        self.close("broken" if self.answer() else "unanswered", reason)
-
     def time_barge_in(self, interruption: "Turn") -> None:
         silent_at = max(reply.playhead.silent_at for reply in self.replies)
         if silent_at > interruption.spoken_from:

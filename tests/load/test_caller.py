@@ -32,12 +32,12 @@ def done(status="completed", reply="a"):
 class Call:
     """The first question is heard from -1 s to 0, with silence on both sides in its file."""
 
-    def __init__(self, *script, until_s=9, **scenario):
+    def __init__(self, *script, until_s=9, kind=Caller, **scenario):
         self.asked_at, self.acks, self.cuts = [], [], []
         self.log = Log(-1.4)
         scenario = Scenario(**{"interrupt_rate": 0, "patience_s": 5} | scenario)
         deck = Deck([Question("why", sound(1, 0.1, 0.3), RATE_HZ)], 0)
-        self.caller = Caller(0, scenario, deck, random.Random(0), self.log, self)
+        self.caller = kind(0, scenario, deck, random.Random(0), self.log, self)
         script = list(script)
         for frame in itertools.count(-69):
             self.now = frame / 50

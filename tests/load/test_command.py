@@ -10,6 +10,7 @@ from duplex.audio.files import write_wav
 from duplex.cli import app
 from tests import tones
 from tests.serving import SCRIPTED, serving
+from tests.unruly_lead import UNRULY
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,29 @@ def test_callers_are_answered_on_either_route(address, load, tmp_path, route):
     assert "First audio" in ran.stdout
     assert "0/2 callers" in ran.stderr
     assert "you said red" in (tmp_path / "out.html").read_text()
+
+
+@pytest.fixture(scope="module")
+def led_address():
+    with serving(*UNRULY, "--set", "server.min_headroom=0") as server:
+        yield server.address
+
+
+@pytest.mark.parametrize(("route", "word"), [("/v1/duplex", "red"), ("", "wait")])
+def test_a_model_that_leads_is_timed_and_its_lag_is_counted(
+    led_address, load, tmp_path, route, word
+):
+    (folder := tmp_path / "one").mkdir()
+    write_wav(folder / "a.wav", tones.speak(word), 24000)
+    load(f"ws://{led_address}{route}", "--callers", 1, "--audio", folder, "--think-ms", 300)
+    (run,) = json.loads((tmp_path / "out.json").read_text())["runs"]
+    (turn,) = run["turns"]
+    assert (run["model_leads"], turn["outcome"]) == (True, "heard")
+    assert turn["reply"] == f"you said {word}"
+    assert turn["first_audio_ms"] >= 160  # the pause that the model waits for
+    if word == "wait":
+        assert turn["gaps_ms"]
+        assert "of the callers' audio" in " ".join(run["misses"])
 
 
 def test_a_search_stops_where_the_server_refuses(address, load, tmp_path):

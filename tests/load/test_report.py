@@ -19,8 +19,8 @@ def turn(ms=600, **fields):
     return TurnRecord(first_audio_ms=ms, **usual | fields)
 
 
-def result(turns, incidents=(), lags_ms=(1,), cpu_share=0.1, **scenario):
-    log = Log(0, turns, list(incidents))
+def result(turns, incidents=(), lags_ms=(1,), cpu_share=0.1, model_leads=False, **scenario):
+    log = Log(0, turns, list(incidents), model_leads)
     return conclude(Scenario(**scenario), log, Counter(lags_ms), cpu_share)
 
 
