@@ -64,11 +64,13 @@ class _LiveCall:
         self.steps: list[Step] = []
         self._call = call
         self._awaited: set[str] = set()  # turns without a transcript, responses without an end
+        self._model_leads = False
 
     @property
     def expects_more(self) -> bool:
-        """A slower server gets the time to finish what the recorded one did."""
-        return bool(self._awaited) and time.monotonic() - self.steps[-1].now < _PATIENCE_S
+        """A slower server gets the time to finish. A model that leads may never do so."""
+        is_alive = time.monotonic() - self.steps[-1].now < _PATIENCE_S
+        return bool(self._awaited) and is_alive and not self._model_leads
 
     async def opened(self) -> str:
         try:
@@ -78,6 +80,7 @@ class _LiveCall:
         if not isinstance(event, events.Opened):
             raise CallError("the server never opened a session")
         self._note({}, [named(event)])
+        self._model_leads = event.model_leads
         return event.session_id
 
     async def listen(self) -> None:

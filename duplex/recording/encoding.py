@@ -53,11 +53,14 @@ def named(value: Struct) -> Fields:
 
 
 def named_effects(effects: Sequence[Effect]) -> list[Fields]:
-    """The caller's audio is in the inputs already, so a job's copy shrinks to a fingerprint."""
+    """The caller's audio and clip are in the inputs, so a job's copy shrinks to a fingerprint."""
     described = [*map(named, effects)]
     for effect, fields in zip(effects, described, strict=True):
-        if not isinstance(effect, Event) and "pcm" in (payload := fields.get("payload", ())):
-            payload["pcm"] = _fingerprint(payload["pcm"])
+        if not isinstance(effect, Event) and (payload := fields.get("payload")):
+            if "pcm" in payload:
+                payload["pcm"] = _fingerprint(payload["pcm"])
+            if (voice := payload.get("voice")) and voice["clip"]:
+                voice["clip"] = _fingerprint(voice["clip"])
     return described
 
 

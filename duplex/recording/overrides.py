@@ -13,6 +13,7 @@ from duplex.recording.reader import Step
 _NOT_THE_CALLERS = ("job_output", "tick", "played", "truncate")
 _FIXED = {
     "stages": "the recording cannot tell what other models would do: try --against",
+    "abilities": "they follow from the stages, and cannot be set",
     "session.input_format": "the recorded audio has the format that it has",
 }
 
@@ -40,6 +41,8 @@ def caller_inputs(
         fields = step.input
         match fields, step.effects:
             case {"type": kind}, _ if kind in _NOT_THE_CALLERS:
+                continue
+            case {"type": "clone_voice"}, _ if "voice" in names:
                 continue
             case {"type": "open"}, [{"settings": dict(settings)}, *_]:
                 fields = fields | {"settings": _forced(settings, forced)}

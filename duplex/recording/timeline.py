@@ -83,6 +83,7 @@ class _Builder:
         self._arrivals: list[tuple[float, AudioFormat, bytes]] = []
         self._input_format = self._output_format = AudioFormat()
         self._speaker = Speaker()
+        self._ambience: list[Clip] = []
         self._epochs = [0.0]
         self._pause_edges: list[float] = []
         self._now = 0.0
@@ -95,6 +96,9 @@ class _Builder:
                 self._arrivals.append((now, self._input_format, audio))
             case {"type": "link", "up": bool(up)}:
                 self._add("link").text = "resumed" if up else "the connection dropped"
+            case {"type": "clone_voice", "audio": bytes(pcm), "rate_hz": int(rate_hz)} if rate_hz:
+                if not any(effect.get("type") == "rejected" for effect in step.effects):
+                    self._add("voice").text = f"a clip of {len(pcm) / 2 / rate_hz:.1f} s"
         for event in step.effects:
             self._on_session(event)
             self._on_item(event)
@@ -109,7 +113,7 @@ class _Builder:
         for entry in self._unended:
             entry.end = self._now
             entry.remarks.append("unfinished when the recording ends")
-        agent = [entry.clip for entry in self._entries if entry.clip]
+        agent = [*self._ambience, *(entry.clip for entry in self._entries if entry.clip)]
         ends = (each.at + each.length_s for clip in microphone.clips for each in clip.heard)
         pauses = list(zip(self._pause_edges[::2], self._pause_edges[1::2], strict=True))
         for entry in self._entries:
@@ -125,6 +129,12 @@ class _Builder:
                 self._output_format = audio_format(settings.get("output_format"), AudioFormat())
             case {"type": "rejected", "message": str(message)}:
                 self._add("error").text = message
+            case {"type": "lagging", "dropped_ms": int(dropped_ms)}:
+                self._add("lag").text = f"the model missed {dropped_ms / 1000:.2f} s of the caller"
+            case {"type": "ambience", "audio": bytes(audio)}:
+                if not self._ambience or self._ambience[-1].format != self._output_format:
+                    self._ambience.append(Clip(self._output_format))
+                self._speaker.add(self._ambience[-1], audio)
             case {"type": "paused" | "resumed" as kind}:
                 self._pause(kind == "paused")
             case {"type": "cleared"}:

@@ -5,10 +5,11 @@ import itertools
 import math
 from collections.abc import Mapping
 
-from duplex.pipeline.payloads import Activity, Audio, Transcript
+from duplex.pipeline.payloads import Activity, Audio, Briefing, Sound, Transcript
 from duplex.recording.check import recorded_config
 from duplex.recording.encoding import Fields, named, named_effects, revive_input
 from duplex.recording.evidence import UNKNOWN, Evidence
+from duplex.recording.led_evidence import LedEvidence
 from duplex.recording.overrides import caller_inputs, overridden
 from duplex.recording.reader import Recording, RecordingError, Step
 from duplex.recording.timeline import Timeline, timeline_of
@@ -25,26 +26,30 @@ def what_if(recording: Recording, overrides: Mapping[str, object]) -> tuple[Time
 
     Raises `ConfigError` and `RecordingError`.
     """
-    core = Core(recording.session.id, overridden(recorded_config(recording), overrides))
-    rehearsal = _Rehearsal(core, Evidence(recording.steps))
+    config = overridden(recorded_config(recording), overrides)
+    core = Core(recording.session.id, config)
+    rehearsal = _Rehearsal(core, Evidence(recording.steps), LedEvidence(recording.steps))
     for at, fields in caller_inputs(recording.steps, overrides):
         if given := revive_input(fields):
             rehearsal.plan(at, given)
     rehearsal.run(until=recording.steps[-1].now)
     caveats = ["The caller speaks as recorded, whatever they would have heard."]
+    if config.abilities.lead:
+        caveats.append("So does the model, whatever it would have heard or been told.")
     if rehearsal.unheard_frames > _IN_FLIGHT_FRAMES:
         caveats.append("The detector never heard some of the audio, which counts as silence here.")
     return rehearsal.timeline(), caveats
 
 
 class _Rehearsal:
-    def __init__(self, core: Core, evidence: Evidence) -> None:
+    def __init__(self, core: Core, evidence: Evidence, led: LedEvidence) -> None:
         self.unheard_frames = 0
         self._core = core
         self._evidence = evidence
+        self._led = led
         self._agenda: list[tuple[float, int, Input]] = []
         self._order = itertools.count()
-        self._now = self._detected_at = -math.inf
+        self._now = self._detected_at = self._beaten_at = -math.inf
         self._wake_at = math.inf
         self._steps: list[Step] = []
         self._running: set[int] = set()
@@ -93,6 +98,16 @@ class _Rehearsal:
                 self._running.add(job)
                 self._listening[job] = self._evidence.place(fields["payload"], self._now)
                 self._detect(job, 0)
+            case StartJob(job=job, payload=Briefing()):
+                self._running.add(job)
+                outputs, doubt = self._led.brief(fields["payload"], self._now)
+                for delay_s, outcome in outputs:
+                    self.plan(self._now + delay_s, JobOutput(job, outcome))
+                self._reply_doubts.append((self._now, doubt))
+            case FeedJob(job=job, payload=Sound()):
+                for delay_s, outcome in self._led.next_tick():
+                    self._beaten_at = max(self._beaten_at, self._now + delay_s)
+                    self.plan(self._beaten_at, JobOutput(job, outcome))
             case StartJob(job=job):
                 self._running.add(job)
                 self._answer(job, fields["payload"])

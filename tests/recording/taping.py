@@ -26,7 +26,8 @@ def tape(folder, script, **options):
     handle = Core.handle
 
     async def record():
-        config = load_config(SCRIPTED[1], overrides | {"server.record": str(folder)})
+        source = options.get("config", SCRIPTED[1])
+        config = load_config(source, overrides | {"server.record": str(folder)})
         async with recorders(config) as [observe]:
             observer = observe("test", 7)
 

@@ -38,7 +38,7 @@ function showHeader() {
   find("#about").textContent = `${call.began} · duplex ${call.version} · seed ${call.seed}`;
   const figures = {
     Length: clock(length, 0),
-    Turns: call.entries.filter((entry) => entry.role === "user").length,
+    Turns: call.entries.reduce((most, { turn }) => Math.max(most, turn), 0),
     Interruptions: call.entries.filter((entry) => entry.remarks.includes("interrupted")).length,
     "Median first audio": call.medianMs === null ? "–" : `${call.medianMs} ms`,
   };
