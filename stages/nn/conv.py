@@ -1,7 +1,6 @@
 """Causal convolutions over streams that come in pieces. Signals are [rows, time, channels].
 
-Each is one matrix product over windows of its input. With channels last a window is a stretch of
-memory, and the weights can take any form that a `Placement` has.
+They are matrix products: with channels last, a window of the input is one stretch of memory.
 """
 
 import torch
@@ -9,6 +8,9 @@ from torch import Tensor
 
 from stages.nn.linear import Placement
 from stages.nn.rows import Batch, Rows
+
+# Up to here a CPU spends longer on moving the signal than on reading the weights.
+_LIGHT_WEIGHTS = 1 << 17
 
 
 class _Carry:
@@ -27,6 +29,45 @@ class _Carry:
         return joined
 
 
+class _ByWindows:
+    """One product with a copy of every window. The weights may take any form of a `Placement`."""
+
+    def __init__(
+        self, placement: Placement, weight: Tensor, bias: Tensor | None, stride: int
+    ) -> None:
+        _, inputs, kernel = weight.shape
+        self._size, self._hop = kernel * inputs, stride * inputs
+        self._multiply = placement.linear(weight.transpose(1, 2).flatten(1), bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        windows = x.flatten(1).unfold(1, self._size, self._hop).contiguous()
+        return self._multiply(windows.view(-1, self._size)).view(*windows.shape[:2], -1)
+
+
+class _ByTaps:
+    """One product for each stride of the kernel, with the signal where it lies.
+
+    The rows are taken as one long signal, and the outputs that straddle two are left out.
+    """
+
+    def __init__(
+        self, placement: Placement, weight: Tensor, bias: Tensor | None, stride: int
+    ) -> None:
+        outputs, inputs, _ = weight.shape
+        self._hop = stride * inputs
+        taps = weight.permute(2, 1, 0).contiguous().view(-1, self._hop, outputs)
+        self._first, *self._later = placement.tensor(taps).unbind()
+        self._bias = placement.tensor(torch.zeros(outputs) if bias is None else bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        hops = x.reshape(-1, self._hop)
+        out = torch.addmm(self._bias, hops, self._first)
+        for shift, tap in enumerate(self._later, 1):
+            out[:-shift].addmm_(hops[shift:], tap)
+        out = out.view(len(x), -1, out.shape[1])
+        return out[:, : -len(self._later)] if self._later else out
+
+
 class Conv:
     """A stream is preceded by zeros or, with `replicate`, by copies of its first step."""
 
@@ -41,22 +82,20 @@ class Conv:
         replicate: bool = False,
     ) -> None:
         """weight [out, in, kernel]"""
-        _, inputs, self._kernel = weight.shape
-        self._stride, self._replicate = stride, replicate
-        self._multiply = placement.linear(weight.transpose(1, 2).flatten(1), bias)
-        overlap = self._kernel - stride
-        self._carry = _Carry(rows, overlap, inputs, placement.dtype) if overlap else None
+        _, inputs, kernel = weight.shape
+        self._replicate = replicate
+        self._carry = None
+        if kernel > stride:
+            self._carry = _Carry(rows, kernel - stride, inputs, placement.dtype)
+        is_light = weight.numel() <= _LIGHT_WEIGHTS and placement.device.type == "cpu"
+        by_taps = is_light and inputs > 1 and kernel % stride == 0
+        self._convolve = (_ByTaps if by_taps else _ByWindows)(placement, weight, bias, stride)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """[rows, time, in] -> [rows, time / stride, out]"""
-        rows, time, channels = x.shape
         if self._carry:
             x = self._carry.before(x, batch, replicate=self._replicate)
-        size = self._kernel * channels
-        windows = x.flatten(1).unfold(1, size, self._stride * channels)
-        return self._multiply(windows.contiguous().view(-1, size)).view(
-            rows, time // self._stride, -1
-        )
+        return self._convolve(x)
 
 
 class TransposedConv:
@@ -75,7 +114,7 @@ class TransposedConv:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """[rows, time, in] -> [rows, time * stride, out]"""
-        return self._conv(x, batch).view(len(x), -1, self._outputs)
+        return self._conv(x, batch).reshape(len(x), -1, self._outputs)
 
 
 class DepthwiseTransposedConv:

@@ -121,16 +121,20 @@ class MimiWeights(NamedTuple):
 
 def read_weights(files: ModelFiles) -> MimiWeights:
     """Raises `StageError` unless the file has every tensor of Mimi and no other."""
-    if files.find(KYUTAI_FILE):
-        checkpoint = Checkpoint(files, KYUTAI_FILE)
-        shape = _measure(checkpoint)
-        tensors = {name: checkpoint.take(name, *size) for name, size in shape.tensors()}
-    else:
-        shape = _read_config(files)
+    if shape := _read_config(files):
         checkpoint = Checkpoint(files)
         tensors = {
             name: _translate(checkpoint, shape, name, size) for name, size in shape.tensors()
         }
+    elif files.find(KYUTAI_FILE):
+        checkpoint = Checkpoint(files, KYUTAI_FILE)
+        shape = _measure(checkpoint)
+        tensors = {name: checkpoint.take(name, *size) for name, size in shape.tensors()}
+    else:
+        raise StageError(
+            f'"{files.name}" has neither {KYUTAI_FILE} nor the config.json of a Mimi: is it the '
+            "right model for this stage?"
+        )
     checkpoint.finish()
     if shape.num_quantizers < CODEBOOKS or shape.hidden_size % shape.head_dim:
         raise StageError(
@@ -167,20 +171,19 @@ def _measure(checkpoint: Checkpoint) -> MimiShape:
     )
 
 
-def _read_config(files: ModelFiles) -> MimiShape:
-    if files.find("config.json"):
-        with files.reading("config.json") as path:
-            config = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-            if config.get("model_type") == "mimi":
-                config |= config.get("rope_parameters") or {}
-                for key, value in _FIXED_BY_MIMI.items():
-                    if config.get(key, value) != value:
-                        raise StageError(f'"{files.name}" has {key} = {config[key]}, not {value}')
-                return msgspec.convert(config, MimiShape)
-    raise StageError(
-        f'"{files.name}" has neither {KYUTAI_FILE} nor the config.json of a Mimi: is it the right '
-        "model for this stage?"
-    )
+def _read_config(files: ModelFiles) -> MimiShape | None:
+    """None unless these are the files of transformers' Mimi."""
+    if not files.find("config.json"):
+        return None
+    with files.reading("config.json") as path:
+        config = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+        if config.get("model_type") != "mimi":
+            return None
+        config |= config.get("rope_parameters") or {}
+        for key, value in _FIXED_BY_MIMI.items():
+            if config.get(key, value) != value:
+                raise StageError(f'"{files.name}" has {key} = {config[key]}, not {value}')
+        return msgspec.convert(config, MimiShape)
 
 
 def _translate(

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
-from torch.nn.functional import elu, elu_
 
 from stages.nn.conv import Conv, TransposedConv
 from stages.nn.linear import Placement
 from stages.nn.rows import Batch, Rows
 from stages.personaplex.mimi_weights import STRIDES
+
+_FEW_VALUES = 1 << 13
+_VALUES_IN_CACHE = 1 << 17
 
 
 class _Parts:
@@ -38,7 +41,7 @@ class _Residual:
         self._narrow, self._widen = narrow, widen
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._widen(elu_(self._narrow(elu(x), batch)), batch).add_(x)
+        return self._widen(_elu(self._narrow(_elu(x), batch)), batch).add_(x)
 
 
 class SeanetEncoder:
@@ -54,8 +57,8 @@ class SeanetEncoder:
         """[rows, time] -> [rows, time / 960, width]"""
         x = self._first(samples[:, :, None], batch)
         for residual, down in self._levels:
-            x = down(elu_(residual(x, batch)), batch)
-        return self._last(elu_(x), batch)
+            x = down(_elu(residual(x, batch)), batch)
+        return self._last(_elu(x), batch)
 
 
 class SeanetDecoder:
@@ -71,5 +74,15 @@ class SeanetDecoder:
         """[rows, time, width] -> [rows, time * 960]"""
         x = self._first(latents, batch)
         for up, residual in self._levels:
-            x = residual(up(elu_(x), batch), batch)
-        return self._last(elu_(x), batch)[:, :, 0]
+            x = residual(up(_elu(x), batch), batch)
+        return self._last(_elu(x), batch)[:, :, 0]
+
+
+def _elu(x: Tensor) -> Tensor:
+    """On a CPU torch's own takes three times as long as these four passes, while in the cache."""
+    if not x.is_cpu or x.numel() < _FEW_VALUES:
+        return torch.nn.functional.elu(x)
+    out, rows = x.new_empty(x.shape), max(1, _VALUES_IN_CACHE * len(x) // x.numel())
+    for given, made in zip(x.split(rows), out.split(rows), strict=True):
+        torch.maximum(given, torch.clamp(given, max=0, out=made).exp_().sub_(1), out=made)
+    return out

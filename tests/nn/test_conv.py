@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from stages.nn import conv
 from stages.nn.conv import Conv, DepthwiseTransposedConv, TransposedConv
 from stages.nn.linear import place
 from stages.nn.rows import Rows
@@ -31,6 +32,12 @@ def streamed(rows, layer, signal, piece):
     return torch.stack([torch.cat(each) for each in outputs.values()]).transpose(1, 2)
 
 
+@pytest.fixture(params=[0, 1000], ids=["by windows", "by taps"])
+def _either_way(request, monkeypatch):
+    monkeypatch.setattr(conv, "_LIGHT_WEIGHTS", request.param)
+
+
+@pytest.mark.usefixtures("_either_way")
 @pytest.mark.parametrize(
     ("kernel", "stride", "piece", "padding"),
     [
@@ -49,6 +56,7 @@ def test_a_convolution_in_pieces_is_the_whole(rows, kernel, stride, piece, paddi
     torch.testing.assert_close(streamed(rows, layer, signal, piece), whole)
 
 
+@pytest.mark.usefixtures("_either_way")
 @pytest.mark.parametrize("piece", [1, 3])
 def test_a_transposed_convolution_in_pieces_is_the_whole(rows, piece):
     signal, weight, bias = torch.randn(2, 3, 12), torch.randn(3, 5, 8), torch.randn(5)
