@@ -12,6 +12,8 @@ export class Call {
   state = "connecting";
   /** Resolves to whether the session opened. */
   opened;
+  /** The model hears only audio, and decides for itself when to speak. */
+  modelLeads = false;
   #settleOpened;
   #listener;
   #context;
@@ -56,7 +58,7 @@ export class Call {
   /** Resolves to whether the text was sent. */
   async say(text) {
     await this.opened;
-    if (this.state === "ended") return false;
+    if (this.state === "ended" || this.modelLeads) return false;
     // Always, since a response may have started that has not reached us yet.
     this.#link.send({ type: "cancel_response", id: CANCEL_ID });
     this.#link.send({ type: "add_item", role: "user", text });
@@ -66,6 +68,10 @@ export class Call {
 
   async configure(changes) {
     if (this.#link || (await this.opened)) this.#link.send({ type: "configure", changes });
+  }
+
+  async cloneVoice(clip) {
+    if (this.#link || (await this.opened)) this.#link.send({ type: "clone_voice", ...clip });
   }
 
   end() {
@@ -100,7 +106,10 @@ export class Call {
 
   #take(event) {
     if (event.type === "rejected" && event.command_id === CANCEL_ID) return;
-    if (event.type === "opened") this.#settleOpened(true);
+    if (event.type === "opened") {
+      this.modelLeads = event.model_leads;
+      this.#settleOpened(true);
+    }
     this.#player?.take(event);
     this.#listener.onEvent(event);
   }

@@ -16,11 +16,21 @@ const transcript = new Transcript(document.querySelector("#transcript"));
 const timeline = new Timeline(document.querySelector("#timeline"));
 const settings = new Settings(document.querySelector("#settings"), {
   onChange: (changes) => call?.configure(changes),
+  onClip(clip) {
+    notice.withdraw("bad_clip");
+    call?.cloneVoice(clip);
+  },
+  onBadClip: (cause) => notice.show("bad_clip", cause),
   onMicrophoneChange: () => call?.hasMicrophone && talk(),
 });
 const controls = new Controls({
   onTalk: talk,
-  onType: (text) => (call ?? startCall(createAudioContext())).say(text),
+  async onType(text) {
+    const joined = call ?? startCall(createAudioContext());
+    const isSent = await joined.say(text);
+    if (joined.modelLeads) notice.show("hears_only_audio");
+    return isSent;
+  },
   onEnd: () => call.end(),
   onMute() {
     call.isMuted = !call.isMuted;
@@ -30,8 +40,7 @@ const controls = new Controls({
 
 const listener = {
   onEvent(event) {
-    for (const view of [transcript, timeline, settings, controls]) view.take(event);
-    if (event.type === "rejected") notice.show("rejected", event.message);
+    for (const view of [notice, transcript, timeline, settings, controls]) view.take(event);
   },
   onState(state) {
     notice.withdraw("starting", "reconnecting");

@@ -44,6 +44,7 @@ export class Controls {
   }
 
   take(event) {
+    if (event.type === "opened") this.#fit(event.model_leads ? "model" : "server");
     const before = this.#reply;
     if (event.type === "response_started") this.#reply = "thinking";
     else if (event.type === "response_ended") this.#reply = null;
@@ -51,6 +52,15 @@ export class Controls {
     else if (event.type === "paused" && before) this.#reply = "paused";
     else if (event.type === "resumed" && before) this.#reply = "speaking";
     if (this.#reply !== before) this.#showStatus();
+  }
+
+  /** Some parts of the page apply only if the server decides who speaks, or only if the model does. */
+  #fit(leader) {
+    const wasTyping = this.#message.form.contains(document.activeElement);
+    for (const part of document.querySelectorAll("[data-leader]")) {
+      part.hidden = part.dataset.leader !== leader;
+    }
+    if (wasTyping && this.#message.form.hidden) this.#talk.focus();
   }
 
   async #send(onType) {

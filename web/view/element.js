@@ -5,3 +5,9 @@ export function element(tag, className, text = "") {
   made.textContent = text;
   return made;
 }
+
+/** Fills a select. Its first option is the default, and stays. */
+export function offer(select, options, preferred) {
+  select.replaceChildren(select.options[0], ...options);
+  select.value = options.some(({ value }) => value === preferred) ? preferred : "";
+}

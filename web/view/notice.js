@@ -3,24 +3,21 @@
 const NOTICES = {
   microphone_denied: [
     "The microphone is blocked",
-    "Allow it for this site (the icon beside the address) and start again. You can still type.",
+    "Allow it for this site (the icon beside the address) and start again.",
   ],
-  microphone_missing: [
-    "No microphone was found",
-    "Plug one in and start again. You can still type.",
-  ],
+  microphone_missing: ["No microphone was found", "Plug one in and start again."],
   microphone_failed: [
     "The microphone would not start",
     "Another program may be using it. Close that, or choose another microphone in the settings.",
   ],
   microphone_lost: [
     "The microphone was disconnected",
-    "The call is still open. Press Start talking to use another, or type.",
+    "The call is still open. Press Start talking to use another.",
   ],
   plain_http: [
     "Voice needs HTTPS or localhost",
     "Browsers keep the microphone from pages sent over plain HTTP. Put the server behind HTTPS, " +
-      "or forward its port with ssh -L and open it as localhost. You can still chat in writing.",
+      "or forward its port with ssh -L and open it as localhost.",
   ],
   audio_failed: ["Audio would not start", "Reload the page and try again."],
   server_full: ["The server is full", "Every line is in use. Try again when a call has ended."],
@@ -57,15 +54,28 @@ const NOTICES = {
   ],
   shut_down: ["The server has shut down", "Start a new call when it is back."],
   closed: ["The server ended the call", "Start a new one to go on."],
+  hears_only_audio: [
+    "This model cannot read",
+    "It hears only audio, so your message was not sent. Press Start talking.",
+  ],
+  lagging: [
+    "The model is slower than real time",
+    "It is missing some of what you say, and may break up. It needs a faster machine or fewer calls.",
+  ],
+  bad_clip: ["That file cannot give a voice", "The voice is as it was."],
   rejected: ["The server refused a request", ""],
 };
-const PASSING = new Set(["starting", "reconnecting"]);
+const PASSING = new Set(["starting", "reconnecting", "lagging"]);
+const VOICELESS = new Set(["microphone_denied", "microphone_missing", "microphone_lost", "plain_http"]);
+const LAG_OVER_MS = 8000; // while it lasts, the server reports it every 5 s
 // The server's own words would add nothing to these.
 const SELF_EXPLAINED = new Set(["origin_not_allowed", "server_full", "session_expired", "shut_down"]);
 
 export class Notice {
   #root;
   #code = null;
+  #lagTimer = null;
+  #modelReads = true;
 
   constructor(root) {
     this.#root = root;
@@ -75,14 +85,28 @@ export class Notice {
     };
   }
 
+  take(event) {
+    if (event.type === "opened") this.#modelReads = !event.model_leads;
+    if (event.type === "rejected") this.show("rejected", event.message);
+    if (event.type !== "lagging") return;
+    // Once for each spell, so that it can be dismissed.
+    if (this.#lagTimer === null) this.show("lagging");
+    clearTimeout(this.#lagTimer);
+    this.#lagTimer = setTimeout(() => {
+      this.#lagTimer = null;
+      this.withdraw("lagging");
+    }, LAG_OVER_MS);
+  }
+
   show(code, detail) {
     const [title, advice] = NOTICES[code] ?? NOTICES.rejected;
     const cause = detail && !SELF_EXPLAINED.has(code) ? `Cause: ${detail}` : "";
+    const remedy = VOICELESS.has(code) && this.#modelReads ? " You can still type." : "";
     this.#code = code;
     this.#root.hidden = false;
     this.#root.classList.toggle("passing", PASSING.has(code));
     this.#root.querySelector("strong").textContent = title;
-    this.#root.querySelector("p").textContent = `${advice} ${cause}`.trim();
+    this.#root.querySelector("p").textContent = `${advice}${remedy} ${cause}`.trim();
   }
 
   hide() {

@@ -1,29 +1,38 @@
 // The settings panel. The server's defaults stand until the user changes something.
 
+import { offer } from "./element.js";
+import { Voices } from "./voices.js";
+
 const STORAGE_KEY = "duplex.settings";
 
 export class Settings {
   #panel;
   #fields;
-  #onChange;
+  #voices;
   #toggle = document.querySelector("#toggle-settings");
   /** What the user has changed, by field name. The API key is never among it, so never stored. */
   #chosen = recall();
 
-  constructor(panel, { onChange, onMicrophoneChange }) {
+  constructor(panel, { onChange, onClip, onBadClip, onMicrophoneChange }) {
     const form = panel.querySelector("form");
     this.#panel = panel;
     this.#fields = form.elements;
-    this.#onChange = onChange;
+    this.#voices = new Voices(this.#chosen.voice, {
+      onClip,
+      onBadClip,
+      onName: (voice) => {
+        this.#choose("voice", voice);
+        onChange({ voice: voice || null });
+      },
+    });
     this.#fields.instructions.value = this.#chosen.instructions ?? "";
     this.#fields.turn_detection.value = this.#chosen.turn_detection ?? "silence";
     form.onsubmit = (submission) => submission.preventDefault();
     form.onchange = ({ target: { name, value } }) => {
-      if (name === "api_key") return;
-      this.#chosen[name] = value;
-      remember(this.#chosen);
+      if (!name || name === "api_key") return;
+      this.#choose(name, value);
       if (name === "microphone") onMicrophoneChange();
-      else onChange({ [name]: name === "voice" ? value || null : value });
+      else onChange({ [name]: value });
     };
     this.#toggle.onclick = () => this.#reveal(!panel.classList.contains("open"));
     panel.onkeydown = ({ key }) => {
@@ -47,14 +56,11 @@ export class Settings {
   }
 
   take(event) {
-    const { instructions, turn_detection, voice } = this.#fields;
-    if (event.type === "welcome") {
-      offer(voice, event.voices.map((name) => new Option(name)), this.#chosen.voice);
-    } else if (event.type === "opened") {
-      if (document.activeElement !== instructions) instructions.value = event.settings.instructions;
-      turn_detection.value = event.settings.turn_detection;
-      if (voice.value) this.#onChange({ voice: voice.value });
-    }
+    this.#voices.take(event);
+    if (event.type !== "opened") return;
+    const { instructions, turn_detection } = this.#fields;
+    if (document.activeElement !== instructions) instructions.value = event.settings.instructions;
+    turn_detection.value = event.settings.turn_detection;
   }
 
   askForKey() {
@@ -73,17 +79,16 @@ export class Settings {
     offer(this.#fields.microphone, options, this.microphoneId);
   }
 
+  #choose(name, value) {
+    this.#chosen[name] = value;
+    remember(this.#chosen);
+  }
+
   /** This matters only on a narrow screen; a wide one always shows the panel. */
   #reveal(isOpen) {
     this.#panel.classList.toggle("open", isOpen);
     this.#toggle.setAttribute("aria-expanded", isOpen);
   }
-}
-
-/** The first option is the default, and stays. */
-function offer(select, options, preferred) {
-  select.replaceChildren(select.options[0], ...options);
-  select.value = options.some(({ value }) => value === preferred) ? preferred : "";
 }
 
 function recall() {

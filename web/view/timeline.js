@@ -17,6 +17,8 @@ export class Timeline {
   #agent = new Map();
   /** The stretches that the server took for turns. Other sounds stay grey. */
   #turns = [];
+  /** Such a model hears every sound, so none is grey. */
+  #modelLeads = false;
   #marks = [];
   #startedAtMs = 0;
   #nowMs = 0;
@@ -34,7 +36,10 @@ export class Timeline {
   take(event) {
     switch (event.type) {
       case "opened":
+        this.#modelLeads = event.model_leads;
         return this.#start();
+      case "lagging":
+        return this.#mark(`missed ${(event.dropped_ms / 1000).toFixed(1)} s`, 0);
       case "speech_started":
         return this.#turns.push({ fromMs: this.#inputOriginMs + event.start_ms, toMs: Infinity });
       case "speech_stopped":
@@ -147,7 +152,7 @@ export class Timeline {
   }
 
   #isInTurn(atMs) {
-    return this.#turns.some(({ fromMs, toMs }) => fromMs <= atMs && atMs < toMs);
+    return this.#modelLeads || this.#turns.some(({ fromMs, toMs }) => fromMs <= atMs && atMs < toMs);
   }
 }
 

@@ -67,7 +67,8 @@ class Reply extends Entry {
     this.keep(text);
     const cause = status === "failed" && reason ? `: ${reason}` : "";
     this.settle((ENDING_LABELS[status] ?? "") + cause);
-    if (!this.#text && status === "cancelled") this.root.remove();
+    // A model that leads may make a sound with no words.
+    if (!this.#text && (status === "cancelled" || status === "completed")) this.root.remove();
   }
 }
 
