@@ -1,7 +1,7 @@
 """Our PersonaPlex language model beside `moshi`'s, at the published widths, on random weights.
 
-python -m benchmarks.moshi_lm                             # 2 of the 32 layers, on the CPU: 14 GB
-python -m benchmarks.moshi_lm --device cuda --layers 32   # the whole model: 70 GB
+python -m benchmarks.moshi_lm                             # 2 of the 32 layers, on the CPU
+python -m benchmarks.moshi_lm --device cuda --layers 32   # the whole model, on 80 GB
 
 A step is the temporal pass, eight depformer steps, sampling, and reading the tokens back. On CUDA
 both sides run as graphs, and `moshi` compiles its small kernels unless NO_TORCH_COMPILE=1.
@@ -145,19 +145,16 @@ def main():
     arguments = parser.parse_args()
     device, shape = arguments.device, Shape(layers=arguments.layers)
     dtype, counts, repeats = ("bfloat16", (1, 8, 32), 30)
-    formats = {dtype: "none"}
     if device == "cpu":
         os.environ["NO_TORCH_COMPILE"] = "1"
-        dtype, counts, repeats = "float32", (1, 8), 3
-        formats = {dtype: "none", "float32 with fp16 weights": "fp16"}
+        dtype, counts, repeats = "float32", (1, 8), 5
     print(f"| ms a step, {shape.layers} layers | {' | '.join(f'{n} rows' for n in counts)} |")
     reference = theirs(shape, device, getattr(torch, dtype), counts, repeats)
     print(
         f"| moshi, {dtype} | {' | '.join(f'{ms:.1f}' for ms in reference.values())} |", flush=True
     )
-    for name, quantization in formats.items():
-        release()
-        report(name, ours(shape, place(device, dtype, quantization), counts, repeats), reference)
+    release()
+    report(dtype, ours(shape, place(device, dtype, blocked=True), counts, repeats), reference)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,6 @@ class MoshiConfig(BatchStageConfig, frozen=True, kw_only=True):
     random_seed: Annotated[int, Meta(ge=0, lt=2**32)] | None = None
     device: Device = "cpu"
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    quantization: Literal["none", "fp16"] = "none"
     threads: Count = 2
     sampling: Sampling = Sampling()
     # What a call remembers. The model was trained on 3000; at full size each takes 512 KiB a row.
@@ -46,12 +45,10 @@ class MoshiConfig(BatchStageConfig, frozen=True, kw_only=True):
     prompt_cache_frames: Annotated[int, Meta(ge=0, lt=2**31)] = 3000
     # Keep the prompt in context for the whole call. The makers let it slide out.
     pin_prompt: bool = False
-    # How long a cancelled agent is kept silent. It has to hear itself stop, or it would go on.
+    # How long a cancelled agent is kept silent: a pause in its own speech, for it to take up from.
     hush_ms: Annotated[int, Meta(ge=80, le=10_000)] = 640
 
     def __post_init__(self) -> None:
-        if self.quantization == "fp16" and (self.device, self.dtype) != ("cpu", "float32"):
-            raise ValueError('quantization "fp16" is for float32 on the cpu; set it to "none"')
         if self.takes_prompt and self.context_frames < 2 * self.max_prompt_frames:
             raise ValueError("context_frames must be at least twice max_prompt_frames")
 

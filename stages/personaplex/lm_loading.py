@@ -40,10 +40,7 @@ def load(config: MoshiConfig) -> Loaded:
 
 
 def _load(config: MoshiConfig) -> Loaded:
-    placement, voices = (
-        place(config.device, config.dtype, config.quantization),
-        config.voice_names(),
-    )
+    placement, voices = place(config.device, config.dtype, blocked=True), config.voice_names()
     if config.random_seed is None:
         files = ModelFiles(config.model)
         model = LanguageModel.load(files, placement)

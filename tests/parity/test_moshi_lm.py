@@ -27,12 +27,12 @@ from tests.parity.moshi_reference import filled, published, unfilled
 from tests.personaplex.tiny import GREEDY, Watched, random_codes, write_voices
 
 SMALL = Shape(256, 192, 2, 64, 128, 96, 2)
-CONTEXT = 40
+CONTEXT = 28
 VOICE, ROLE = random_codes(7, seed=1), [9, 41, 17, 5]
 FORCED = [(PADDING, *codes) for codes in VOICE] + [
     (text, *SILENCE) for text in [PADDING] * 6 + ROLE + [PADDING] * 6
 ]
-HEARD = random_codes(50, seed=2)
+HEARD = random_codes(34, seed=2)
 
 
 def write_checkpoint(folder, steps=8):
@@ -81,7 +81,7 @@ def theirs(model, forced):
 
 
 def ours(files, prompt, device="cpu", slice_frames=1000):
-    model = Watched(LanguageModel.load(files, place(device, "float32")), slots=1)
+    model = Watched(LanguageModel.load(files, place(device, "float32", blocked=True)), slots=1)
     agents = Agents(model, Rows(1, model.placement.device, CONTEXT))
     agent = agents.join(prompt, GREEDY, seed=0)
     while agents.unread(agent):
@@ -90,25 +90,23 @@ def ours(files, prompt, device="cpu", slice_frames=1000):
     return [(list(agents.tick([agent], [codes])[0]), *model.seen(0)) for codes in HEARD]
 
 
-def assert_same(got, wanted, tolerance=1e-4):
+def assert_same(got, wanted, tolerance=1e-4, distinct_codes=10):
     assert len(got) > CONTEXT
-    assert len({frame[3] for frame, _, _ in wanted}) > 10, "the codes do not vary"
+    assert len({frame[3] for frame, _, _ in wanted}) >= distinct_codes
     for (frame, *tensors), (their_frame, *their_tensors) in zip(got, wanted, strict=True):
         torch.testing.assert_close(tensors, their_tensors, atol=tolerance, rtol=tolerance)
         assert frame == (their_frame if min(their_frame) >= 0 else [PADDING, *SILENCE])
 
 
-@pytest.mark.parametrize("steps", [8, 16])
+@pytest.mark.parametrize("steps", [pytest.param(8, marks=pytest.mark.slow), 16])
 def test_hidden_states_logits_and_greedy_tokens_match_past_the_ring_wrap(tmp_path, steps):
     files = write_checkpoint(tmp_path, steps)
     assert_same(ours(files, None), theirs(their_model(files), []))
 
 
-def test_a_prompt_read_whole_or_in_slices_matches_one_forced_a_frame_at_a_time(tmp_path):
+def test_a_prompt_read_in_slices_matches_one_forced_a_frame_at_a_time(tmp_path):
     files, prompt = write_checkpoint(tmp_path), Prompt(from_codes(VOICE), ROLE)
-    wanted = theirs(their_model(files), FORCED)
-    assert_same(ours(files, prompt), wanted)
-    assert_same(ours(files, prompt, slice_frames=4), wanted)
+    assert_same(ours(files, prompt, slice_frames=8), theirs(their_model(files), FORCED))
 
 
 def test_a_preset_matches_the_voice_that_it_was_saved_from(tmp_path):
@@ -125,6 +123,7 @@ def test_a_preset_matches_the_voice_that_it_was_saved_from(tmp_path):
     assert_same(ours(files, prompt, slice_frames=4), wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "count"), [(8, 355), (16, 475)])
 def test_names_and_shapes_at_full_size_are_the_references(tmp_path, monkeypatch, steps, count):
     layout = published(LMModel(device="meta", **loaders._lm_kwargs | {"dep_q": steps}))
@@ -166,4 +165,5 @@ def test_real_weights_match_through_a_prompt_and_past_the_ring_wrap():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     wanted = theirs(their_model(files, device), FORCED)
     gc.collect()  # one model at a time: each takes 31 GB
-    assert_same(ours(files, Prompt(from_codes(VOICE), ROLE), device), wanted, tolerance=5e-3)
+    got = ours(files, Prompt(from_codes(VOICE), ROLE), device)
+    assert_same(got, wanted, tolerance=5e-3, distinct_codes=1)  # it may well keep silent

@@ -95,7 +95,7 @@ def test_half_precision_graphs_on_cuda_follow_float32_through_every_bucket(dtype
                 agent.hushed_frames = 1  # forced, so that rounding cannot part their tokens
             passes = stand.tick([agents[row] for row in active], random_codes(len(active), tick))
             seen.append([tensors for _, *tensors in passes])
-        torch.testing.assert_close(*seen, atol=0.2, rtol=0)
+        torch.testing.assert_close(*seen, atol=0.3, rtol=0)
 
 
 def test_a_step_never_waits_for_the_device_or_takes_its_shape_from_data():

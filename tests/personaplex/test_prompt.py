@@ -1,8 +1,6 @@
-import io
 import pathlib
 
 import pytest
-import sentencepiece
 import torch
 
 from duplex.pipeline.payloads import Briefing, Voice
@@ -13,7 +11,7 @@ from stages.personaplex.payloads import Persona
 from stages.personaplex.prompt import Prompter
 from stages.personaplex.vocabulary import Speller, Vocabulary
 from stages.personaplex.voices import load_presets, stand_in_preset
-from tests.personaplex.tiny import random_codes, write_voices
+from tests.personaplex.tiny import random_codes, write_tokenizer, write_voices
 
 PRESETS = {name: stand_in_preset(name) for name in ("NATF0", "NATM1")}
 PRESET = {"embeddings": torch.ones(5, 1, 1, TINY.width), "cache": torch.ones(1, 17, 4).long()}
@@ -62,15 +60,7 @@ def test_presets_that_are_missing_or_unsound_are_refused(tmp_path, presets, comp
 
 
 def test_pieces_are_spelt_with_spaces_whole_characters_and_no_control_tokens(tmp_path):
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(["it costs five", "five costs it"]),
-        model_writer=(model := io.BytesIO()),
-        vocab_size=271,
-        byte_fallback=True,
-        pad_id=3,
-        minloglevel=2,
-    )
-    (tmp_path / "tokenizer_spm_32k_3.model").write_bytes(model.getvalue())
+    write_tokenizer(tmp_path)
     vocabulary = Vocabulary.load(ModelFiles(str(tmp_path)), 271)
     *words, first, second, third = vocabulary.encode("it costs €")
     pieces = list(map(Speller(vocabulary), [0, 1, 2, *words, first, 3, second, third]))

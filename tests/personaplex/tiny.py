@@ -5,6 +5,7 @@ import random
 import tarfile
 
 import pytest
+import sentencepiece
 import torch
 
 from stages.nn.linear import place
@@ -25,6 +26,18 @@ def tiny_model(device="cpu", dtype="float32"):
 def random_codes(frames, seed):
     draw = random.Random(seed)
     return [draw.choices(range(2048), k=8) for _ in range(frames)]
+
+
+def write_tokenizer(folder):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["it costs five", "five costs it"]),
+        model_writer=(model := io.BytesIO()),
+        vocab_size=271,
+        byte_fallback=True,
+        pad_id=3,
+        minloglevel=2,
+    )
+    (folder / "tokenizer_spm_32k_3.model").write_bytes(model.getvalue())
 
 
 def write_voices(folder, **presets):
