@@ -32,7 +32,7 @@ test-install: $(READY)
 # The clients have an environment of their own, as their pins clash with ours.
 .interop/.installed: tests/interop/requirements.txt
 	$(PYTHON) -m venv .interop
-	.interop/bin/pip install --quiet --requirement $<
+	.interop/bin/pip install --quiet --no-deps --requirement $<
 	touch $@
 
 test-interop: $(READY) .interop/.installed

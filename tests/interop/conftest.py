@@ -32,6 +32,12 @@ def scripted_server():
 
 
 @pytest.fixture(scope="session")
+def leading_server():
+    with serving("--config=personaplex-dummy", command=DUPLEX) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def question():
     """Synthesised speech that asks for the capital of Japan."""
     command = [SERVER_PYTHON, "-m", "tests.interop.synthesise", "What is the capital of Japan?"]

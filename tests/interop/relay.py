@@ -8,19 +8,28 @@ import base64
 import contextlib
 import json
 
+from openai.types.live import ServerEvent as LiveServerEvent
 from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter, ValidationError
 from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
 
-_SERVER_EVENT = TypeAdapter(RealtimeServerEvent)
+_REALTIME_EVENT, _LIVE_EVENT = TypeAdapter(RealtimeServerEvent), TypeAdapter(LiveServerEvent)
+
+
+async def until(condition, timeout_s=60):
+    async with asyncio.timeout(timeout_s):
+        while not (result := condition()):
+            await asyncio.sleep(0.02)
+    return result
 
 
 class Relay:
     def __init__(self, target):
         self.address = None
         self._target = target
+        self._schema = _REALTIME_EVENT
         self._events = []
         self._faults = []
         self._connections = 0
@@ -46,11 +55,7 @@ class Relay:
 
     async def until(self, condition, timeout_s=60):
         """Wait for `condition`, but not once the server is at fault."""
-        async with asyncio.timeout(timeout_s):
-            while not (result := condition()):
-                self.check()
-                await asyncio.sleep(0.02)
-        return result
+        return await until(lambda: condition() or self.check(), timeout_s)
 
     @contextlib.contextmanager
     def stalled(self):
@@ -65,12 +70,14 @@ class Relay:
 
     def show(self):
         for event in self._events:
-            if event["type"] not in ("input_audio_buffer.append", "response.output_audio.delta"):
+            if not event["type"].endswith(("_buffer.append", "_audio.append", "_audio.delta")):
                 print(json.dumps(event)[:1000])
 
     async def carry(self, client):
         self._connections += 1
         request = client.request
+        if request.path.startswith("/v1/live/"):
+            self._schema = _LIVE_EVENT
         async with (
             connect(
                 f"ws://{self._target}{request.path}",
@@ -84,7 +91,7 @@ class Relay:
             tasks.create_task(_forward(client, server, self._keep, self._flowing))
             tasks.create_task(_forward(server, client, self._judge))
             await server.wait_closed()
-            if server.protocol.close_rcvd_then_sent is not False:
+            if server.protocol.close_rcvd_then_sent is not False and not self.all("session.closed"):
                 self._faults.append(f"the server hung up: {server.protocol.close_exc}")
 
     def _keep(self, frame):
@@ -100,7 +107,7 @@ class Relay:
         if event["type"] == "response.done" and event["response"]["status"] == "failed":
             self._faults.append(frame)
         try:
-            _SERVER_EVENT.validate_json(frame, strict=True)
+            self._schema.validate_json(frame, strict=True)
         except ValidationError as error:
             self._faults.append(f"{frame[:1000]}: {error}")
 

@@ -146,6 +146,8 @@ class LiveCall(TurnlessCall):
                 self._is_responding, self._owes_comment = True, False
             case events.ResponseEnded():
                 self._is_responding = False
+            case events.TranscriptionFailed(_, message):
+                self._tell(Rejected("server_error", f"a turn could not be transcribed: {message}"))
             case events.Lagging(dropped_ms):
                 message = f"the model is slower than real time, and has missed {dropped_ms} ms"
                 self._emit("info", code="model_lagging", message=message)

@@ -9,7 +9,7 @@ from livekit import rtc
 from livekit.agents import Agent, AgentSession, function_tool, stt
 from livekit.agents.utils import http_context
 from livekit.agents.voice import io
-from livekit.plugins import openai
+from livekit.plugins import nvidia, openai
 
 from tests.interop.user import RATE_HZ, running
 
@@ -82,23 +82,47 @@ async def conversation(address, user):
         """Get the weather in a city."""
         return user.weather(city)
 
+    model = openai.realtime.RealtimeModel(api_key="unused", base_url=f"http://{address}/v1")
+    async with _session(model, user, [get_weather] if user.has_tool else []) as session:
+        choice = {"tool_choice": "required"} if user.forces_tool else {}
+        session.generate_reply(user_input=user.opening, **choice)
+        yield
+
+
+@contextlib.asynccontextmanager
+async def live_conversation(address, user):
+    model = openai.realtime.GPTLiveModel(api_key="unused", base_url=f"http://{address}/v1")
+    async with _session(model, user) as session:
+        if user.opening:
+            session.generate_reply(user_input=user.opening)
+        yield
+
+
+def moshi_conversation(address, user):
+    model = nvidia.realtime.RealtimeModel(base_url=address, text_prompt=user.instructions, seed=1)
+    # With its own detector LiveKit would ask for a reply, which the plugin cannot do.
+    return _session(model, user, vad=None)
+
+
+@contextlib.asynccontextmanager
+async def _session(model, user, tools=(), **options):
     def note_transcript(event):
         if event.is_final:
             user.transcripts.append(event.transcript)
 
-    agent = Agent(instructions=user.instructions, tools=[get_weather] if user.has_tool else [])
-    model = openai.realtime.RealtimeModel(api_key="unused", base_url=f"http://{address}/v1")
+    agent = Agent(instructions=user.instructions, tools=list(tools))
     # By default LiveKit mutes the user for the first 3 s of speech, to train an echo canceller.
-    async with http_context.open(), AgentSession(llm=model, aec_warmup_duration=None) as session:
+    async with (
+        http_context.open(),
+        AgentSession(llm=model, aec_warmup_duration=None, **options) as session,
+    ):
         session.input.audio = Microphone(user)
         session.output.audio = Speaker(user)
         session.output.transcription = Screen(user)
         session.on("user_input_transcribed", note_transcript)
         session.on("error", lambda event: logging.error("LiveKit reported %r", event.error))
         await session.start(agent, record=False)
-        choice = {"tool_choice": "required"} if user.forces_tool else {}
-        session.generate_reply(user_input=user.opening, **choice)
-        yield
+        yield session
 
 
 @contextlib.asynccontextmanager

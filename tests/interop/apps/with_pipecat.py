@@ -20,6 +20,7 @@ from pipecat.processors.aggregators.llm_response_universal import LLMContextAggr
 from pipecat.processors.audio.vad_processor import VADProcessor
 from pipecat.processors.frame_processor import FrameProcessor
 from pipecat.services.llm_service import FunctionCallParams
+from pipecat.services.openai.live.llm import OpenAILiveLLMService
 from pipecat.services.openai.realtime import events
 from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
 from pipecat.services.openai.stt import OpenAIRealtimeSTTService
@@ -111,12 +112,38 @@ async def conversation(address, user):
     context = LLMContext([{"role": "user", "content": user.opening}])
     if user.has_tool:
         context.set_tools([get_weather])
+    async with _talking(llm, context, user):
+        yield
+
+
+@contextlib.asynccontextmanager
+async def live_conversation(address, user):
+    llm = OpenAILiveLLMService(
+        api_key="unused",
+        base_url=f"ws://{address}/v1/live/sessions",
+        settings=OpenAILiveLLMService.Settings(system_instruction=user.instructions),
+    )
+    started = asyncio.Event()
+    llm.add_event_handler("on_session_started", lambda *_: started.set())
+    # A last message from the developer is how Pipecat asks the model to speak first.
+    opening = [{"role": "developer", "content": user.opening}] if user.opening else []
+    async with _talking(llm, LLMContext(opening), user) as worker:
+        await asyncio.wait_for(started.wait(), 60)
+        yield
+        finished = asyncio.Event()
+        worker.add_event_handler("on_pipeline_finished", lambda *_: finished.set())
+        await worker.stop_when_done()
+        await asyncio.wait_for(finished.wait(), 60)
+
+
+@contextlib.asynccontextmanager
+async def _talking(llm, context, user):
     asked, answered = LLMContextAggregatorPair(context)
     # Transcripts travel up from the model, and captions down.
     processors = asked, Screen(user), llm, Speaker(user), Screen(user), answered
     async with _pipeline(user, *processors) as worker:
         await worker.queue_frame(LLMRunFrame())
-        yield
+        yield worker
 
 
 @contextlib.asynccontextmanager
