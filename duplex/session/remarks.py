@@ -56,6 +56,8 @@ class Remarks:
         is_overlong = remark.length_ms >= config.max_turn_s * 1000
         if beat.ends_turn or remark.quiet_ms > config.quiet_ms or is_overlong:
             remark.outcome, self.open = End(), None
+            if is_overlong and not beat.ends_turn:  # a cushion would be a hole in mid-speech
+                self._quiet_before = None
 
     def break_off(self, outcome: End | Failed) -> None:
         """A failure is told as a response even if the model was silent."""

@@ -207,6 +207,8 @@ def test_an_endless_turn_goes_on_as_new_responses_with_no_word_lost():
     texts = [each.text for each in rig.all(events.ResponseEnded)]
     assert len(texts) == 3
     assert " ".join(texts) == tones.COUNTING
+    for started in rig.all(events.ResponseStarted)[1:]:
+        assert rig.audio(started.response_id)[:240].any()
 
 
 def test_a_side_branch_transcribes_the_caller_and_need_not_interrupt():
