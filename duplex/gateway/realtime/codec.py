@@ -1,7 +1,8 @@
 """Realtime's JSON events, to and from the session's."""
 
+import asyncio
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 from msgspec import UNSET
@@ -16,7 +17,7 @@ from duplex.pipeline.config import Abilities, Settings
 from duplex.pipeline.schema import ConfigError, convert
 from duplex.session import events
 from duplex.session.core import changed_settings
-from duplex.session.events import Command, Event, RefusedError, Rejected
+from duplex.session.events import CloneVoice, Command, Event, RefusedError, Rejected
 from duplex.session.voice_clip import checked_clip
 
 # Sent only to a client that names it in `include`: some hang up on an event that they do not know.
@@ -48,16 +49,17 @@ class RealtimeCodec:
         """The session object."""
         return {"model": self._model} | settings.describe(current, self._transcription)
 
-    def decode(self, frame: Frame) -> Iterator[Command | Rejected]:
+    async def decode(self, frame: Frame) -> Iterable[Command | Rejected]:
+        """It waits only for a voice's clip, whose decoding would hold up every other call."""
         try:
             request = _DECODER.decode(frame)
-            for command in self._commands(request):
-                command.id = request.event_id
-                yield command
+            if isinstance(request, requests.SessionUpdate):
+                return _stamped(await self._update(request.session), request.event_id)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            yield _malformed(frame, error)
+            return [_malformed(frame, error)]
         except RefusedError as refusal:
-            yield refusal.event(request.event_id)
+            return [refusal.event(request.event_id)]
+        return _stamped(self._commands(request), request.event_id)
 
     def encode(self, event: Event) -> Iterator[Frame]:
         for kind, fields in self._translate(event):
@@ -74,8 +76,6 @@ class RealtimeCodec:
                 yield events.Commit()
             case requests.Clear():
                 yield events.ClearInput()
-            case requests.SessionUpdate(session):
-                yield from self._update(session)
             case requests.ItemCreate(item, previous_item_id):
                 yield read_item(item, previous_item_id)
             case requests.ItemRetrieve(item_id):
@@ -91,16 +91,19 @@ class RealtimeCodec:
             case requests.OutputClear():
                 yield events.ClearOutput()
 
-    def _update(self, session: requests.Session) -> Iterator[Command]:
+    async def _update(self, session: requests.Session) -> list[Command]:
         session, file = settings.split_clip(session)
         changes = self._changes(session)
-        if file is not None:
-            # The update is two commands, and neither may take effect if the other would not.
-            changed_settings(self._current, changes)
-            clone = clone_command(file)
-            checked_clip(clone, Abilities(clones=self._clones_voices))
-            yield clone
-        yield events.Configure(changes)
+        if file is None:
+            return [events.Configure(changes)]
+        # The update is two commands, and neither may take effect if the other would not.
+        changed_settings(self._current, changes)
+        return [await asyncio.to_thread(self._clone, file), events.Configure(changes)]
+
+    def _clone(self, file: bytes) -> CloneVoice:
+        clone = clone_command(file)
+        checked_clip(clone, Abilities(clones=self._clones_voices))
+        return clone
 
     def _accept_proposals(self) -> None:
         self._transcription, self._tells_lag = self._proposed, self._proposed_lag
@@ -182,6 +185,17 @@ class RealtimeCodec:
         abilities = {"model_leads": self._model_leads, "clones_voices": self._clones_voices}
         session = {"id": f"sess_{self._session_id}"} | self.describe(self._current)
         return {"session": session | {name: True for name, has in abilities.items() if has}}
+
+
+def _stamped(commands: Iterable[Command], event_id: str | None) -> Iterator[Command | Rejected]:
+    try:
+        for command in commands:
+            command.id = event_id
+            yield command
+    except RefusedError as refusal:
+        yield refusal.event(event_id)
+    except (UnicodeError, RecursionError) as error:
+        yield Rejected("invalid_value", str(error)[:500], event_id)
 
 
 def _respond(response: requests.Response) -> events.Respond:
