@@ -73,6 +73,7 @@ def test_serve_refuses_a_bad_config_in_one_line(options, message):
     assert message in line
 
 
+@pytest.mark.slow
 def test_call_keeps_all_that_a_leading_model_says_in_a_cloned_voice(led_url, tmp_path):
     write_wav(tmp_path / "in.wav", np.append(tones.silence(1500), tones.speak("hello")), 24000)
     write_wav(tmp_path / "ada.wav", tones.speak("my name is ada"), 24000)
@@ -83,6 +84,7 @@ def test_call_keeps_all_that_a_leading_model_says_in_a_cloned_voice(led_url, tmp
     assert tones.hear(read_audio(tmp_path / "reply.wav", 24000)) == said
 
 
+@pytest.mark.slow
 async def test_a_call_ends_with_a_model_that_never_stops_or_never_begins(led_url, monkeypatch):
     monkeypatch.setattr(file_call, "_BEGINS_WITHIN_S", 2)
     monkeypatch.setattr(file_call, "_ENDS_WITHIN_S", 2)
@@ -128,6 +130,7 @@ async def test_with_no_file_the_call_uses_the_microphone_and_the_speaker(url, mo
     assert tones.hear(from_pcm16(card.played)) == "you said blue"
 
 
+@pytest.mark.slow
 async def test_the_words_of_a_model_that_never_stops_are_shown_as_they_come(led_url, monkeypatch):
     monkeypatch.setitem(sys.modules, "sounddevice", SoundCard("please"))
     monkeypatch.setattr("duplex.talk._LINE_CHARS", 7)

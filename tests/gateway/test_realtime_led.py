@@ -71,6 +71,7 @@ async def test_a_clip_is_refused_in_a_response_and_in_a_secret(server, caller):
         assert "only in session.update" in refusal["error"]["message"]
 
 
+@pytest.mark.slow
 async def test_only_a_client_that_asks_is_told_that_the_model_lags(server):
     async with calling(server.address) as plain, calling(server.address) as curious:
         await curious.configure(include=[DROPPED])

@@ -55,6 +55,7 @@ def led_address():
 
 
 @pytest.mark.parametrize(("route", "word"), [("/v1/duplex", "red"), ("", "wait")])
+@pytest.mark.slow
 def test_a_model_that_leads_is_timed_and_its_lag_is_counted(
     led_address, load, tmp_path, route, word
 ):

@@ -75,6 +75,7 @@ def test_what_if_cuts_the_turns_anew_and_doubts_another_briefing(path):
     assert "cannot be set" in replay(path, "--set", "abilities.clones=false", status=1)
 
 
+@pytest.mark.slow
 def test_playing_it_to_a_model_that_never_stops_comes_to_an_end(tmp_path):
     path = taped(tmp_path, lambda rig: rig.play("please", 2000))
     with serving(*UNRULY, "--record", tmp_path / "live") as server:
