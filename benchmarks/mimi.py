@@ -91,7 +91,7 @@ def main():
     else:
         weights = read_weights(ModelFiles(arguments.model))
     full = weights.shape.sliding_window
-    placements = {"float32": place(device, "float32")}
+    placements = {"float32": place(device, "float32", blocked=True)}
     if device == "cpu":
         placements["fp16 weights"] = place(device, "float32", "fp16")
     slots = max(16, *arguments.rows)

@@ -20,7 +20,8 @@ class LoudnessMeter:
     def __init__(self, rate_hz: int) -> None:
         self._rate_hz = rate_hz
         self._hop = rate_hz // _HOPS_A_SECOND
-        self._unmeasured = np.zeros(self._hop)  # starts with the last hop measured
+        # It starts with the last hop that was measured.
+        self._unmeasured: Samples = np.zeros(self._hop, np.float32)
         self._powers: list[float] = []
 
     def add(self, samples: Samples) -> None:

@@ -31,7 +31,7 @@ class MimiConfig(BatchStageConfig, frozen=True, kw_only=True):
         from stages.nn.linear import place
         from stages.personaplex.mimi_weights import random_weights, read_weights
 
-        placement = place(self.device, "float32", self.quantization)
+        placement = place(self.device, "float32", self.quantization, blocked=True)
         if self.random_seed is None:
             return read_weights(ModelFiles(self.model)), placement
         structlog.get_logger().warning("random weights: the output is noise", kind=self.kind)

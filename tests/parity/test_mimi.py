@@ -24,7 +24,7 @@ from tests.personaplex.mimi_probe import noise, revealing_encoder, stream
 os.environ["NO_TORCH_COMPILE"] = "1"
 from moshi.models import loaders
 
-CPU = place("cpu", "float32")
+CPU = place("cpu", "float32", blocked=True)
 REAL = os.environ.get("DUPLEX_MIMI", "kyutai/mimi")
 PAST_THE_WRAP = 132  # frames; the ring holds 125
 
@@ -165,7 +165,7 @@ def test_full_size_matches_moshi_past_the_wrap(tmp_path, device):
         pytest.skip("needs a GPU")
     frames = noise(1, PAST_THE_WRAP)
     wanted = run_moshi(random_reference(tmp_path, tiny=False), frames)
-    assert_matches(tmp_path, frames, *wanted, place(device, "float32"))
+    assert_matches(tmp_path, frames, *wanted, place(device, "float32", blocked=True))
 
 
 def in_frames(samples):
