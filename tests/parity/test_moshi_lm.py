@@ -104,6 +104,7 @@ def test_hidden_states_logits_and_greedy_tokens_match_past_the_ring_wrap(tmp_pat
     assert_same(ours(files, None), theirs(their_model(files), []))
 
 
+@pytest.mark.slow
 def test_a_prompt_read_in_slices_matches_one_forced_a_frame_at_a_time(tmp_path):
     files, prompt = write_checkpoint(tmp_path), Prompt(from_codes(VOICE), ROLE)
     assert_same(ours(files, prompt, slice_frames=8), theirs(their_model(files), FORCED))

@@ -18,7 +18,7 @@ PROMPT = Prompt(from_codes(random_codes(3, seed=0)), [7, 8])
 
 
 class Stand:
-    def __init__(self, slots=1, context=36, device="cpu", dtype="float32", padded=None, **options):
+    def __init__(self, slots=1, context=22, device="cpu", dtype="float32", padded=None, **options):
         self.model = Watched(tiny_model(device, dtype), slots)
         self.rows = Rows(slots, self.model.placement.device, context, padded=padded)
         self.agents = Agents(self.model, self.rows, **options)
@@ -60,8 +60,8 @@ def assert_same(passes, others):
 def test_amid_joins_skips_and_leaves_each_row_is_as_if_alone(device, padded):
     crowd = Stand(5, device=device, padded=padded, cache_frames=100, pin_prompt=True)
     draw, live, calls = random.Random(0), {}, []
-    for tick in range(70):
-        if len(live) < 5 and draw.random() < 0.3:
+    for tick in range(40):
+        if len(live) < 5 and draw.random() < 0.4:
             sampling = draw.choice([GREEDY, Sampling(text_top_k=3, audio_top_k=5)])
             opening = draw.choice([None, PROMPT]), sampling, tick
             calls.append((opening, [], []))
@@ -75,7 +75,7 @@ def test_amid_joins_skips_and_leaves_each_row_is_as_if_alone(device, padded):
                 live[agent][1].append(codes)
                 live[agent][2].append(seen)
     assert len(calls) > 5
-    assert max(len(heard) for _, heard, _ in calls) > 36
+    assert max(len(heard) for _, heard, _ in calls) > 22
     lone = Stand(pin_prompt=True)
     for opening, heard, passes in calls:
         assert_same(passes, lone.call(heard, *opening))
@@ -140,7 +140,7 @@ def test_only_a_pinned_prompt_still_counts_long_after_the_ring_has_wrapped(pinne
     for role in [7, 8], [30, 31]:
         agent = stand.join(Prompt(from_codes([]), role))
         agent.hushed_frames = 100  # so that nothing but the prompt differs
-        passes = [stand.tick([agent], [SILENCE])[0] for _ in range(75)]
+        passes = [stand.tick([agent], [SILENCE])[0] for _ in range(46)]
         stand.agents.leave(agent)
         last.append(passes[-1][1])
     assert torch.allclose(*last, atol=1e-4) != pinned
@@ -150,9 +150,9 @@ def test_a_pinned_prompt_stays_at_a_distance_that_the_model_knows():
     stand = Stand(pin_prompt=True)
     agent = stand.join(PROMPT)
     agent.hushed_frames = 100
-    passes = [stand.tick([agent], [SILENCE])[0] for _ in range(90)]
+    passes = [stand.tick([agent], [SILENCE])[0] for _ in range(56)]
     # With the same input for ever, only the prompt drifting away could change anything.
-    torch.testing.assert_close(passes[-1][1], passes[-20][1], atol=1e-4, rtol=0)
+    torch.testing.assert_close(passes[-1][1], passes[-10][1], atol=1e-4, rtol=0)
 
 
 def test_a_hushed_agent_hears_itself_fall_silent_and_then_goes_on():

@@ -3,6 +3,7 @@
 import io
 import random
 import tarfile
+from functools import cache
 
 import pytest
 import sentencepiece
@@ -19,6 +20,7 @@ TWO_HEADS = Shape(256, 64, 2, 64, 128, 32, 1)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@cache
 def tiny_model(device="cpu", dtype="float32"):
     return LanguageModel(TWO_HEADS, RandomWeights(0), place(device, dtype))
 
