@@ -25,6 +25,8 @@ def pieces(text):
 def reply(prompt):
     """Text and calls. "time" calls the first tool, and "time please" speaks and calls them all."""
     last = prompt.messages[-1]
+    if last.pcm:
+        return [*pieces(f"you said {tones.hear(from_pcm16(last.pcm), RATE_HZ)}"), payloads.Usage()]
     asks = bool(prompt.tools) and last.role == "user"
     if prompt.must_call or (asks and last.text.endswith("time")):
         outputs = [call(prompt.tools[0])]
@@ -101,6 +103,10 @@ class Llm(StreamStage):
             await asyncio.Event().wait()
         for output in reply(prompt):
             yield prompt.answer(output) if isinstance(output, str) else output
+
+
+class HearingLlm(Llm):
+    hears = clones = True
 
 
 class TtsConfig(BatchStageConfig, frozen=True, kw_only=True):

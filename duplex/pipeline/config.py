@@ -132,6 +132,8 @@ class TurnConfig(Table, frozen=True, kw_only=True):
     dangling_words: tuple[str, ...] = english.DANGLING_WORDS
     # A turn that never pauses is ended here, so that a noisy line is still answered.
     max_turn_s: Seconds = 120.0
+    # For a model that hears the turns as audio, how much is kept. Past it, the older half goes.
+    max_heard_s: Seconds = 180.0
     # Audio that is not yet part of a committed turn. More is refused. Ten minutes is 19 MB.
     max_buffer_s: Seconds = 600.0
 
@@ -170,6 +172,7 @@ class Abilities(Table, frozen=True, kw_only=True):
     lead: Lead | None = None
     detects_speech: bool = True
     transcribes: bool = True
+    hears: bool = False
     clones: bool = False
 
 

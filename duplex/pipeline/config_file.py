@@ -12,6 +12,7 @@ import msgspec
 from duplex.assets import asset_folder
 from duplex.pipeline.config import Config
 from duplex.pipeline.kinds import find_kind
+from duplex.pipeline.replicas import flatten, replicate
 from duplex.pipeline.schema import ConfigError, convert, nearest
 from duplex.pipeline.stage import StageConfig
 from duplex.pipeline.topology import SESSION, abilities, route
@@ -45,7 +46,7 @@ def load_config(
     stages = {name: _stage(name, tables) for name in tables}
     config = msgspec.structs.replace(config, stages=stages)
     routes = route(config)
-    _check_processes(stages)
+    _check_processes(flatten(replicate(stages)))
     for name, stage in stages.items():
         if (voices := stage.voice_names()) and config.session.voice not in (None, *voices):
             hint = nearest(config.session.voice or "", voices)

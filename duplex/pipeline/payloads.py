@@ -92,6 +92,9 @@ class Message(msgspec.Struct, array_like=True, frozen=True):
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""
     """Of a "tool" message: the call that it is the result of."""
+    pcm: bytes = b""
+    """Of a user's latest messages, for a stage that `hears`: their speech. `text` is then only
+    what they typed."""
 
 
 class Voice(msgspec.Struct, array_like=True, frozen=True):

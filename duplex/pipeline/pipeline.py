@@ -13,6 +13,7 @@ from duplex.ipc.ring import Ring
 from duplex.pipeline.config import Config
 from duplex.pipeline.meter import Meter
 from duplex.pipeline.plan import Plan, StagePlan, Wiring
+from duplex.pipeline.replicas import Replicas, flatten, replicate
 from duplex.pipeline.supervisor import Supervisor
 from duplex.pipeline.switchboard import Switchboard
 from duplex.pipeline.topology import SESSION, Routes, downstream, route
@@ -42,24 +43,24 @@ class Pipeline:
 @asynccontextmanager
 async def run_pipeline(config: Config) -> AsyncIterator[Pipeline]:
     """Start every stage and keep it running. Raises `StartError` if one cannot be loaded."""
-    routes = route(config)
+    routes, replicas = route(config), replicate(config.stages)
     async with AsyncExitStack() as stack:
         board = BoardWriter.create(config.server.max_sessions * _JOBS_PER_SESSION)
         stack.callback(os.close, board.fd)
         rings = {}
-        for edge in _edges(routes):
+        for edge in _edges(routes, replicas):
             rings[edge] = ring = Ring.create()
             stack.callback(ring.close)
         meters = {}
-        for name in config.stages:
+        for name in flatten(replicas):
             meters[name] = meter = Meter.create()
             stack.callback(os.close, meter.fd)
-        switchboard = Switchboard(routes, rings, board, config.stages)
+        switchboard = Switchboard(routes, rings, board, replicas)
         stack.callback(switchboard.close)
 
         supervisors = [
             Supervisor(plan, switchboard.fail_jobs_at)
-            for plan in _plans(config, routes, rings, meters, board.fd)
+            for plan in _plans(replicas, routes, rings, meters, board.fd)
         ]
         for supervisor in supervisors:
             stack.push_async_callback(supervisor.stop)
@@ -77,16 +78,20 @@ async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _edges(routes: Routes) -> set[tuple[str, str]]:
+def _edges(routes: Routes, replicas: Replicas) -> set[tuple[str, str]]:
     """The edges that carry data, and a pair between the sessions and each stage for signals."""
     edges = {(sender, to) for sender, receivers in routes.items() for to in receivers.values()}
     for stage in routes.keys() - {SESSION}:
         edges |= {(SESSION, stage), (stage, SESSION)}
-    return edges
+    return {(a, b) for by, to in edges for a in _names(by, replicas) for b in _names(to, replicas)}
+
+
+def _names(stop: str, replicas: Replicas) -> list[str]:
+    return [SESSION] if stop == SESSION else list(replicas[stop])
 
 
 def _plans(
-    config: Config,
+    replicas: Replicas,
     routes: Routes,
     rings: Mapping[tuple[str, str], Ring],
     meters: Mapping[str, Meter],
@@ -94,14 +99,14 @@ def _plans(
 ) -> Iterator[Plan]:
     plans: dict[str, Plan] = {}
     # Those nearest the listener first: their work is heard sooner.
-    for name in sorted(config.stages, key=lambda name: len(downstream(routes, name))):
-        stage = config.stages[name]
-        wiring = Wiring(
-            inbound={by: ring for (by, to), ring in rings.items() if to == name},
-            outbound={to: ring for (by, to), ring in rings.items() if by == name},
-            routes=routes[name],
-            meter=meters[name].fd,
-        )
-        plan = plans.setdefault(stage.process or name, Plan(board, stage.nice, stage.lanes, []))
-        plan.stages.append(StagePlan(name, msgspec.to_builtins(stage), wiring))
+    for stop in sorted(replicas, key=lambda stop: len(downstream(routes, stop))):
+        for name, stage in replicas[stop].items():
+            wiring = Wiring(
+                inbound={by: ring for (by, to), ring in rings.items() if to == name},
+                outbound={to: ring for (by, to), ring in rings.items() if by == name},
+                routes={kind: _names(to, replicas) for kind, to in routes[stop].items()},
+                meter=meters[name].fd,
+            )
+            plan = plans.setdefault(stage.process or name, Plan(board, stage.nice, stage.lanes, []))
+            plan.stages.append(StagePlan(name, msgspec.to_builtins(stage), wiring))
     yield from plans.values()

@@ -8,11 +8,11 @@ from duplex.ipc.ring import Ring
 
 
 class Wiring(msgspec.Struct, frozen=True):
-    """A stage's rings, by the name of their other end, and where each payload type goes."""
+    """A stage's rings, by the name of their other end, and the replicas that take each payload."""
 
     inbound: dict[str, Ring]
     outbound: dict[str, Ring]
-    routes: dict[str, str]
+    routes: dict[str, list[str]]
     meter: int
 
 

@@ -31,6 +31,8 @@ class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     nice: Annotated[int, msgspec.Meta(ge=0, le=19)] = 0
     # Sessions wake the stage at most this often, so that their work reaches it in batches.
     gather_ms: Annotated[int, msgspec.Meta(ge=0, le=1000)] = 0
+    # Copies that share the sessions: a table for each, with the keys in which it differs.
+    replicas: tuple[dict[str, Any], ...] = ()
 
     def voice_names(self) -> Sequence[str]:
         """The voices that the stage offers to clients."""
@@ -81,6 +83,8 @@ class Stage:
     """Its work may cost money, so by default it gets none that might be thrown away."""
     lead: ClassVar[Lead | None] = None
     """Declared by the stage that takes the session's `Briefing`, `Sound` and `Hush`."""
+    hears: ClassVar[bool] = False
+    """It takes a `Prompt` with the caller's turns as audio, and so needs no recogniser."""
     clones: ClassVar[bool] = False
     """It can imitate the clip of a `Voice`."""
 

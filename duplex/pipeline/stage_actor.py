@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import structlog
@@ -13,6 +13,7 @@ from duplex.pipeline import chunks
 from duplex.pipeline.chunks import Chunk, End, Failed, Left, Signal, Stamp
 from duplex.pipeline.payloads import Payload
 from duplex.pipeline.plan import Wiring
+from duplex.pipeline.replicas import replica_of
 from duplex.pipeline.stage import EndReason, Stage, StageError
 from duplex.pipeline.topology import SESSION
 
@@ -25,7 +26,7 @@ class RunningJob:
         stamp: Stamp,
         seed: int,
         send: Callable[[str, Chunk[Payload | Signal]], None],
-        routes: Mapping[str, str],
+        routes: Mapping[str, Sequence[str]],
     ) -> None:
         self.stamp = stamp
         self.session = stamp.session
@@ -43,7 +44,7 @@ class RunningJob:
         self._sent: Counter[str] = Counter()
 
     def emit(self, payload: Payload) -> None:
-        self._send(self._routes[type(payload).__name__], payload)
+        self._send(replica_of(self.session, self._routes[type(payload).__name__]), payload)
 
     def finish(self, reason: EndReason | None = None) -> None:
         # The end follows the job's data. With no data there is nothing to wait behind.

@@ -1,6 +1,7 @@
 """The sessions' end of the rings and the board."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from duplex.pipeline import chunks
 from duplex.pipeline.chunks import Cancelled, Chunk, End, Failed, Left, Signal, Stamp
 from duplex.pipeline.pace import Pace
 from duplex.pipeline.payloads import SESSION_TAKES, Payload
-from duplex.pipeline.stage import StageConfig
+from duplex.pipeline.replicas import Replicas, flatten, replica_of
 from duplex.pipeline.topology import SESSION, Routes, downstream
 
 # A stage this far behind is not reading. Jobs sent its way fail at once instead of queueing.
@@ -31,6 +32,8 @@ class Line:
     session: int
     seed: int
     deliver: Deliver
+    paths: dict[str, list[str]]
+    """By the type of a job's first payload, the replicas that it may pass, its entry first."""
     jobs: dict[int, "_Job"] = field(default_factory=dict)
 
 
@@ -39,7 +42,7 @@ class _Job:
     line: Line
     number: int
     stamp: Stamp
-    entry: str
+    path: list[str]
     credit_ms: int
     sent: int = 0
     received: Counter[str] = field(default_factory=Counter)
@@ -54,16 +57,19 @@ class Switchboard:
         routes: Routes,
         rings: Mapping[tuple[str, str], Ring],
         board: BoardWriter,
-        stages: Mapping[str, StageConfig],
+        replicas: Replicas,
     ) -> None:
-        self._entries = routes[SESSION]
-        self._paths = {entry: downstream(routes, entry) for entry in self._entries.values()}
+        self._paths = {
+            kind: [list(replicas[name]) for name in (entry, *downstream(routes, entry) - {entry})]
+            for kind, entry in routes[SESSION].items()
+        }
+        self._seated = [0] * math.lcm(*map(len, replicas.values()))
         self._board = board
         self._jobs: dict[int, _Job] = {}
         self._sessions = itertools.count(1)
         self._senders = {
             name: Sender(rings[SESSION, name], gather_s=stage.gather_ms / 1000)
-            for name, stage in stages.items()
+            for name, stage in flatten(replicas).items()
         }
         decoder = chunks.decoder(SESSION_TAKES)
         self._receivers = [
@@ -73,9 +79,18 @@ class Switchboard:
         ]
 
     def connect(self, seed: int, deliver: Deliver) -> Line:
-        return Line(next(self._sessions), seed, deliver)
+        """The session is given a number that puts it on the emptiest replicas."""
+        seat = self._seated.index(min(self._seated))
+        self._seated[seat] += 1
+        session = next(self._sessions) * len(self._seated) + seat
+        paths = {
+            kind: [replica_of(session, names) for names in path]
+            for kind, path in self._paths.items()
+        }
+        return Line(session, seed, deliver, paths)
 
     def disconnect(self, line: Line) -> None:
+        self._seated[line.session % len(self._seated)] -= 1
         for number in list(line.jobs):
             self.cancel(line, number)
         for sender in self._senders.values():
@@ -84,7 +99,7 @@ class Switchboard:
     def start(
         self, line: Line, number: int, payload: Payload, pace: Pace, *, turn: int, epoch: int
     ) -> None:
-        if (entry := self._entries.get(kind := type(payload).__name__)) is None:
+        if (path := line.paths.get(kind := type(payload).__name__)) is None:
             line.deliver(number, Failed(f"no edge in pipeline.edges carries the session's {kind}"))
             return
         # Each job gets a seed of its own, which follows from the session's and the turn.
@@ -93,16 +108,16 @@ class Switchboard:
             line.deliver(number, Failed("the server has too many jobs in progress"))
             return
         stamp = Stamp(line.session, turn, epoch, job_id)
-        self._jobs[job_id] = line.jobs[number] = _Job(line, number, stamp, entry, pace.credit_ms)
+        self._jobs[job_id] = line.jobs[number] = _Job(line, number, stamp, path, pace.credit_ms)
         self.steer(line, number, pace)
         self.feed(line, number, payload)
 
     def feed(self, line: Line, number: int, payload: Payload | End) -> None:
         if (job := line.jobs.get(number)) is None:
             return
-        sender = self._senders[job.entry]
+        sender = self._senders[entry := job.path[0]]
         if sender.backlog_bytes > _MAX_BACKLOG_BYTES:
-            self._end(job, Failed(f"stage {job.entry} is not keeping up"))
+            self._end(job, Failed(f"stage {entry} is not keeping up"))
             return
         sender.send(Chunk(job.stamp, job.sent, payload))
         job.sent += 1
@@ -112,7 +127,7 @@ class Switchboard:
             return
         self._board.steer(job.stamp.job, pace.deadline, pace.yields_s, pace.credit_ms)
         if job.credit_ms <= 0 < pace.credit_ms:
-            for stage in self._paths[job.entry]:
+            for stage in job.path:
                 self._senders[stage].wake()
         job.credit_ms = pace.credit_ms
 
@@ -121,12 +136,12 @@ class Switchboard:
             return
         del self._jobs[job.stamp.job]
         self._board.retire(job.stamp.job)
-        for stage in self._paths[job.entry]:
+        for stage in job.path:
             self._senders[stage].send(Chunk(job.stamp, 0, Cancelled()))
 
     def fail_jobs_at(self, stages: Collection[str], message: str) -> None:
         for job in list(self._jobs.values()):
-            if job.stamp.job in self._jobs and not self._paths[job.entry].isdisjoint(stages):
+            if job.stamp.job in self._jobs and any(stage in stages for stage in job.path):
                 self._end(job, Failed(message))
 
     def close(self) -> None:

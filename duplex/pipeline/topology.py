@@ -32,6 +32,8 @@ def route(config: Config) -> Routes:
     optional: list[type[Payload]]
     if any(kind.lead for kind in kinds.values()):
         needed, optional = [*needed, Briefing, Sound, Hush], [Audio, Utterance]
+    elif any(kind.hears for kind in kinds.values()):
+        needed, optional = [*needed, Audio, Prompt], [Utterance, Say]
     else:
         needed, optional = [*needed, Audio, Utterance, Prompt], [Say]
     if SESSION in kinds:
@@ -70,6 +72,7 @@ def abilities(config: Config, routes: Routes) -> Abilities:
         lead=kinds[entries["Sound"]].lead if "Sound" in entries else None,
         detects_speech="Audio" in entries,
         transcribes="Utterance" in entries,
+        hears="Prompt" in entries and kinds[entries["Prompt"]].hears,
         clones=any(kind.clones for kind in kinds.values()),
     )
 

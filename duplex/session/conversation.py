@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
+from duplex.pipeline.payloads import LISTEN_RATE_HZ
 from duplex.session.effects import Context
 from duplex.session.events import AddItem, ItemStatus, ItemView, RefusedError, Role
 
@@ -24,6 +25,7 @@ class Item:
     status: ItemStatus = "completed"
     call_id: str | None = None
     name: str | None = None
+    pcm: bytes = b""  # of a recent spoken turn, if the language model hears
     # Of a spoken reply: what the client has been sent, so that it can say how much it played.
     words: list[TimedWord] = field(default_factory=list)
     sent_ms: int = 0
@@ -77,6 +79,15 @@ class Conversation:
         self.items.insert(index, item)
         self._by_id[item.id] = item
         return self.items[index - 1].id if index else None
+
+    def keep_speech(self, item: Item, pcm: bytes) -> None:
+        """Old speech goes in large steps, since each costs the model its cache."""
+        item.pcm = pcm
+        most = 2 * LISTEN_RATE_HZ * self._context.config.turns.max_heard_s
+        if pcm and (size := sum(len(each.pcm) for each in self.items)) > most:
+            for old in self.items:
+                if size > most / 2 and old is not item:
+                    size, old.pcm = size - len(old.pcm), b""
 
     def remove(self, item: Item) -> None:
         self.items.remove(self._by_id.pop(item.id))

@@ -9,6 +9,7 @@ from duplex.session import events
 from duplex.session.conversation import ROOT, Conversation, Item
 from duplex.session.effects import Context
 from duplex.session.events import AddItem, RefusedError, Respond
+from duplex.session.prompting import turn_message
 from duplex.session.reply import Cue
 from duplex.session.responder import Responder, not_active
 from duplex.session.tape import Tape
@@ -106,9 +107,9 @@ class Dialogue:
         self._add(item, committed=True)
         self._answer_due = self._context.answers_turns
 
-    def speculate(self, text: str, spoken_at: float) -> None:
-        if not self._untranscribed:
-            self.responder.speculate(text, spoken_at)
+    def speculate(self, reading: Transcription, spoken_at: float) -> None:
+        if not self._untranscribed and self._is_worth_answering(reading):
+            self.responder.speculate(turn_message(reading.text, reading.pcm), spoken_at)
 
     def cancel(self, response_id: str | None) -> None:
         reply = self.responder.reply
@@ -202,6 +203,7 @@ class Dialogue:
         self._context.emit(events.ItemAdded(item.view(), previous_id, committed))
 
     def _await_words(self, item: Item, reading: Transcription, *, answer: bool) -> None:
+        self.conversation.keep_speech(item, reading.pcm)
         self._untranscribed.append(_Untranscribed(item, reading, answer))
         if len(self._untranscribed) > _MOST_UNTRANSCRIBED:
             reading.take(Failed("turns are arriving faster than they can be transcribed"))
@@ -213,4 +215,10 @@ class Dialogue:
             self._context.emit(events.TranscriptionFailed(item.id, reading.error))
         elif self._context.config.abilities.transcribes:
             self._context.emit(events.Transcribed(item.id, item.text, reading.audio_ms))
-        self._answer_due |= turn.answer and bool(item.text or reading.error)
+        self._answer_due |= turn.answer and (
+            self._is_worth_answering(reading) or bool(reading.error)
+        )
+
+    def _is_worth_answering(self, reading: Transcription) -> bool:
+        """A sound in which the recogniser finds no words is not. Without one, any is."""
+        return bool(reading.text) or not self._context.config.abilities.transcribes

@@ -170,7 +170,7 @@ class ServerFloor:
             self._let_go(turn)
             self._dialogue.add_turn(turn.item_id, reading, turn.voiced_at, answer=answers)
         elif turn.reading and turn.reading.done and answers and config.speculate:
-            self._dialogue.speculate(turn.reading.text, turn.voiced_at)
+            self._dialogue.speculate(turn.reading, turn.voiced_at)
 
     def _must_wait(self) -> bool:
         """Whether the next frame waits: for a reply, or for words that may end the turn."""

@@ -11,22 +11,24 @@ _MOST_CHARS = 400_000
 _NO_RESULT = "(There is no result yet.)"
 
 
-def prompt_for(settings: Settings, items: Sequence[Item], next_turn: str = "") -> Prompt:
-    said = [
-        Message("system", settings.instructions),
-        *_paired(_latest(items)),
-        Message("user", next_turn),
-    ]
+def prompt_for(
+    settings: Settings, clip: bytes, items: Sequence[Item], *next_turn: Message
+) -> Prompt:
+    said = [Message("system", settings.instructions), *_paired(_latest(items)), *next_turn]
     choice = settings.tool_choice
     tools = () if choice == "none" else settings.tools
     if isinstance(choice, NamedTool):
         tools = tuple(tool for tool in tools if tool.name == choice.name)
     must_call = choice not in ("auto", "none")
-    return Prompt(_joined(said), voice_for(settings), settings.max_tokens, tools, must_call)
+    return Prompt(_joined(said), voice_for(settings, clip), settings.max_tokens, tools, must_call)
 
 
-def voice_for(settings: Settings) -> Voice | None:
-    return Voice(settings.voice, settings.speed) if settings.speak else None
+def voice_for(settings: Settings, clip: bytes) -> Voice | None:
+    return Voice(settings.voice, settings.speed, clip) if settings.speak else None
+
+
+def turn_message(text: str, pcm: bytes) -> Message:
+    return Message("user", "" if pcm else text, pcm=pcm)
 
 
 def _latest(items: Sequence[Item]) -> Sequence[Item]:
@@ -63,6 +65,9 @@ def _paired(items: Iterable[Item]) -> Iterator[Message]:
             case "tool_result":
                 yield from settle()
                 yield Message("user", f"({names.get(call_id, 'A tool')} has returned: {text})")
+            case "user" if item.pcm:
+                yield from settle()
+                yield turn_message(text, item.pcm)
             case role if text:
                 yield from settle()
                 yield Message(role, text)
@@ -78,7 +83,7 @@ def _joined(said: Iterable[Message]) -> list[Message]:
         elif messages and messages[-1].role == each.role:
             texts = filter(None, (messages[-1].text, each.text))
             text = ("\n" if each.role == "system" else " ").join(texts)
-            messages[-1] = Message(each.role, text, each.calls)
-        elif each.text or each.calls:
+            messages[-1] = Message(each.role, text, each.calls, pcm=messages[-1].pcm + each.pcm)
+        elif each.text or each.calls or each.pcm:
             messages.append(each)
     return messages

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from duplex.pipeline.payloads import Prompt, Say, Text
+from duplex.pipeline.payloads import Message, Prompt, Say, Text
 from duplex.session import events
 from duplex.session.conversation import Conversation, Item
 from duplex.session.echo import Echo
@@ -71,15 +71,17 @@ class Responder:
         """Have the language model read the history while the caller speaks."""
         if self.reply or self._context.settings.transcribe_only or self._context.model_leads:
             return
-        prompt = prompt_for(self._context.settings, self._conversation.items)
+        prompt = self._prompt()
         if prompt.messages:
-            prompt = replace(prompt, voice=None, max_tokens=0)
+            # To a model that hears, the voice is part of the prompt.
+            voice = prompt.voice if self._context.config.abilities.hears else None
+            prompt = replace(prompt, voice=voice, max_tokens=0)
             self._reading_ahead = self._generate(prompt, self._context.now, speculative=True)
 
-    def speculate(self, text: str, spoken_at: float) -> None:
-        """Begin, unseen, the answer to a turn that may turn out to be `text`."""
-        if text and not (self._speculation or self.reply):
-            prompt = prompt_for(self._context.settings, self._conversation.items, text)
+    def speculate(self, turn: Message, spoken_at: float) -> None:
+        """Begin, unseen, the answer to what may turn out to be the whole turn."""
+        if not (self._speculation or self.reply):
+            prompt = self._prompt(turn)
             if not _fault(prompt):
                 self._speculation = self._generate(prompt, spoken_at, speculative=True)
 
@@ -178,6 +180,12 @@ class Responder:
     def _in_band(self) -> Reply | None:
         return next(
             (r for r in reversed(self._replies) if not r.response.request.out_of_band), None
+        )
+
+    def _prompt(self, *next_turn: Message) -> Prompt:
+        context = self._context
+        return prompt_for(
+            context.settings, context.voice_clip, self._conversation.items, *next_turn
         )
 
     def _begin(self, reply: Reply) -> None:

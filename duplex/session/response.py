@@ -43,11 +43,12 @@ class Response:
     def begin(self) -> Prompt | Say | Text:
         """Take the response's place in the conversation, and return what to ask of the models."""
         self._after = self._conversation.last_id
+        clip = b"" if self.request.voice else self._context.voice_clip
         if self.request.say:
-            voice = voice_for(self.settings)
+            voice = voice_for(self.settings, clip)
             return Say(self.request.say, voice) if voice else Text(self.request.say)
         items = self._conversation.items if self._given is None else self._given
-        return prompt_for(self.settings, items)
+        return prompt_for(self.settings, clip, items)
 
     def begin_unasked(self) -> None:
         self._after = self._conversation.last_id

@@ -21,6 +21,8 @@ class Transcription(Work):
     ) -> None:
         super().__init__(context)
         self.audio_ms = len(pcm) // 2 // SAMPLES_PER_MS
+        self.pcm = pcm if context.config.abilities.hears else b""
+        """For a language model that hears the speech itself."""
         self.text = ""
         self.confidence, self.no_speech = 1.0, 0.0
         settings = context.settings

@@ -91,7 +91,7 @@ class Turn:
 
     def patience_ms(self) -> float:
         settings, config = self._context.settings, self._context.config.turns
-        if settings.turn_detection != "semantic":
+        if settings.turn_detection != "semantic" or not self._context.config.abilities.transcribes:
             return settings.silence_ms
         if not (self.reading and self.is_read):
             return math.inf

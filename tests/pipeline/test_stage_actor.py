@@ -16,6 +16,7 @@ from duplex.pipeline.meter import Meter
 from duplex.pipeline.pace import GUESS_S, Pace
 from duplex.pipeline.payloads import Message, Prompt, Text
 from duplex.pipeline.plan import Wiring
+from duplex.pipeline.replicas import replicate
 from duplex.pipeline.scheduler import Scheduler
 from duplex.pipeline.switchboard import Switchboard
 
@@ -56,12 +57,14 @@ class Bench:
         self.meter = meter
         self.board = Board(board.fd)
         self.wiring = Wiring(
-            {"session": rings[0]}, {"session": rings[1]}, {"Text": "session"}, meter.fd
+            {"session": rings[0]}, {"session": rings[1]}, {"Text": ["session"]}, meter.fd
         )
         self.configure(batch_size=2)
-        routes = {"session": {"Prompt": "speller"}, "speller": self.wiring.routes}
+        routes = {"session": {"Prompt": "speller"}, "speller": {"Text": "session"}}
         edges = {("session", "speller"): rings[0], ("speller", "session"): rings[1]}
-        self.switchboard = Switchboard(routes, edges, board, {"speller": BatchStageConfig(kind="")})
+        self.switchboard = Switchboard(
+            routes, edges, board, replicate({"speller": BatchStageConfig(kind="")})
+        )
         self.got = defaultdict(list)
         self.line = self.connect()
 
