@@ -1,6 +1,7 @@
 """What sessions and stages say to each other. A payload's type is its port: edges route by it."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
@@ -151,6 +152,14 @@ class Word(msgspec.Struct, array_like=True, frozen=True):
     text: str
     start: int
     end: int
+
+    @classmethod
+    def spread(cls, text: str, samples: int) -> list[Self]:
+        """For a model that gives no timing: each character has an equal share of the samples."""
+        return [
+            cls(word[0], samples * word.start() // len(text), samples * word.end() // len(text))
+            for word in re.finditer(r"\s*\S+|\s+", text)
+        ]
 
 
 class Speech(Payload, frozen=True):

@@ -1,6 +1,5 @@
 """Cutting the endless output of a leading model into turns, by when it is audible."""
 
-import re
 from collections import deque
 
 from duplex.audio.formats import from_pcm16, is_louder
@@ -49,7 +48,7 @@ class Remarks:
         if samples or beat.text:
             text = beat.text if remark.has_words else beat.text.lstrip()
             remark.has_words |= bool(text)
-            remark.outputs.append(Speech(beat.pcm, beat.rate_hz, _spread(text, samples)))
+            remark.outputs.append(Speech(beat.pcm, beat.rate_hz, Word.spread(text, samples)))
         length_ms = 1000 * samples / beat.rate_hz or self._tick_ms * beat.ends_tick
         remark.length_ms += length_ms
         remark.quiet_ms = 0 if audible else remark.quiet_ms + length_ms
@@ -94,11 +93,3 @@ class Remarks:
 
     def _cushion_bytes(self, rate_hz: int) -> int:
         return 2 * (rate_hz * self._config.cushion_ms // 1000)
-
-
-def _spread(text: str, samples: int) -> list[Word]:
-    """The model gives no timing within a beat, so each character is given an equal share."""
-    return [
-        Word(word[0], samples * word.start() // len(text), samples * word.end() // len(text))
-        for word in re.finditer(r"\s*\S+|\s+", text)
-    ]
