@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install serve test test-parity test-install test-interop test-vllm lint bench
+.PHONY: install serve test test-parity test-slow test-install test-interop test-vllm lint bench
 
 install: $(READY)
 
@@ -25,6 +25,10 @@ test: .venv/.references
 
 test-parity: .venv/.references
 	$(BIN)/pytest -m slow tests/parity $(ARGS)
+
+# Long calls in real time, and whatever else is too slow for `make test` and has no other target.
+test-slow: .venv/.references
+	$(BIN)/pytest -m slow --ignore tests/parity --ignore tests/vllm --ignore tests/e2e/test_install.py $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/pytest -m slow tests/e2e/test_install.py
@@ -64,6 +68,8 @@ lint: $(READY)
 bench: .venv/.references .rival/.installed
 	$(BIN)/python -m benchmarks.hop
 	$(BIN)/python -m benchmarks.decoder
+	$(BIN)/python -m benchmarks.mimi
+	$(BIN)/python -m benchmarks.moshi_lm
 	$(BIN)/python -m benchmarks.turn_taking
 	$(BIN)/python -m benchmarks.runtime
 	$(BIN)/python -m benchmarks.long_call

@@ -50,7 +50,10 @@ class ModelFiles:
                 "it is private run `hf auth login` or set HF_TOKEN"
             ) from error
         except Exception as error:
-            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404:
+            refusal = (
+                error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            )
+            if isinstance(refusal, errors.HfHubHTTPError) and refusal.response.status_code == 404:
                 return None  # as a mirror says it
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise StageError(
