@@ -12,9 +12,9 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# The parity tests' reference. Its pins would hold torch back, and it runs without them.
+# The parity tests' references. Their pins would hold torch back, and they run without them.
 .venv/.references: $(READY)
-	$(BIN)/pip install --quiet --no-deps moshi==0.2.13
+	$(BIN)/pip install --quiet --no-deps moshi==0.2.13 minicpmo-utils==1.0.6
 	touch $@
 
 serve: $(READY)

@@ -7,8 +7,8 @@ import numpy as np
 from duplex.audio.formats import from_pcm16
 from duplex.pipeline.payloads import LISTEN_RATE_HZ, Completeness, Pause
 from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
-from stages.cascade.mel import HOP, log_mel
 from stages.hub import ModelFiles
+from stages.mel import HOP, log_mel
 from stages.options import Device
 
 _WINDOW = 8 * LISTEN_RATE_HZ
@@ -29,7 +29,7 @@ class SmartTurnStage(BatchStage[None]):
     gives = (Completeness,)
 
     def __init__(self, config: SmartTurnConfig) -> None:
-        from stages.cascade.onnx_session import open_session
+        from stages.onnx_session import open_session
 
         with ModelFiles(config.model).reading(config.file) as path:
             self._model = open_session(path, config.device, config.threads)

@@ -12,9 +12,9 @@ from piper import PiperConfig, PiperVoice
 from duplex.audio.formats import Samples, to_pcm16
 from duplex.pipeline.payloads import Speech, Word
 from duplex.pipeline.stage import StageError
-from stages.cascade.onnx_session import open_session
 from stages.cascade.piper_graph import split_voice
 from stages.hub import ModelFiles
+from stages.onnx_session import open_session
 
 _REACH_FRAMES = 14  # how far the vocoder looks to each side; with this context, slices join exactly
 _LATE_REACH_FRAMES = 3  # the same, after its first stage

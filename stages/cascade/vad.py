@@ -36,7 +36,7 @@ class SileroStage(BatchStage[Ear]):
     gives = (Activity,)
 
     def __init__(self, config: SileroConfig) -> None:
-        from stages.cascade.onnx_session import open_session
+        from stages.onnx_session import open_session
 
         # Found, not imported: importing the package would load torch.
         packaged = distribution("silero-vad").locate_file("silero_vad/data")

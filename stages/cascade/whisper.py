@@ -17,10 +17,10 @@ from duplex.audio.formats import Samples
 from duplex.pipeline.payloads import LISTEN_RATE_HZ, Transcript
 from duplex.pipeline.stage import StageError
 from stages.cascade.asr import Clip, WhisperConfig
-from stages.cascade.mel import HOP, log_mel
 from stages.cascade.sound_labels import without_labels
 from stages.cascade.whisper_conversion import converted
 from stages.hub import ModelFiles
+from stages.mel import HOP, log_mel
 from stages.options import device_index
 
 _FULL_WINDOW_S = 30

@@ -14,9 +14,9 @@ from duplex.audio.resample import resample
 from duplex.pipeline.payloads import Audio, Pause, Say, Utterance, Voice
 from stages.cascade.asr import Clip, WhisperConfig, WhisperStage
 from stages.cascade.judge import SmartTurnConfig, SmartTurnStage
-from stages.cascade.mel import log_mel
 from stages.cascade.tts import PiperConfig, PiperStage
 from stages.cascade.vad import SileroConfig, SileroStage
+from stages.mel import log_mel
 from tests import speech, tones
 
 
