@@ -16,19 +16,29 @@ class Weights(Protocol):
     def take(self, name: str, *shape: int) -> torch.Tensor: ...
 
 
+class OptionalWeights(Weights, Protocol):
+    """Weights that can be asked whether they have a tensor, such as a bias."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+
 class Checkpoint:
-    def __init__(self, files: ModelFiles, file: str = "model.safetensors") -> None:
-        """Open `file`, or the shards that its index names."""
+    def __init__(
+        self, files: ModelFiles, file: str = "model.safetensors", prefixes: tuple[str, ...] = ("",)
+    ) -> None:
+        """Open `file`, or the shards that its index names, for the names that begin as given."""
         self._name = files.name
-        shards = {file}
-        if not files.find(file) and files.find(f"{file}.index.json"):
+        shards = {file} if prefixes else set()
+        if shards and not files.find(file) and files.find(f"{file}.index.json"):
             with files.reading(f"{file}.index.json") as path:
-                shards = set(json.loads(path.read_bytes())["weight_map"].values())
+                homes = json.loads(path.read_bytes())["weight_map"]
+                shards = {shard for name, shard in homes.items() if name.startswith(prefixes)}
         self._untaken: dict[str, safe_open] = {}
         for shard in sorted(shards):
             with files.reading(shard) as path:
                 opened = safe_open(path, framework="pt")
-                self._untaken |= dict.fromkeys(opened.keys(), opened)
+                names = opened.keys()
+                self._untaken |= {name: opened for name in names if name.startswith(prefixes)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._untaken

@@ -12,7 +12,7 @@ from duplex.pipeline.stage import StageError
 from stages.hub import ModelFiles
 from stages.nn import rope
 from stages.nn.attention import Attention, Block
-from stages.nn.checkpoint import Checkpoint
+from stages.nn.checkpoint import Checkpoint, OptionalWeights
 from stages.nn.linear import Linear, Placement
 from stages.nn.norm import RMSNorm
 
@@ -62,7 +62,9 @@ class Shape(msgspec.Struct, frozen=True):
 
 
 class Layer:
-    def __init__(self, shape: Shape, weights: Checkpoint, at: str, placement: Placement) -> None:
+    def __init__(
+        self, shape: Shape, weights: OptionalWeights, at: str, placement: Placement
+    ) -> None:
         width, inner, dim = shape.hidden_size, shape.intermediate_size, shape.head_size
         heads, kv_heads = shape.num_attention_heads, shape.kv_heads
 
@@ -106,24 +108,50 @@ class Layer:
         return self._down(silu(gate).mul_(up)).add_(x)
 
 
-class Decoder:
-    def __init__(self, shape: Shape, weights: Checkpoint, placement: Placement) -> None:
+class Backbone:
+    """A decoder's layers and last norm, for a model that has its own embeddings and head."""
+
+    def __init__(
+        self, shape: Shape, weights: OptionalWeights, placement: Placement, prefix: str = ""
+    ) -> None:
+        """`prefix` stands before "model." in the names of the tensors."""
         self.shape = shape
         self.placement = placement
-        size = shape.vocab_size, shape.hidden_size
-        embeddings = weights.take("model.embed_tokens.weight", *size)
-        head = embeddings if shape.tie_word_embeddings else weights.take("lm_head.weight", *size)
-        self._embeddings = embeddings.to(placement.device, copy=True)  # widened after look-up
-        self.logits = placement.linear(head)
-        norm = weights.take("model.norm.weight", shape.hidden_size)
+        norm = weights.take(f"{prefix}model.norm.weight", shape.hidden_size)
         self._norm = RMSNorm(placement.tensor(norm), shape.rms_norm_eps)
         self._layers = [
-            Layer(shape, weights, f"model.layers.{index}", placement)
+            Layer(shape, weights, f"{prefix}model.layers.{index}", placement)
             for index in range(shape.num_hidden_layers)
         ]
         scaling = shape.rope_parameters or shape.rope_scaling or {}
         base = scaling.get("rope_theta", shape.rope_theta)
-        self._frequencies = rope.frequencies(shape.head_size, base, scaling).to(placement.device)
+        self.frequencies = rope.frequencies(shape.head_size, base, scaling).to(placement.device)
+
+    def new_store(self, slots: int) -> Tensor:
+        """KV for all rows: [layers, slots, 2 * kv_heads, head_size]. Pages are paid as used."""
+        size = len(self._layers), slots, 2 * self.shape.kv_heads, self.shape.head_size
+        return torch.empty(size, device=self.placement.device, dtype=self.placement.dtype)
+
+    def __call__(self, embeddings: Tensor, blocks: Sequence[Block], store: Tensor) -> Tensor:
+        """embeddings [tokens, width] -> hidden states after the last norm [tokens, width]"""
+        attend = Attention(blocks, self.shape.num_attention_heads, self.frequencies, store[0])
+        x = embeddings
+        for layer, layer_store in zip(self._layers, store.unbind(), strict=True):
+            x = layer(x, attend, layer_store)
+        return self._norm(x)
+
+
+class Decoder(Backbone):
+    def __init__(
+        self, shape: Shape, weights: OptionalWeights, placement: Placement, prefix: str = ""
+    ) -> None:
+        super().__init__(shape, weights, placement, prefix)
+        size = shape.vocab_size, shape.hidden_size
+        head = embeddings = weights.take(f"{prefix}model.embed_tokens.weight", *size)
+        if not shape.tie_word_embeddings:
+            head = weights.take(f"{prefix}lm_head.weight", *size)
+        self._embeddings = embeddings.to(placement.device, copy=True)  # widened after look-up
+        self.logits = placement.linear(head)
 
     @classmethod
     def load(cls, files: ModelFiles, placement: Placement) -> Self:
@@ -133,19 +161,6 @@ class Decoder:
         weights.finish(ignoring=("lm_head.weight", "rotary_emb.inv_freq"))
         return decoder
 
-    def new_store(self, slots: int) -> Tensor:
-        """KV for all rows: [layers, slots, 2 * kv_heads, head_size]. Pages are paid as used."""
-        size = len(self._layers), slots, 2 * self.shape.kv_heads, self.shape.head_size
-        return torch.empty(size, device=self.placement.device, dtype=self.placement.dtype)
-
     def embed(self, tokens: Tensor) -> Tensor:
         """[tokens] -> [tokens, width]"""
         return self._embeddings[tokens].to(self.placement.dtype)
-
-    def __call__(self, embeddings: Tensor, blocks: Sequence[Block], store: Tensor) -> Tensor:
-        """embeddings [tokens, width] -> hidden states after the last norm [tokens, width]"""
-        attend = Attention(blocks, self.shape.num_attention_heads, self._frequencies, store[0])
-        x = embeddings
-        for layer, layer_store in zip(self._layers, store.unbind(), strict=True):
-            x = layer(x, attend, layer_store)
-        return self._norm(x)
