@@ -1,0 +1,76 @@
+"""The turns that the Talker is speaking, advanced together by one code at a time."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from duplex.pipeline.stage import StageError
+from stages.minicpmo.checkpoint import TALKER, Part
+from stages.minicpmo.payloads import Cast
+from stages.minicpmo.talker import Talker
+from stages.minicpmo.talker_config import TalkerConfig
+from stages.minicpmo.talker_turn import Turn
+from stages.nn.batcher import Batcher
+from stages.nn.linear import place
+from stages.nn.slots import Row
+
+
+class TalkerBatch:
+    """It has KV for `batch_size` turns, each as long as the context."""
+
+    def __init__(self, config: TalkerConfig) -> None:
+        torch.set_num_threads(config.threads)
+        self._config = config
+        self._turns: set[Turn] = set()
+        try:
+            placement = place(config.device, config.dtype, blocked=True)
+            self.talker = Talker(Part(config, TALKER), placement)
+            trained = self.talker.backbone.shape.max_position_embeddings
+            self._context = min(config.context_positions or trained, trained)
+            self.batcher = Batcher(self.talker.backbone, config.batch_size * self._context)
+            self.batcher.capture_graphs(config.batch_size, self._context)
+        except torch.OutOfMemoryError as error:
+            raise StageError(
+                f"{config.device} has no room for the Talker and {config.batch_size} turns: lower "
+                "batch_size or context_positions"
+            ) from error
+        row = Row(self.batcher.pool)
+        for codes in ([0, 1], [2]):  # to warm up
+            self.talker.logits(self.batcher.step([row], [self.talker.embed(codes)])[0])
+        row.truncate(0)
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._turns) < self._config.batch_size
+
+    def join(self, cast: Cast, seed: int, number: int) -> Turn:
+        """Each turn has its own generator, so where the last was cut off cannot change it."""
+        config, wish = self._config, cast.sampling
+        wishes = {"temperature": wish.audio_temperature, "top_k": wish.audio_top_k}
+        changes = {key: value for key, value in wishes.items() if value is not None}
+        turn = Turn(
+            self.talker,
+            Row(self.batcher.pool),
+            config,
+            msgspec.structs.replace(config.sampling, **changes),
+            f"{seed if wish.seed is None else wish.seed} {number}",
+            context=self._context,
+            is_duplex=cast.is_duplex,
+        )
+        self._turns.add(turn)
+        return turn
+
+    def leave(self, turn: Turn) -> None:
+        turn.row.truncate(0)
+        self._turns.remove(turn)
+
+    @torch.inference_mode()
+    def read(self, turns: Sequence[Turn], *, alone: bool) -> NDArray[np.float32]:
+        """Feed each turn what it has unread, and return the logits that follow: [turns, codes]."""
+        config = self._config
+        torch.set_num_threads(config.threads if alone else max(1, config.threads // config.lanes))
+        hidden = self.batcher.step([turn.row for turn in turns], [turn.unread for turn in turns])
+        return self.talker.logits(torch.stack([each[-1] for each in hidden])).float().cpu().numpy()

@@ -1,0 +1,61 @@
+"""Driving a `TalkerStage` by hand."""
+
+from collections import deque
+
+import torch
+
+from duplex.pipeline.payloads import Sampling, Voice
+from stages.minicpmo.payloads import Cast, Codes, Place, Thought
+from stages.minicpmo.talker_config import TalkerConfig
+from stages.minicpmo.talker_stage import TalkerStage
+
+
+class HandJob:
+    def __init__(self, stage, *payloads, seed=0, session=0):
+        self.session, self.seed = session, seed
+        self.inbox, self.input_ended = deque(payloads), False
+        self.given, self.error, self.done = [], None, False
+        self.state = stage.open(self)
+
+    def emit(self, payload):
+        self.given.append(payload)
+
+    def finish(self, reason=None):
+        self.done = True
+
+    def fail(self, message):
+        self.error, self.done = message, True
+
+    @property
+    def pieces(self):
+        return [each for each in self.given if isinstance(each, Codes)]
+
+    @property
+    def codes(self):
+        return [code for piece in self.pieces for code in piece.codes]
+
+
+def talker(model=None, **keys):
+    source = {"model": str(model)} if model else {"random_seed": 0}
+    return TalkerStage(TalkerConfig(kind="minicpmo-talker", threads=1, **source | keys))
+
+
+def cast(*, is_duplex=True, **sampling):
+    return Cast(Voice(), Sampling(**sampling), is_duplex)
+
+
+def thought(count, *, seed=0, width=64, epoch=0, turn=0, unit=True, last=False):
+    generator = torch.Generator().manual_seed(seed)
+    tokens = torch.randint(256, (count,), generator=generator).tolist()
+    hidden = torch.randn(count, width, generator=generator).numpy().tobytes()
+    place = Place(epoch, turn, unit, last)
+    return Thought(place, f"text {seed}" * bool(count), tokens, "float32", (count, width), hidden)
+
+
+def run(stage, *jobs):
+    while ready := [job for job in jobs if not job.done and stage.is_ready(job)]:
+        stage.step(ready)
+        for job in ready:
+            if job.done:
+                stage.close(job)
+    return jobs
