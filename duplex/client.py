@@ -13,7 +13,10 @@ from websockets.asyncio.client import ClientConnection
 from websockets.asyncio.client import connect as open_socket
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
+from duplex.audio.formats import from_pcm16, to_pcm16
+from duplex.audio.resample import resample
 from duplex.pipeline.config import Settings
+from duplex.pipeline.payloads import CLIP_RATE_HZ
 from duplex.session import events
 from duplex.session.voice_clip import LONGEST_CLIP_S
 from duplex.session.wire import FROM_SERVER, Ack, Hello, Stream, Welcome
@@ -187,6 +190,14 @@ def _from_newer_server(fields: dict[str, Any]) -> events.Message:
     return events.Message(seq=fields.get("seq", 0))
 
 
+def _at_clip_rate(pcm: bytes, rate_hz: int) -> bytes:
+    if len(pcm) > 2 * rate_hz * LONGEST_CLIP_S:  # it may not fit a message
+        raise CallError(f"the voice's clip is longer than {LONGEST_CLIP_S} s", "invalid_value")
+    if len(pcm) % 2:
+        raise CallError("a voice's clip must be whole 16-bit samples", "invalid_value")
+    return to_pcm16(resample(from_pcm16(pcm), rate_hz, CLIP_RATE_HZ))
+
+
 @contextlib.asynccontextmanager
 async def connect(
     url: str = "ws://127.0.0.1:8998",
@@ -201,8 +212,6 @@ async def connect(
     `voice_clip` is such audio too, whose voice the agent takes. If the server refuses it, the
     call ends. `settings` are keys of the config's `[session]` table. Raises `CallError`.
     """
-    if voice_clip and len(voice_clip) > 2 * rate_hz * LONGEST_CLIP_S:  # it may not fit a message
-        raise CallError(f"the voice's clip is longer than {LONGEST_CLIP_S} s", "invalid_value")
     pcm = {"encoding": "pcm16", "rate_hz": rate_hz}
     try:
         call = Call(route_url(url, "duplex"), api_key)
@@ -214,7 +223,8 @@ async def connect(
     listening = asyncio.create_task(call._listen(welcome))
     try:
         if voice_clip is not None:
-            await call.send(events.CloneVoice(voice_clip, rate_hz, id=_CLIP_ID))
+            clip = await asyncio.to_thread(_at_clip_rate, voice_clip, rate_hz)
+            await call.send(events.CloneVoice(clip, id=_CLIP_ID))
         yield call
     finally:
         listening.cancel()

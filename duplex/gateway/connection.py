@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from enum import IntEnum
 from typing import Self
 
@@ -14,6 +14,8 @@ from duplex.session.actor import SessionActor
 from duplex.session.events import AppendAudio, Command, RefusedError
 
 Frame = str | bytes
+Decode = Callable[[Frame], Iterable[Command] | Awaitable[Iterable[Command]]]
+"""If it waits, so do the frames behind it."""
 
 MAX_MESSAGE_BYTES = 21 << 20  # Realtime allows 15 MiB of audio in one message, as base64
 MAX_UNSENT_BYTES = 4 << 20  # a minute of speech, on top of what the kernel holds
@@ -99,9 +101,7 @@ class Connection:
             self.end(Close.TOO_BIG, f"a message may have {MAX_MESSAGE_BYTES} bytes")
         return None if self._ended.is_set() else frame
 
-    async def carry(
-        self, decode: Callable[[Frame], Iterable[Command]], session: SessionActor
-    ) -> None:
+    async def carry(self, decode: Decode, session: SessionActor) -> None:
         """Carry messages both ways until the connection ends."""
         async with asyncio.TaskGroup() as group:
             reader = group.create_task(self._read(decode, session))
@@ -118,14 +118,13 @@ class Connection:
                     await self._send_unsent()
                     await self._socket.close(self._code, self._reason)
 
-    async def _read(
-        self, decode: Callable[[Frame], Iterable[Command]], session: SessionActor
-    ) -> None:
+    async def _read(self, decode: Decode, session: SessionActor) -> None:
         """A huge message lets other sessions in between. So does a flood of small ones."""
         worked_s = 0.0
         while (frame := await self.receive()) is not None:
             began_at = time.monotonic() - worked_s
-            for command in decode(frame):
+            commands = decode(frame)
+            for command in await commands if isinstance(commands, Awaitable) else commands:
                 session.post(command)
                 if len(frame) > AUDIO_PIECE_BYTES or time.monotonic() - began_at > _WORK_SLICE_S:
                     await asyncio.sleep(0)

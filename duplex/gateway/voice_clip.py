@@ -1,16 +1,23 @@
 """A voice given as an audio file, as the JSON protocols allow."""
 
+import asyncio
+
 from duplex.audio.files import AudioFileError, decode_audio
 from duplex.audio.formats import to_pcm16
 from duplex.pipeline.payloads import CLIP_RATE_HZ
 from duplex.session.events import CloneVoice, RefusedError
-from duplex.session.voice_clip import LONGEST_CLIP_S
+from duplex.session.voice_clip import LONGEST_CLIP_S, check_clip
 
 
-def clone_command(data: bytes) -> CloneVoice:
-    """Raises `RefusedError`."""
+async def clone_command(file: bytes, *, can_clone: bool) -> CloneVoice:
+    """A command that the session will not refuse. Raises `RefusedError`."""
+    pcm = await asyncio.to_thread(_decode, file)  # or it would hold up every other call
+    check_clip(pcm, can_clone=can_clone)
+    return CloneVoice(pcm)
+
+
+def _decode(file: bytes) -> bytes:
     try:
-        samples = decode_audio(data, "the voice's clip", CLIP_RATE_HZ, most_s=LONGEST_CLIP_S)
+        return to_pcm16(decode_audio(file, "the voice's clip", CLIP_RATE_HZ, LONGEST_CLIP_S))
     except AudioFileError as error:
         raise RefusedError("invalid_value", str(error)) from None
-    return CloneVoice(to_pcm16(samples), CLIP_RATE_HZ)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from duplex.audio.formats import AudioFormat
+from duplex.pipeline.payloads import CLIP_RATE_HZ
 from duplex.recording.encoding import Fields
 from duplex.recording.reader import Step
 from duplex.recording.sound import Clip, Microphone, Speaker
@@ -96,9 +97,9 @@ class _Builder:
                 self._arrivals.append((now, self._input_format, audio))
             case {"type": "link", "up": bool(up)}:
                 self._add("link").text = "resumed" if up else "the connection dropped"
-            case {"type": "clone_voice", "audio": bytes(pcm), "rate_hz": int(rate_hz)} if rate_hz:
+            case {"type": "clone_voice", "audio": bytes(pcm)}:
                 if not any(effect.get("type") == "rejected" for effect in step.effects):
-                    self._add("voice").text = f"a clip of {len(pcm) / 2 / rate_hz:.1f} s"
+                    self._add("voice").text = f"a clip of {len(pcm) / 2 / CLIP_RATE_HZ:.1f} s"
         for event in step.effects:
             self._on_session(event)
             self._on_item(event)

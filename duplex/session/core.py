@@ -18,7 +18,7 @@ from duplex.session.effects import Context, Effect, Wake
 from duplex.session.events import Command, RefusedError
 from duplex.session.floor import ServerFloor
 from duplex.session.model_floor import ModelFloor
-from duplex.session.voice_clip import checked_clip
+from duplex.session.voice_clip import check_clip
 
 
 class Open(msgspec.Struct, frozen=True):
@@ -117,8 +117,9 @@ class Core:
                 if "voice" in changes:
                     self._context.voice_clip = b""
                 self._context.emit(events.Configured(self._context.settings))
-            case events.CloneVoice():
-                self._context.voice_clip = checked_clip(command, self._context.config.abilities)
+            case events.CloneVoice(clip):
+                check_clip(clip, can_clone=self._context.config.abilities.clones)
+                self._context.voice_clip = clip
             case events.AddItem():
                 dialogue.add_item(command)
             case events.RetrieveItem(item_id):

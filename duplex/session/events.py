@@ -53,10 +53,10 @@ class ClearInput(Command):
 
 
 class CloneVoice(Command):
-    """Speak in the voice of this clip of mono 16-bit PCM, until a voice is next chosen by name."""
+    """Speak in the voice of a clip, until a voice is next chosen by name."""
 
     audio: bytes
-    rate_hz: Annotated[int, msgspec.Meta(ge=8000, le=96_000, multiple_of=25)]
+    """Mono 16-bit PCM at 24 kHz, whatever the session's formats."""
 
 
 class AddItem(Command):

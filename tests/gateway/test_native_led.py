@@ -4,6 +4,7 @@ import pytest
 
 import duplex
 from duplex.audio.formats import from_pcm16, to_pcm16
+from duplex.session.events import TextDelta
 from tests import tones
 from tests.native_caller import calling_natively
 from tests.serving import SCRIPTED_LEAD, serving
@@ -29,10 +30,20 @@ async def test_a_call_in_a_cloned_voice_outlives_its_connection(server):
         assert tones.hear(from_pcm16(sent)) == "red green blue please you said hello"
 
 
-@pytest.mark.parametrize(("seconds", "cause"), [(2, "silent"), (0, "must last"), (31, "longer")])
-async def test_connecting_with_a_bad_clip_raises(server, seconds, cause):
+async def test_the_client_brings_a_clip_to_the_rate_that_the_server_takes(server):
+    clip = to_pcm16(tones.speak("red green blue please", 16000))
+    async with duplex.connect(server.address, rate_hz=16000, voice_clip=clip) as call:
+        word = await anext(event async for event in call if isinstance(event, TextDelta))
+    assert word.text.strip() == "red"
+
+
+@pytest.mark.parametrize(
+    ("size", "cause"),
+    [(96000, "silent"), (0, "must last"), (31 * 48000, "longer"), (96001, "whole 16-bit")],
+)
+async def test_connecting_with_a_bad_clip_raises(server, size, cause):
     async def listen():
-        async with duplex.connect(server.address, voice_clip=bytes(48000 * seconds)) as call:
+        async with duplex.connect(server.address, voice_clip=bytes(size)) as call:
             return [event async for event in call]
 
     with pytest.raises(duplex.CallError, match=cause):

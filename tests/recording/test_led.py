@@ -22,7 +22,7 @@ def taped(folder, script, **options):
 
 
 def cloned_call(rig):
-    rig.send(events.CloneVoice(CLIP, 24000))
+    rig.send(events.CloneVoice(CLIP))
     rig.play(2500, "hello", 2500)
     rig.configure(instructions="thank you")
     rig.play(3000)

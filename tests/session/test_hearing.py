@@ -48,6 +48,6 @@ def test_speech_interrupts_by_its_length():
 def test_the_prompt_carries_the_clip():
     rig = hearing()
     clip = to_pcm16(tones.speak("one two three four"))
-    rig.send(events.CloneVoice(clip, 24000))
+    rig.send(events.CloneVoice(clip))
     ask(rig, "red")
     assert last_prompt(rig).voice.clip == clip

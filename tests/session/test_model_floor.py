@@ -139,7 +139,7 @@ def test_settings_sent_before_any_audio_make_one_briefing_and_later_ones_another
 
 def test_a_clip_is_the_voice_until_one_is_named():
     rig = led()
-    rig.send(events.CloneVoice(to_pcm16(tones.speak("red green blue please", 16000)), 16000))
+    rig.send(events.CloneVoice(to_pcm16(tones.speak("red green blue please"))))
     assert rig.play_until(events.ResponseEnded).text == "red green blue please"
     rig.configure(voice="other")
     assert rig.started[-1].voice == payloads.Voice("other")
@@ -149,21 +149,21 @@ def test_a_clip_is_the_voice_until_one_is_named():
     ("audio", "cause"),
     [
         (b"", "must last 1 to 30 s"),
-        (b"\x10" * 16000 * 31, "must last 1 to 30 s"),
-        (b"\x10" * 32001, "whole 16-bit"),
-        (bytes(32000), "silent"),
+        (b"\x10" * 48000 * 31, "must last 1 to 30 s"),
+        (b"\x10" * 96001, "whole 16-bit"),
+        (bytes(96000), "silent"),
     ],
     ids=["empty", "overlong", "odd", "silent"],
 )
 def test_a_bad_clip_is_refused(audio, cause):
     rig = led()
-    rig.send(events.CloneVoice(audio, 8000))
+    rig.send(events.CloneVoice(audio))
     assert cause in rig.all(events.Rejected)[0].message
 
 
 def test_the_cascade_says_that_it_cannot_clone():
     rig = Rig()
-    rig.send(events.CloneVoice(to_pcm16(tones.speak("one two three four")), 24000))
+    rig.send(events.CloneVoice(to_pcm16(tones.speak("one two three four"))))
     assert "cannot clone" in rig.all(events.Rejected)[0].message
 
 

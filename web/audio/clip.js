@@ -20,5 +20,5 @@ export async function readClip(file) {
   source.start();
   const mono = (await mixer.startRendering()).getChannelData(0);
   const pcm = Int16Array.from(mono, (x) => Math.max(-32768, Math.min(32767, Math.round(x * 32768))));
-  return { audio: new Uint8Array(pcm.buffer), rate_hz: RATE_HZ };
+  return { audio: new Uint8Array(pcm.buffer) };
 }

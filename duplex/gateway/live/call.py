@@ -19,7 +19,6 @@ from duplex.gateway.voice_clip import clone_command
 from duplex.pipeline.config import Config, Settings
 from duplex.session import events
 from duplex.session.events import Command, Event, RefusedError, Rejected
-from duplex.session.voice_clip import checked_clip
 
 _DECODER: msgspec.json.Decoder[requests.AnyRequest] = msgspec.json.Decoder(requests.AnyRequest)
 _START_TIMEOUT_S = 300  # Pipecat connects as it is set up, and starts when its caller has come
@@ -55,8 +54,8 @@ class LiveCall(TurnlessCall):
         opening = settings.opening(defaults, session, model_leads=self._model_leads)
         commands: list[Command] = []
         if voice.audio is not None:
-            commands.append(clone := await asyncio.to_thread(clone_command, voice.audio))
-            await asyncio.to_thread(checked_clip, clone, self._config.abilities)
+            can_clone = self._config.abilities.clones
+            commands.append(await clone_command(voice.audio, can_clone=can_clone))
         if not self._model_leads:
             commands += [
                 events.AddItem("system" if each.role == "developer" else each.role, each.text)

@@ -1,6 +1,5 @@
 """Realtime's JSON events, to and from the session's."""
 
-import asyncio
 import itertools
 from collections.abc import Iterable, Iterator
 
@@ -8,17 +7,17 @@ import msgspec
 from msgspec import UNSET
 
 from duplex.gateway.connection import Frame, audio_commands
+from duplex.gateway.json_events import UNREADABLE, malformed
 from duplex.gateway.realtime import requests, settings
 from duplex.gateway.realtime.items import describe_item, read_item
 from duplex.gateway.realtime.responses import ResponseEvents, ServerEvent
 from duplex.gateway.realtime.transcripts import TranscriptEvents
 from duplex.gateway.voice_clip import clone_command
-from duplex.pipeline.config import Abilities, Settings
+from duplex.pipeline.config import Settings
 from duplex.pipeline.schema import ConfigError, convert
 from duplex.session import events
 from duplex.session.core import changed_settings
-from duplex.session.events import CloneVoice, Command, Event, RefusedError, Rejected
-from duplex.session.voice_clip import checked_clip
+from duplex.session.events import Command, Event, RefusedError, Rejected
 
 # Sent only to a client that names it in `include`: some hang up on an event that they do not know.
 _DROPPED = "input_audio_buffer.dropped"
@@ -50,13 +49,13 @@ class RealtimeCodec:
         return {"model": self._model} | settings.describe(current, self._transcription)
 
     async def decode(self, frame: Frame) -> Iterable[Command | Rejected]:
-        """It waits only for a voice's clip, whose decoding would hold up every other call."""
+        """It waits only for a voice's clip."""
         try:
             request = _DECODER.decode(frame)
             if isinstance(request, requests.SessionUpdate):
                 return _stamped(await self._update(request.session), request.event_id)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            return [_malformed(frame, error)]
+        except UNREADABLE as error:
+            return [malformed(frame, error)]
         except RefusedError as refusal:
             return [refusal.event(request.event_id)]
         return _stamped(self._commands(request), request.event_id)
@@ -98,12 +97,7 @@ class RealtimeCodec:
             return [events.Configure(changes)]
         # The update is two commands, and neither may take effect if the other would not.
         changed_settings(self._current, changes)
-        return [await asyncio.to_thread(self._clone, file), events.Configure(changes)]
-
-    def _clone(self, file: bytes) -> CloneVoice:
-        clone = clone_command(file)
-        checked_clip(clone, Abilities(clones=self._clones_voices))
-        return clone
+        return [await clone_command(file, can_clone=self._clones_voices), events.Configure(changes)]
 
     def _accept_proposals(self) -> None:
         self._transcription, self._tells_lag = self._proposed, self._proposed_lag
@@ -215,16 +209,3 @@ def _respond(response: requests.Response) -> events.Respond:
             for each in response.input
         ]
     return command
-
-
-def _malformed(frame: Frame, error: Exception) -> Rejected:
-    try:
-        event_id = msgspec.json.decode(frame, type=requests.Envelope).event_id
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return Rejected("invalid_json", f"an event is one JSON object: {error}")
-    problem = str(error)
-    if problem.startswith("Invalid value") and problem.endswith("`$.type`"):
-        code, problem = "unknown_event", f"this type of event is not supported: {problem}"
-    else:
-        code = "invalid_value"
-    return Rejected(code, problem[:500], event_id if isinstance(event_id, str) else None)

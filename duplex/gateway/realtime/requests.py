@@ -192,12 +192,6 @@ class OutputClear(Request, tag="output_audio_buffer.clear"):
     pass
 
 
-class Envelope(msgspec.Struct):
-    """As much as can be read of an event that is not valid."""
-
-    event_id: Any = None
-
-
 AnyRequest = (
     SessionUpdate
     | Append

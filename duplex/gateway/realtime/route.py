@@ -14,47 +14,38 @@ from duplex.session.events import Command, Event, RefusedError, Rejected
 from duplex.session.roster import Roster
 
 
-class _RealtimeConnection(Connection):
-    """A frame is decoded as it is received, since that is where the reader can wait."""
+async def serve_realtime(socket: WebSocket, config: Config, access: Access, roster: Roster) -> None:
+    connection = await Connection.accept(socket)
+    codec = RealtimeCodec(socket.query_params.get("model", "duplex"))
 
-    def __init__(self, socket: WebSocket) -> None:
-        super().__init__(socket)
-        self.codec = RealtimeCodec(socket.query_params.get("model", "duplex"))
-        self._decoded: Iterable[Command | Rejected] = ()
+    def tell(event: Event) -> None:
+        connection.send(codec.encode(event))
 
-    async def receive(self) -> Frame | None:
-        if (frame := await super().receive()) is not None:
-            self._decoded = await self.codec.decode(frame)
-        return frame
-
-    def commands(self, _frame: Frame) -> Iterator[Command]:
-        for result in self._decoded:
+    def commands(results: Iterable[Command | Rejected]) -> Iterator[Command]:
+        for result in results:
             if isinstance(result, Rejected):
-                self.tell(result)
+                tell(result)
             else:
                 yield result
 
-    def tell(self, event: Event) -> None:
-        self.send(self.codec.encode(event))
+    async def decode(frame: Frame) -> Iterator[Command]:
+        return commands(await codec.decode(frame))
 
-
-async def serve_realtime(socket: WebSocket, config: Config, access: Access, roster: Roster) -> None:
-    connection = await _RealtimeConnection.accept(socket)
     try:
         if _asks_for_beta(socket):
             raise beta_refusal()
         preset = access.admit(socket)
         if socket.query_params.get("intent") == "transcription":
             preset = msgspec.structs.replace(preset, type="transcription")
-        settings = connection.codec.open(config.session, preset)
-        session = roster.admit(connection.tell, connection.end_in_error)
+        settings = codec.open(config.session, preset)
+        session = roster.admit(tell, connection.end_in_error)
     except RefusedError as refusal:
-        connection.tell(refusal.event())
+        tell(refusal.event())
         connection.refuse(refusal)
     else:
         try:
             session.post(Open(settings))
-            await connection.carry(connection.commands, session)
+            await connection.carry(decode, session)
         finally:
             roster.release(session)
     await connection.close()
