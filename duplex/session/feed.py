@@ -53,6 +53,13 @@ class Feed:
         elif not running and self._due_at < math.inf:
             self._due_at, self._held_since = math.inf, now
 
+    def write_off(self) -> int:
+        """Drop the oldest ticks, loud or not, until little is owed. Returns how many."""
+        ticks = min(self._ticks_waiting, int(max(0, self._owed_s - _MOST_OWED_S) / self._tick_s))
+        self.tape.forget_before(self.tape.start + ticks * self._tick_samples)
+        self._owed_s = min(self._owed_s, _MOST_OWED_S)
+        return ticks
+
     def take(self) -> bytes | None:
         """The next tick, if it is due."""
         now = self._context.now

@@ -146,6 +146,8 @@ class ModelFloor:
     def _keep_fed(self) -> None:
         context, call = self._context, self._call
         self._feed.set_running(bool(call and call.is_briefed and context.link_up))
+        if self._failures:  # in a noisy room, the model would stay behind by all of its outage
+            self._dropped_ms += self._feed.write_off() * self._tick_ms
         most_ticks = max(2, context.config.lead.max_backlog_ms // self._tick_ms)
         while call and (pcm := self._feed.take()):
             if call.unanswered < most_ticks:

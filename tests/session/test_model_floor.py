@@ -181,6 +181,18 @@ def test_a_failed_call_is_told_and_starts_again_from_its_prompt():
     assert not rig.all(events.Rejected)
 
 
+def test_a_model_that_comes_back_is_not_behind_by_its_outage_even_in_a_noisy_room():
+    rig = led()
+    rig.play(1000)
+    hum = np.random.default_rng(0).uniform(-0.05, 0.05, 24000 * 20).astype(np.float32)
+    rig.failing = {payloads.Sound, payloads.Briefing}
+    rig.play(hum)
+    rig.failing = set()
+    rig.play(hum, np.full(24000 * 3, 0.5, np.float32))
+    assert from_pcm16(sounds(rig)[-1]).min() > 0.4
+    assert sum(each.dropped_ms for each in rig.all(events.Lagging)) > 17_000
+
+
 def test_a_model_that_keeps_failing_is_reported_once_and_retried_ever_more_slowly():
     rig = led()
     rig.failing = {payloads.Briefing}
