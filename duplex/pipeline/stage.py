@@ -38,6 +38,10 @@ class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         """The voices that the stage offers to clients."""
         return ()
 
+    def allows_clips(self) -> bool:
+        """False if, with these keys, a stage that `clones` would ignore a voice's clip."""
+        return True
+
 
 class BatchStageConfig(StageConfig, frozen=True, kw_only=True):
     batch_size: Count = 8

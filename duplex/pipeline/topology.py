@@ -73,7 +73,9 @@ def abilities(config: Config, routes: Routes) -> Abilities:
         detects_speech="Audio" in entries,
         transcribes="Utterance" in entries,
         hears="Prompt" in entries and kinds[entries["Prompt"]].hears,
-        clones=any(kind.clones for kind in kinds.values()),
+        clones=any(
+            kinds[name].clones and each.allows_clips() for name, each in config.stages.items()
+        ),
     )
 
 

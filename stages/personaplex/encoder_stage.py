@@ -38,7 +38,6 @@ class MimiEncoderStage(BatchStage[Call]):
     takes = (Briefing, Sound, Hush)
     gives = (Persona, Heard, Hush)
     lead = Lead(RATE_HZ, FRAME_MS)
-    clones = True
 
     def __init__(self, config: MimiConfig) -> None:
         from stages.personaplex.mimi import MimiEncoder

@@ -54,3 +54,6 @@ class MoshiConfig(BatchStageConfig, frozen=True, kw_only=True):
 
     def voice_names(self) -> Sequence[str]:
         return self.voices if self.takes_prompt else ()
+
+    def allows_clips(self) -> bool:
+        return self.takes_prompt

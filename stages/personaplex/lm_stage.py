@@ -39,6 +39,7 @@ class MoshiStage(BatchStage[Call]):
     Config = MoshiConfig
     takes = (Persona, Heard, Hush)
     gives = (Briefed, Voiced)
+    clones = True
 
     def __init__(self, config: MoshiConfig) -> None:
         from stages.personaplex.lm_loading import load

@@ -5,6 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
+from duplex import load_config
 from tests import tones
 from tests.serving import serving
 from tests.turnless_callers import calling_moshi
@@ -40,3 +41,8 @@ async def test_a_prompt_that_is_too_long_is_refused_with_the_reason(server):
     async with calling_moshi(server.address, {"text_prompt": "a " * 900}) as caller:
         [error, *_] = await caller.until(lambda: caller.errors)
     assert "max_prompt_frames" in error
+
+
+def test_only_a_model_that_takes_a_prompt_offers_to_clone_a_voice():
+    assert load_config("personaplex").abilities.clones
+    assert not load_config("moshi").abilities.clones
