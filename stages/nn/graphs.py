@@ -18,11 +18,12 @@ class Graphs(Generic[Size]):
     def __init__(self, run: Callable[[Size], Tensor], sizes: Iterable[Size]) -> None:
         """Give the largest size first, so that the others fit in the memory it leaves."""
         self._graphs: dict[Size, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        pool = torch.cuda.graph_pool_handle()
+        # The stream that torch would choose stays on the device of the process's first capture.
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         for size in sizes:
             run(size)  # libraries pick kernels and allocate on a first call
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool):
+            with torch.cuda.graph(graph, pool, stream):
                 self._graphs[size] = graph, run(size)
 
     def __call__(self, size: Size) -> Tensor:
