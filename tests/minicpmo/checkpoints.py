@@ -1,8 +1,10 @@
 """Random MiniCPM-o checkpoints in the published layout, made of transformers' classes."""
 
+import itertools
 import json
 import math
 import os
+import shutil
 
 import torch
 import transformers
@@ -59,9 +61,7 @@ def write_random(folder, *, takes_turns=False, dtype=torch.float32, **changes):
 
     With `takes_turns` the weights are bent as the dummy's are. Returns the config.
     """
-    config = dict(dummy.CONFIG)
-    for key, value in changes.items():
-        config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+    config = _changed(dummy.CONFIG, changes)
     with torch.device("meta"):
         parts = reference_thinker(config) | {"tts": reference_talker(config["tts_config"])}
         model = nn.ModuleDict(parts | {"vpm": nn.Linear(2, 2)})
@@ -98,3 +98,50 @@ def _save(folder, shards):
         save_file(tensors, folder / file)
     homes = {name: file for file, tensors in shards.items() for name in tensors}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+
+
+def quantize_thinker(folder, twin, granularity="block", **scheme):
+    """Make the Thinker's projections FP8, and in the copy `twin` what those stand for."""
+    shutil.copytree(folder, twin)
+
+    def split(weight):
+        rows, columns = weight.shape
+        high, wide = {"tensor": (rows, columns), "channel": (1, columns)}.get(granularity, (24, 40))
+        codes, meant = weight.to(torch.float8_e4m3fn), weight.clone()
+        scales = torch.empty(math.ceil(rows / high), math.ceil(columns / wide))
+        for row, column in itertools.product(*map(range, scales.shape)):
+            tile = slice(row * high, (row + 1) * high), slice(column * wide, (column + 1) * wide)
+            scales[row, column] = scale = weight[tile].abs().max() / 448
+            codes[tile] = (weight[tile] / scale).to(codes.dtype)
+            meant[tile] = codes[tile].float() * scale
+        return codes, scales.squeeze() if granularity == "tensor" else scales, meant
+
+    def is_quantized(name):
+        return name.startswith("llm.") and name.endswith("_proj.weight")
+
+    def quantized(name, tensor):
+        if not is_quantized(name):
+            return {name: tensor}
+        codes, scales, _ = split(tensor)
+        if granularity == "block":
+            return {name: codes, f"{name}_scale_inv": scales}
+        input_scale = name.replace("weight", "input_scale")
+        return {name: codes, f"{name}_scale": scales, input_scale: torch.tensor(1.0)}
+
+    rewrite(folder, quantized)
+    rewrite(twin, lambda name, tensor: {name: split(tensor)[2] if is_quantized(name) else tensor})
+    block = {"weight_block_size": [24, 40]} if granularity == "block" else {}
+    usual = {"quant_method": "fp8", "block_name_to_quantize": "llm.model.layers", **block}
+    reconfigure(folder, quantization_config=scheme or usual)
+
+
+def reconfigure(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(_changed(json.loads(path.read_text()), changes)))
+
+
+def _changed(config, changes):
+    return config | {
+        key: config.get(key, {}) | value if isinstance(value, dict) else value
+        for key, value in changes.items()
+    }
