@@ -75,7 +75,7 @@ class DummyWeights:
         self._random = RandomWeights(seed)
         stand_in = vocabulary()
         marks = stand_in.marks
-        words = {stand_in.tokenizer.token_to_id("".join(pair)): 0.0 for pair in _WORDS}
+        words = {stand_in.token("".join(pair)): 0.0 for pair in _WORDS}
         # A channel each: the tokens that set it, and the logits of those that may come next.
         self._habits: list[tuple[list[int], dict[int, float]]] = [
             ([], {marks.listen: 0.4, marks.speak: 0.0}),  # set by audio

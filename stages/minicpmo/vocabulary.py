@@ -40,10 +40,7 @@ class Vocabulary:
         self.tokenizer = tokenizer
         self.barred = barred
         """What the model may not say in a duplex call: the checkpoint's `bad_token_ids`."""
-        ids = {name: tokenizer.token_to_id(text) for name, text in SPELLINGS.items()}
-        if missing := [SPELLINGS[name] for name, token in ids.items() if token is None]:
-            raise StageError(f"the tokenizer lacks {missing[0]}: is it MiniCPM-o 4.5's?")
-        self.marks = Marks(**ids)
+        self.marks = Marks(**{name: self.token(text) for name, text in SPELLINGS.items()})
         tokenizer.encode_special_tokens = True
 
     @classmethod
@@ -52,6 +49,11 @@ class Vocabulary:
             tokenizer = Tokenizer.from_file(str(path))
         with files.reading("tokenizer_config.json") as path:
             return cls(tokenizer, json.loads(path.read_bytes()).get("bad_token_ids", []))
+
+    def token(self, piece: str) -> int:
+        if (token := self.tokenizer.token_to_id(piece)) is None:
+            raise StageError(f"the tokenizer lacks {piece}: is it MiniCPM-o 4.5's?")
+        return token
 
     def encode(self, text: str) -> list[int]:
         """Text stays text: whoever spells a special token gets its letters."""
