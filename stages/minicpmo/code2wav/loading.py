@@ -1,0 +1,80 @@
+"""Building Code2Wav from a checkpoint's assets, or from stand-ins."""
+
+from typing import NamedTuple
+
+import torch
+
+from duplex.audio.files import AudioFileError, read_audio
+from duplex.audio.formats import Samples
+from duplex.pipeline.stage import StageError
+from stages.hub import ModelFiles
+from stages.minicpmo.checkpoint import CODE2WAV, Part
+from stages.minicpmo.code2wav import stand_ins
+from stages.minicpmo.code2wav.config import Code2WavConfig
+from stages.minicpmo.code2wav.features import Listener
+from stages.minicpmo.code2wav.files import FOLDER, TorchFile, read_flow_shape
+from stages.minicpmo.code2wav.hift import Hift
+from stages.minicpmo.code2wav.layers import Layers
+from stages.minicpmo.code2wav.shape import RATE_HZ, SILENCE, HiftShape
+from stages.minicpmo.code2wav.vocoder import Vocoder
+from stages.nn.linear import Placement, place
+from stages.onnx_session import open_session
+
+DEFAULT_VOICE = "assets/HT_ref_audio.wav"
+
+
+class Parts(NamedTuple):
+    vocoder: Vocoder
+    listener: Listener
+    default_clip: Samples
+
+
+def load(config: Code2WavConfig) -> Parts:
+    part = Part(config, CODE2WAV)
+    placement = place(config.device, "float32", blocked=True)
+    if placement.device.type == "cuda":
+        torch.backends.cudnn.allow_tf32 = False  # or convolutions keep only 10 bits
+    parts = _read(part.files, config, placement) if part.files else _invent(config, placement)
+    shape = parts.vocoder.shape
+    if shape.code_rate_hz != part.codec_rate_hz:
+        raise StageError(
+            f"codec_rate_hz is {part.codec_rate_hz}, but the flow takes {shape.code_rate_hz:g} "
+            "codes a second"
+        )
+    if shape.vocab_size <= SILENCE:
+        raise StageError(f"the flow has {shape.vocab_size} codes, and so not {SILENCE} for silence")
+    return parts
+
+
+def read_vocoder(files: ModelFiles, placement: Placement, solver_steps: int) -> Vocoder:
+    shape = read_flow_shape(files)
+    flow, hift = TorchFile(files, "flow.pt"), TorchFile(files, "hift.pt")
+    widths = HiftShape(hift.length("conv_pre.bias"), hift.length("f0_predictor.condnet.0.bias"))
+    vocoder = Vocoder(
+        Layers(flow, placement), shape, Hift(Layers(hift, placement), widths), solver_steps
+    )
+    flow.finish()
+    hift.finish()
+    return vocoder
+
+
+def _read(files: ModelFiles, config: Code2WavConfig, placement: Placement) -> Parts:
+    vocoder = read_vocoder(files, placement, config.solver_steps)
+    sessions = []
+    for name in ("speech_tokenizer_v2_25hz", "campplus"):
+        with files.reading(f"{FOLDER}/{name}.onnx") as path:
+            sessions.append(open_session(path, "cpu", config.voice_threads))
+    try:
+        clip = read_audio(files.get(DEFAULT_VOICE), RATE_HZ)
+    except AudioFileError as error:
+        raise StageError(f"the default voice is unusable: {error}") from None
+    return Parts(vocoder, Listener(vocoder.shape, *sessions), clip)
+
+
+def _invent(config: Code2WavConfig, placement: Placement) -> Parts:
+    seed, shape = config.random_seed or 0, stand_ins.SMALL_FLOW
+    layers = Layers(stand_ins.TameWeights(seed), placement)
+    vocoder = Vocoder(layers, shape, Hift(layers, stand_ins.SMALL_HIFT), config.solver_steps)
+    graphs = stand_ins.tokenizer(seed, shape), stand_ins.campplus(seed, shape)
+    sessions = [open_session(graph, "cpu", config.voice_threads) for graph in graphs]
+    return Parts(vocoder, Listener(shape, *sessions), stand_ins.clip(seed))
