@@ -28,7 +28,7 @@ class Supervisor:
         self._plan = plan
         self._on_death = on_death
         self.stages = [stage.name for stage in plan.stages]
-        self._label = f"stage {' and '.join(self.stages)}"
+        self._label = f"stage {'+'.join(self.stages)}"
         self._process: asyncio.subprocess.Process | None = None
         self.trouble: str | None = f"{self._label} is starting"
         """Why the stages cannot serve now, or None if they can."""
