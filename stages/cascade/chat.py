@@ -14,10 +14,10 @@ from tokenizers import Tokenizer
 from duplex.pipeline.payloads import Message, Tool, ToolCall
 from duplex.pipeline.stage import StageError
 from stages.cascade.history import latest_turns, pinned_count
-from stages.cascade.shelf import common_length
 from stages.cascade.tool_calls import CLOSE_TAG, OPEN_TAG
 from stages.cascade.tool_turns import arguments_of, native_tools, native_turns, plain_turns
 from stages.hub import ModelFiles
+from stages.nn.shelf import common_length
 
 _TEMPLATE_TOKENS_PER_MESSAGE = 6
 _MOST_CHARS_PER_TOKEN = 8

@@ -13,13 +13,13 @@ from stages.cascade.call_guide import CallGuide, CallGuides
 from stages.cascade.chat import Chat
 from stages.cascade.history import pinned_count
 from stages.cascade.llm import DecoderConfig
-from stages.cascade.shelf import Shelf, common_length
 from stages.cascade.tool_calls import CallSplitter
 from stages.hub import ModelFiles
 from stages.nn.batcher import Batcher
 from stages.nn.decoder import Decoder
 from stages.nn.linear import place
 from stages.nn.sampling import penalise_, sample
+from stages.nn.shelf import Shelf, common_length
 from stages.nn.slots import Row
 
 

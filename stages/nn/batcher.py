@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -9,17 +10,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stages.nn.attention import Block
-from stages.nn.decoder import Decoder
+from stages.nn.decoder import Backbone
 from stages.nn.decoder_graphs import StepGraphs
+from stages.nn.rope import Rotation
 from stages.nn.slots import Row, SlotPool
 
 Indices = tuple[NDArray[np.int64], NDArray[np.int64]]
+Model = TypeVar("Model", bound=Backbone)
 
 
-class Batcher:
+class Batcher(Generic[Model]):
     """Owns the KV store. A row joins by being given to `step`, and leaves by being truncated."""
 
-    def __init__(self, decoder: Decoder, slots: int) -> None:
+    def __init__(self, decoder: Model, slots: int) -> None:
         self.decoder = decoder
         self.pool = SlotPool(slots)
         self._store = decoder.new_store(self.pool.size)
@@ -54,6 +57,23 @@ class Batcher:
             raise
         pieces = dict(zip(order, hidden.split([counts[index] for index in order]), strict=True))
         return [pieces[index] for index in range(len(rows))]
+
+    @torch.inference_mode()
+    def slide(self, row: Row, start: int, stop: int) -> None:
+        """Forget positions `start` to `stop` of a row, and turn its later keys back to follow on.
+
+        Those of the later positions that it shares with another row each take a free slot.
+        """
+        device, kv_heads = self._store.device, self._store.shape[2] // 2
+        had = torch.from_numpy(row.cut(start, stop)).to(device)
+        has = torch.from_numpy(row.slots[start:]).to(device)
+        moved = self._store.new_empty(len(had), *self._store.shape[2:])
+        back = torch.tensor([start - stop], device=device)
+        rotate = Rotation(moved[:, :kv_heads], back, self.decoder.frequencies)
+        for layer in self._store:
+            torch.index_select(layer, 0, had, out=moved)
+            rotate()
+            layer.index_copy_(0, has, moved)
 
     def _run(self, embeddings: Tensor, blocks: Sequence[Indices]) -> Tensor:
         if self._graphs and all(positions.shape[1] == 1 for positions, _ in blocks):

@@ -30,6 +30,9 @@ class SlotPool:
     def hold(self, slots: NDArray[np.int64], change: int) -> None:
         self._holders[slots] += change
 
+    def is_shared(self, slots: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return self._holders[slots] > 1
+
 
 class Row:
     """One sequence's cached positions."""
@@ -47,6 +50,19 @@ class Row:
     def truncate(self, length: int) -> None:
         self._pool.hold(self.slots[length:], -1)
         self.slots = self.slots[:length]
+
+    def cut(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Take out some positions, and give the later ones slots that no other row holds.
+
+        Returns the slots that the later ones had. The caller moves their KV.
+        """
+        had = self.slots[stop:]
+        own, shared = had.copy(), self._pool.is_shared(had)
+        own[shared] = self._pool.take(int(shared.sum()))
+        self._pool.hold(had[shared], -1)
+        self._pool.hold(self.slots[start:stop], -1)
+        self.slots = np.concatenate((self.slots[:start], own))
+        return had
 
     def fork(self, length: int) -> "Row":
         """A new row that shares this one's first `length` positions."""

@@ -1,6 +1,6 @@
 """KV that is kept between replies: each session's last, and that of the instructions in use."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from stages.nn.slots import Row, SlotPool
@@ -9,11 +9,11 @@ _MOST_PREAMBLES = 16
 
 
 class _Kept(NamedTuple):
-    tokens: Sequence[int]
+    tokens: Sequence[Hashable]
     row: Row
 
 
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_length(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
     differs = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differs, min(len(first), len(second)))
 
@@ -25,9 +25,9 @@ class Shelf:
         self._pool = pool
         # In both, the one that has been unused longest comes first.
         self._sessions: dict[int, _Kept] = {}
-        self._preambles: dict[tuple[int, ...], Row] = {}
+        self._preambles: dict[tuple[Hashable, ...], Row] = {}
 
-    def fork(self, session: int, tokens: Sequence[int]) -> Row:
+    def fork(self, session: int, tokens: Sequence[Hashable]) -> Row:
         """A row with the KV of as long a start of `tokens` as is at hand."""
         length, row = 0, Row(self._pool)
         if last := self._sessions.get(session):
@@ -39,13 +39,18 @@ class Shelf:
                     length, row = len(preamble), shared
         return row.fork(length)
 
-    def keep(self, session: int, tokens: Sequence[int], row: Row, preamble_length: int) -> None:
+    def keep(
+        self, session: int, tokens: Sequence[Hashable], row: Row, preamble_length: int
+    ) -> None:
         """Take over `row`, which holds the KV of a start of `tokens`."""
         self.forget(session)
         self._sessions[session] = _Kept(tokens[: len(row)], row)
-        preamble = tuple(tokens[:preamble_length])
-        if 0 < preamble_length <= len(row) and preamble not in self._preambles:
-            self._preambles[preamble] = row.fork(preamble_length)
+        self.share(tuple(tokens[:preamble_length]), row)
+
+    def share(self, preamble: tuple[Hashable, ...], row: Row) -> None:
+        """Offer all sessions the start of `row`, if it holds the whole of `preamble`."""
+        if 0 < len(preamble) <= len(row) and preamble not in self._preambles:
+            self._preambles[preamble] = row.fork(len(preamble))
             if len(self._preambles) > _MOST_PREAMBLES:
                 self._drop_preamble()
 

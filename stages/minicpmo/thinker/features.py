@@ -1,0 +1,52 @@
+"""The audio encoder's input: log-mel frames of a whole clip, or of a call second by second."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from duplex.audio.formats import Samples, from_pcm16
+from duplex.audio.resample import resample
+from duplex.pipeline.payloads import LISTEN_RATE_HZ
+from stages.mel import _HANN, HOP, _triangles, log_mel
+from stages.minicpmo.thinker.entries import Clip
+
+MARGIN_FRAMES = 2
+"""What the convolutions need on each side of a second's own frames."""
+_FRAMES_PER_S = LISTEN_RATE_HZ // HOP
+_HALF_WINDOW = 200
+# The model hears 35 ms late, so that each second comes with its margin and a frame to spare.
+_DELAY = 560
+_AHEAD_FRAMES = 3
+
+
+def clip_frames(clip: Clip, bins: int) -> Samples:
+    """[frames, bins]. The frames that overlap the clip's end count towards its peak."""
+    samples = resample(from_pcm16(clip.pcm), clip.rate_hz, LISTEN_RATE_HZ)
+    return log_mel(samples, bins, clip.frames + 2)[:, : clip.frames].T
+
+
+class MelStream:
+    """The floor is 80 dB under the peak of the last 20 to 30 s, once there have been five."""
+
+    def __init__(self, bins: int) -> None:
+        self._bins = bins
+        self._tail: Samples = np.zeros(_HALF_WINDOW + _DELAY, np.float32)
+        self._peaks: list[float] = []  # of each second's own frames
+
+    def push(self, second: Samples) -> Samples:
+        """[frames, bins]: the second's own and their margins. The first has none before it."""
+        before = MARGIN_FRAMES if self._peaks else 0
+        own_end = before + _FRAMES_PER_S
+        samples = np.concatenate((self._tail, second))
+        self._tail = samples[(own_end - MARGIN_FRAMES) * HOP :]
+        arrived = samples[: _HALF_WINDOW + (own_end + _AHEAD_FRAMES) * HOP]
+        padded = np.pad(arrived, (0, _HALF_WINDOW - HOP), mode="reflect")
+        power = np.abs(np.fft.rfft(sliding_window_view(padded, len(_HANN))[::HOP] * _HANN)) ** 2
+        levels = np.log10(np.maximum(np.vecdot(power[:, None], _triangles(self._bins)), 1e-10))
+
+        self._peaks.append(float(levels[before:own_end].max()))
+        if len(self._peaks) == 30:
+            del self._peaks[:10]
+        if len(self._peaks) >= 5:
+            levels = np.maximum(levels, max(*self._peaks, float(levels.max())) - 8)
+        scaled: Samples = (levels[: own_end + MARGIN_FRAMES] + 4) / 4
+        return scaled
