@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Generator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ class Dit:
             _Block(layers.under(f"blocks.{index}"), shape, clock) for index in range(shape.depth)
         ]
         final = layers.under("final_layer")
-        self._norms = [_AdaptiveNorm(*vectors) for vectors in _modulation(final, clock, 2)]
+        self._norms = [_adaptive_norm(*vectors) for vectors in _modulation(final, clock, 2)]
         self._out = final.linear("linear", MEL_BINS, width)
 
     def __call__(
@@ -53,12 +54,8 @@ def _modulation(layers: Layers, clock: Tensor, vectors: int) -> Tensor:
     return table.unflatten(1, (vectors, width))
 
 
-class _AdaptiveNorm:
-    def __init__(self, shift: Tensor, scale: Tensor) -> None:
-        self._shift, self._gain = shift, 1 + scale
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return layer_norm(x, self._gain.shape, self._gain, self._shift, 1e-6)
+def _adaptive_norm(shift: Tensor, scale: Tensor) -> Linear:
+    return partial(layer_norm, normalized_shape=scale.shape, weight=1 + scale, bias=shift, eps=1e-6)
 
 
 class _Block:
@@ -66,7 +63,7 @@ class _Block:
         width, inner = shape.hidden_size, shape.num_heads * shape.head_dim
         self._heads = shape.num_heads
         self._by_step = [
-            [(_AdaptiveNorm(shift, scale), gate) for shift, scale, gate in vectors.split(3)]
+            [(_adaptive_norm(shift, scale), gate) for shift, scale, gate in vectors.split(3)]
             for vectors in _modulation(layers, clock, 9)
         ]
         self._qkv = layers.fused(["attn.to_q", "attn.to_k", "attn.to_v"], inner, width)

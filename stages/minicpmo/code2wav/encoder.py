@@ -126,6 +126,7 @@ class _Block:
         by_head = self._distance(distances).unflatten(-1, (self._heads, -1)).permute(1, 2, 0)
         scores = (query + self._distance_bias) / math.sqrt(query.shape[-1]) @ by_head
         scores = scores.gather(-1, which.expand(*query.shape[:2], -1, -1))
-        mixed = scaled_dot_product_attention(query + self._content_bias, *keys.unbind(1), scores)
+        query = query + self._content_bias
+        mixed = scaled_dot_product_attention(query, keys[:, 0], keys[:, 1], scores)
         x = x + self._out(mixed.transpose(1, 2).flatten(2))
         return x + self._down(silu(self._up(self._mlp_norm(x)))), keys

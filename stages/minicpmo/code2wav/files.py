@@ -27,7 +27,7 @@ def _arguments(loader: yaml.SafeLoader, _: str, node: yaml.MappingNode) -> Any:
     return loader.construct_mapping(node, deep=True)
 
 
-_PlainLoader.add_multi_constructor("!new:", _arguments)  # type: ignore[no-untyped-call]
+_PlainLoader.add_multi_constructor("!new:", _arguments)
 
 
 class _FlowFile(msgspec.Struct):

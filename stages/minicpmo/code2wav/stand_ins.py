@@ -59,7 +59,7 @@ def campplus(seed: int, shape: FlowShape) -> bytes:
 
 
 def clip(seed: int) -> Samples:
-    return np.random.default_rng(seed).standard_normal(2 * RATE_HZ, np.float32) / 20
+    return np.random.default_rng(seed).normal(0, 0.05, 2 * RATE_HZ).astype(np.float32)
 
 
 def _graph(text: str, seed: int, weight_shape: tuple[int, ...]) -> bytes:
