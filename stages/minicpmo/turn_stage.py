@@ -98,7 +98,7 @@ class TurnThinkerStage(BatchStage[Reply]):
         drawing = []
         for job in jobs:
             reply = job.state
-            if reply.reading in crowded_out:
+            if reply.reading in crowded_out[-1:]:  # the least urgent, which makes room for the rest
                 job.fail("replies in progress have filled the Thinker's cache_tokens")
             elif reply.reading.unread:
                 continue

@@ -116,7 +116,7 @@ class AudioEncoder:
         for index, layer in enumerate(self._layers):
             caches = [ear.cache[index, :, :, : ear.length] for ear in ears]
             x = layer(x, partial(_attend_to_caches, caches))
-        return self._project(x).unflatten(0, (len(ears), -1))
+        return torch.unflatten(self._project(x), 0, (len(ears), -1))
 
     @torch.inference_mode()
     def encode(self, clip: Clip) -> Tensor:
@@ -125,8 +125,12 @@ class AudioEncoder:
         x = x + self._places[: len(x)]
         second = torch.arange(len(x), device=x.device) // _POSITIONS_PER_S
         seen = second <= second[:, None]
+
+        def attend(qkv: Tensor) -> Tensor:
+            return scaled_dot_product_attention(qkv[:1], qkv[1:2], qkv[2:], seen)[0]
+
         for layer in self._layers:
-            x = layer(x, lambda qkv: scaled_dot_product_attention(*qkv.split(1), seen)[0])
+            x = layer(x, attend)
         return self._project(x[: len(x) - len(x) % POSITIONS_PER_EMBEDDING])
 
     def _convolve(self, frames: Sequence[Samples]) -> Sequence[Tensor]:
