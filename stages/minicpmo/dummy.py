@@ -78,9 +78,9 @@ class DummyWeights:
         words = {stand_in.token("".join(pair)): 0.0 for pair in _WORDS}
         # A channel each: the tokens that set it, and the logits of those that may come next.
         self._habits: list[tuple[list[int], dict[int, float]]] = [
-            ([], {marks.listen: 0.4, marks.speak: 0.0}),  # set by audio
+            ([], {marks.listen: 0.7, marks.speak: 0.0}),  # set by audio
             ([], words),  # set by every token that is not named below
-            ([*words], words | {marks.chunk_eos: 2.0, marks.turn_eos: 0.3}),
+            ([*words], words | {marks.chunk_eos: 2.0, marks.turn_eos: 0.4}),
             ([marks.turn_eos], {marks.chunk_tts_eos: 0.0}),
             ([marks.chunk_tts_eos], {marks.im_end: 0.0}),  # only a turn-based reply gets this far
         ]
@@ -113,6 +113,7 @@ class DummyWeights:
             case "llm.model.norm.weight" | "tts.model.norm.weight":
                 tensor.fill_(1)
             case "llm.lm_head.weight":
+                tensor /= 4
                 for channel, (_, logits) in enumerate(self._habits):
                     tensor[:, channel] = _NEVER / root_width
                     tensor[list(logits), channel] = torch.tensor([*logits.values()]) / root_width

@@ -30,5 +30,7 @@ class TalkerConfig(MiniCPMConfig, frozen=True, kw_only=True):
     min_codes: Annotated[int, Meta(ge=0, le=1000)] = 50
     # Stops a Talker that never ends. Speech takes about 7 codes a token.
     max_codes_per_token: Count = 20
+    # Allowed beyond those, as the speech may be behind the text when the text ends.
+    catch_up_codes: Annotated[int, Meta(ge=0, le=1000)] = 100
     # By default the checkpoint's. A longer turn goes on from its last block of text.
     context_positions: Annotated[int, Meta(ge=128, lt=2**31)] | None = None

@@ -14,8 +14,6 @@ from stages.minicpmo.talker import Talker
 from stages.minicpmo.talker_config import CodeSampling, TalkerConfig
 from stages.nn.slots import Row
 
-# The speech may be this far behind the text when the text ends, and is let catch up.
-_MOST_BEHIND_S = 4
 # The model is used to stopping as a unit is full, which in a turn's last would clip a word.
 _CODES_PAST_A_UNIT = 5
 _LEAST_CANDIDATES = 3
@@ -47,12 +45,12 @@ class Turn:
         self._is_closing = False
 
     def begin_block(self, thought: Thought) -> None:
-        talker, closing = self._talker, thought.place.ends_turn
+        talker, config, closing = self._talker, self._config, thought.place.ends_turn
         condition = talker.condition(thought, ends_text=closing and not self._is_duplex)
         most = talker.rate_hz
         if closing or not self._is_duplex:
-            most = _MOST_BEHIND_S * most + self._config.max_codes_per_token * len(thought.tokens)
-            most = max(most, self._config.min_codes)
+            most = config.catch_up_codes + config.max_codes_per_token * len(thought.tokens)
+            most = max(most, config.min_codes - self._total_codes, 1)
         if len(condition) > self._context // 2:
             raise StageError(f"{len(thought.tokens)} tokens at once overfill the Talker's context")
         most = min(most, self._context - len(condition))
