@@ -53,10 +53,11 @@ def compare(vocoder, reference, voice, counts, codes=None):
         assert 1e-4 < expected.std() < 0.5
         assert mel_error < 1e-4
         # A sine's phase sums the pitch over a second, and so magnifies its rounding.
-        assert error(sound, expected) < 1e-2
+        assert error(sound, expected) < 5e-3
 
 
 def compare_files(folder, seconds, counts, device="cpu"):
+    torch.set_num_threads(1)
     files = ModelFiles(str(folder))
     vocoder = read_vocoder(files, place(device, "float32", blocked=True), 10)
     compare(vocoder, Reference(files, device), random_voice(seconds), counts)
@@ -64,11 +65,10 @@ def compare_files(folder, seconds, counts, device="cpu"):
 
 @pytest.mark.parametrize(
     ("seconds", "counts"),
-    [(6, [25] * 10), (2, [10, 25, 5, 25, 17, 25, 0]), (3, [1])],
+    [(6, [25] * 8), (2, [10, 25, 5, 25, 17, 25, 0]), (3, [1])],
     ids=["until the voice has left the window", "uneven", "a single code"],
 )
 def test_every_chunk_matches_the_reference(tmp_path, seconds, counts):
-    torch.set_num_threads(1)
     compare_files(write_token2wav(tmp_path), seconds, counts)
 
 

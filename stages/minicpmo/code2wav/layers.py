@@ -44,4 +44,5 @@ class Layers:
         """Unpadded. It is one product over the shifted input, which needs no transposing."""
         weight, bias = self.affine(name, width, width, kernel)
         product = self.placement.linear(weight.transpose(1, 2).flatten(1), bias)
-        return lambda x: product(x.unfold(-2, kernel, 1).transpose(-1, -2).flatten(-2))
+        # Left as a view with overlapping rows, the input would be multiplied at half the speed.
+        return lambda x: product(x.unfold(-2, kernel, 1).mT.flatten(-2).contiguous())
