@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from unittest import mock
 
-import kaldi_native_fbank
 import numpy as np
 import pytest
 import torch
@@ -93,6 +92,8 @@ def test_real_weights_say_the_default_voices_clip_as_the_reference_does():
 
 
 def test_the_fbank_is_kaldis():
+    import kaldi_native_fbank  # late, so that a GPU machine can do without it
+
     samples = read_audio(SPEECH, 16000)
     options = kaldi_native_fbank.FbankOptions()
     options.frame_opts.dither, options.mel_opts.num_bins = 0, 80

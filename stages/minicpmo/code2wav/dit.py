@@ -51,7 +51,7 @@ def _modulation(layers: Layers, clock: Tensor, vectors: int) -> Tensor:
     """[steps, vectors, width]. A third of the DiT's weights are needed only for this."""
     width = clock.shape[1]
     table = linear(clock, *layers.affine("adaLN_modulation.1", vectors * width, width))
-    return table.unflatten(1, (vectors, width))
+    return table.view(-1, vectors, width)
 
 
 def _adaptive_norm(shift: Tensor, scale: Tensor) -> Linear:
