@@ -61,7 +61,7 @@ class Reply:
                 self.audio_s += len(pcm) / 2 / payload.rate_hz
 
 
-def write_model(folder, share):
+def write_model(folder, share, hift_width):
     def layers(count):
         return max(1, round(count * share))
 
@@ -92,14 +92,14 @@ def write_model(folder, share):
             "num_text_tokens": vocabulary,
         },
     )
-    write_token2wav(folder, published(layers(16), layers(6), layers(4)))
+    write_token2wav(folder, published(layers(16), layers(6), layers(4), hift_width))
 
 
 def configure(arguments, folder, callers):
     on_cpu = arguments.device == "cpu"
     keys = {"model": str(folder), "device": arguments.device, "threads": 2, "batch_size": callers}
-    if on_cpu:
-        keys |= {"process": "models", "lanes": 2}
+    if on_cpu:  # with a core each, Code2Wav would be left to finish on one
+        keys["process"] = "models"
     changes = {f"stages.{stage}.{key}": value for stage in STAGES for key, value in keys.items()}
     dtype = "float32" if on_cpu else "bfloat16"
     changes |= {
@@ -124,7 +124,8 @@ def question(config, seed, tokens):
 
 def answer_fused(stages, prompt, seed, reply):
     """Step the stage nearest the listener that has work."""
-    jobs = [HandJob(stages[0], prompt, seed=seed, session=seed)]
+    begin = partial(HandJob, seed=seed << 20, session=seed)  # the seed that the switchboard gives
+    jobs = [begin(stages[0], prompt)]
     while not (len(jobs) == len(stages) and jobs[-1].done):
         at = max(at for at, job in enumerate(jobs) if not job.done and stages[at].is_ready(job))
         stages[at].step([job := jobs[at]])
@@ -135,10 +136,10 @@ def answer_fused(stages, prompt, seed, reply):
             elif at + 1 < len(jobs):
                 jobs[at + 1].inbox.append(payload)
             else:
-                jobs.append(HandJob(stages[at + 1], payload, seed=seed, session=seed))
+                jobs.append(begin(stages[at + 1], payload))
         job.given.clear()
         if len(jobs) == at + 2 and at + 2 < len(stages) and jobs[-1].given:
-            jobs.append(HandJob(stages[at + 2], jobs[-1].given.pop(), seed=seed, session=seed))
+            jobs.append(begin(stages[at + 2], jobs[-1].given.pop()))
         if job.done and at + 1 < len(jobs):
             jobs[at + 1].input_ended = True
     for stage, job in zip(stages, jobs, strict=True):
@@ -222,7 +223,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--share", type=float, default=1 / 18, help="of the published layers")
-    parser.add_argument("--tokens", type=int, default=40, help="in a reply")
+    parser.add_argument("--hift-width", type=int, default=512, help="128 shrinks it like the rest")
+    parser.add_argument("--tokens", type=int, default=30, help="in a reply")
     parser.add_argument("--callers", type=int, nargs="+", default=[1, 8])
     parser.add_argument(
         "--sides", nargs="+", choices=["split", "fused"], default=["split", "fused"]
@@ -233,7 +235,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.model or Path(scratch)
         if not (folder / "config.json").exists():
-            write_model(folder, arguments.share)
+            write_model(folder, arguments.share, arguments.hift_width)
         results = measure(arguments, folder)
     print(f"target: {TARGET}")
     print("callers  side ", *(f"{name:>15}" for name in next(iter(results.values()))))
