@@ -4,15 +4,20 @@ import shutil
 import pytest
 import torch
 
+from duplex.pipeline.payloads import Message, Prompt, Voice
 from duplex.pipeline.stage import StageError
 from stages.minicpmo.checkpoint import CODE2WAV, TALKER, THINKER, Part
+from stages.minicpmo.code2wav_stage import Code2WavStage
 from stages.minicpmo.stage_config import MiniCPMConfig
+from stages.minicpmo.talker_stage import TalkerStage
+from stages.minicpmo.turn_stage import TurnThinkerStage
 from stages.nn.batcher import Batcher
 from stages.nn.decoder import Decoder
 from stages.nn.linear import place
 from stages.nn.slots import Row
 from tests.minicpmo.checkpoints import quantize_thinker, reconfigure, rewrite, write_random
 from tests.minicpmo.talking import HandJob, cast, run, talker, thought
+from tests.minicpmo.token2wav_files import write_token2wav
 
 AWQ = {"quant_method": "awq", "bits": 4}
 
@@ -151,3 +156,22 @@ def test_fp8_weights_outside_the_schemes_scope_are_refused(folder):
     quantize_thinker(folder, folder.with_name("twin"), "tensor", **scheme)
     with pytest.raises(StageError, match="float8_e4m3fn, which no quantization_config"):
         thinker_logits(folder)
+
+
+def spoken_reply(folder):
+    keys = {"kind": "any", "model": str(folder), "threads": 1, "batch_size": 1}
+    payloads = [Prompt([Message("user", "Hello?")], Voice(), max_tokens=4)]
+    for kind in (TurnThinkerStage, TalkerStage, Code2WavStage):
+        stage = kind(kind.Config(**keys))
+        job = HandJob(stage, *[each for each in payloads if isinstance(each, kind.takes)])
+        job.input_ended = True
+        assert not run(stage, job)[0].error
+        payloads = job.given
+    return b"".join(speech.pcm for speech in payloads)
+
+
+def test_an_fp8_thinker_speaks_as_its_twin_through_an_unquantized_talker_and_vocoder(tmp_path):
+    write_random(folder := tmp_path / "model", takes_turns=True)
+    quantize_thinker(write_token2wav(folder), tmp_path / "twin")
+    assert any(sound := spoken_reply(folder))
+    assert sound == spoken_reply(tmp_path / "twin")
