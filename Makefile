@@ -68,6 +68,7 @@ lint: $(READY)
 bench: .venv/.references .rival/.installed
 	$(BIN)/python -m benchmarks.hop
 	$(BIN)/python -m benchmarks.decoder
+	$(BIN)/python -m benchmarks.context_parallel
 	$(BIN)/python -m benchmarks.mimi
 	$(BIN)/python -m benchmarks.moshi_lm
 	$(BIN)/python -m benchmarks.turn_taking

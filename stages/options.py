@@ -7,6 +7,8 @@ from msgspec import Meta
 
 T = TypeVar("T")
 Device = Annotated[str, Meta(pattern=r"^(cpu|cuda(:\d+)?)$")]
+Ranks = Annotated[int, Meta(ge=1, le=64)]
+"""How many processes share a decoder's KV, each with its own `threads` or the next GPU."""
 
 
 def for_each_width(make: Callable[[int], T], threads: int, lanes: int) -> dict[bool, T]:

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from duplex.pipeline.payloads import Prompt, Say, Text, ToolCall, Usage
 from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
-from stages.options import Device, for_each_width
+from stages.options import Device, Ranks, for_each_width
 
 if TYPE_CHECKING:
     from stages.cascade.writer import Draft
@@ -37,6 +37,7 @@ class DecoderConfig(BatchStageConfig, frozen=True, kw_only=True):
     cache_tokens: Count = 16384
     # Prompt tokens read in one step. Running replies wait that long for their next token.
     prefill_tokens: Count = 64
+    context_parallel: Ranks = 1
 
     def __post_init__(self) -> None:
         if self.quantization == "fp16" and (self.device, self.dtype) != ("cpu", "float32"):

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from tokenizers.decoders import DecodeStream
@@ -18,6 +19,7 @@ from stages.hub import ModelFiles
 from stages.nn.batcher import Batcher
 from stages.nn.decoder import Decoder
 from stages.nn.linear import place
+from stages.nn.ranks import Recipe
 from stages.nn.sampling import penalise_, sample
 from stages.nn.shelf import Shelf, common_length
 from stages.nn.slots import Row
@@ -76,7 +78,8 @@ class Writer:
         self._guides = CallGuides(self._chat, self._decoder.shape.vocab_size)
         vocabulary = self._chat.tokenizer.get_vocab().items()
         self._call_openers = [token for text, token in vocabulary if {*"<[{"} & {*text}]
-        self._batcher = Batcher(self._decoder, config.cache_tokens)
+        recipe = Recipe(partial(Decoder.load, files), config.context_parallel)
+        self._batcher = Batcher(self._decoder, config.cache_tokens, recipe)
         self._batcher.capture_graphs(config.batch_size, config.context_tokens)
         self._shelf = Shelf(self._batcher.pool)
 

@@ -1,6 +1,5 @@
 """The Llama, Qwen2 and Qwen3 decoder. It holds weights only: rows and KV belong to its caller."""
 
-from collections.abc import Sequence
 from typing import Any, Self
 
 import msgspec
@@ -11,7 +10,7 @@ from torch.nn.functional import silu
 from duplex.pipeline.stage import StageError
 from stages.hub import ModelFiles
 from stages.nn import rope
-from stages.nn.attention import Attention, Block
+from stages.nn.attention import Attention, Step
 from stages.nn.checkpoint import Checkpoint, OptionalWeights
 from stages.nn.linear import Linear, Placement
 from stages.nn.norm import RMSNorm
@@ -132,9 +131,9 @@ class Backbone:
         size = len(self._layers), slots, 2 * self.shape.kv_heads, self.shape.head_size
         return torch.empty(size, device=self.placement.device, dtype=self.placement.dtype)
 
-    def __call__(self, embeddings: Tensor, blocks: Sequence[Block], store: Tensor) -> Tensor:
+    def __call__(self, embeddings: Tensor, step: Step, store: Tensor) -> Tensor:
         """embeddings [tokens, width] -> hidden states after the last norm [tokens, width]"""
-        attend = Attention(blocks, self.shape.num_attention_heads, self.frequencies, store[0])
+        attend = Attention(step, self.shape.num_attention_heads, self.frequencies, store[0])
         x = embeddings
         for layer, layer_store in zip(self._layers, store.unbind(), strict=True):
             x = layer(x, attend, layer_store)

@@ -7,8 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stages.nn.attention import Block
+from stages.nn.attention import Block, Step
+from stages.nn.exchange import Exchange
 from stages.nn.graphs import Graphs
+from stages.nn.masks import unseen_on_device
+from stages.nn.planner import Keys
 from stages.nn.rows import bucket, length_bucket
 from stages.nn.slots import SCRATCH_SLOT
 
@@ -17,9 +20,9 @@ class StepGraphs:
     """One graph for each power of two of rows and of length."""
 
     def __init__(
-        self, run: Callable[[Tensor, Block], Tensor], sample: Tensor, rows: int, length: int
+        self, run: Callable[[Tensor, Step], Tensor], sample: Tensor, rows: int, length: int
     ) -> None:
-        """`run` maps embeddings and a block to hidden states; `sample` is one embedding."""
+        """`run` maps embeddings and a step to hidden states; `sample` is one embedding."""
         lengths = {length_bucket(each + 1) for each in range(length)}
         sizes = {(bucket(count + 1), each) for count in range(rows) for each in lengths}
         self._embeddings = sample.new_zeros(bucket(rows), len(sample))
@@ -28,14 +31,15 @@ class StepGraphs:
         }
 
         def run_padded(size: tuple[int, int]) -> Tensor:
-            indices = self._indices[size]
-            return run(self._embeddings[: size[0]], Block(indices[:, :1], indices[:, 1:]))
+            positions, table = self._indices[size][:, :1], self._indices[size][:, 1:]
+            block = Block(table, unseen_on_device(positions + 1, size[1]))
+            step = Step(positions[:, 0], table.gather(1, positions)[:, 0], [block], Exchange())
+            return run(self._embeddings[: size[0]], step)
 
         self._graphs = Graphs(run_padded, sorted(sizes, reverse=True))
 
-    def run(
-        self, embeddings: Tensor, positions: NDArray[np.int64], table: NDArray[np.int64]
-    ) -> Tensor:
+    def run(self, embeddings: Tensor, keys: Keys) -> Tensor:
+        table, positions = keys.table, keys.seen - 1
         rows, length = table.shape
         size = bucket(rows), length_bucket(length)
         padded = _padding(*size)

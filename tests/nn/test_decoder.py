@@ -21,7 +21,7 @@ CUDA = pytest.param("cuda", marks=needs_gpu)
 def load(folder, device="cpu", dtype="float32", quantization="none"):
     decoder = Decoder.load(ModelFiles(str(folder)), place(device, dtype, quantization))
     batcher = Batcher(decoder, slots=2048)
-    batcher._store.fill_(torch.nan)  # so that reading a slot that was never written shows
+    batcher.shard.store.fill_(torch.nan)  # so that reading a slot that was never written shows
     batcher.capture_graphs(rows=6, length=400)
     return batcher
 

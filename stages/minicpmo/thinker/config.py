@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from duplex.pipeline.stage import Count
 from stages.minicpmo.stage_config import MiniCPMConfig
+from stages.options import Ranks
 
 Factor = Annotated[float, Meta(gt=0)]
 
@@ -39,6 +40,7 @@ class MindConfig(MiniCPMConfig, frozen=True, kw_only=True):
     cache_tokens: Count | None = None
     # Prompt tokens read in one step. Those who are being answered wait that long for a token.
     prefill_tokens: Count = 128
+    context_parallel: Ranks = 1
 
     def __post_init__(self) -> None:
         if self.slots < self.context_tokens:

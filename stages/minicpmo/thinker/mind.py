@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
@@ -22,8 +23,9 @@ from stages.minicpmo.thinker.encoder import AudioEncoder, EncoderShape
 from stages.minicpmo.thinker.entries import Clip, Entry, Heard, heard
 from stages.minicpmo.thinker.script import Passage, Script
 from stages.nn.batcher import Batcher
-from stages.nn.decoder import Decoder
-from stages.nn.linear import place
+from stages.nn.decoder import Backbone, Decoder
+from stages.nn.linear import Placement, place
+from stages.nn.ranks import Recipe
 from stages.nn.shelf import Shelf
 from stages.nn.slots import Row
 from stages.options import for_each_width
@@ -36,6 +38,12 @@ class _Pace(msgspec.Struct):
 
     audio_pool_step: Literal[5] = 5
     audio_chunk_length: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
+
+
+def _load_backbone(config: MindConfig, placement: Placement) -> Backbone:
+    """All that a further rank needs."""
+    part = Part(config, THINKER)
+    return Backbone(part.decoder_shape(), part.weights, placement, "llm.")
 
 
 def _new_speller() -> DecodeStream:
@@ -78,7 +86,8 @@ class Mind:
         self.encoder = AudioEncoder(encoder_shape, shape.hidden_size, part.weights, placement)
         self._decoder = Decoder(shape, part.weights, placement, "llm.")
         part.weights.finish()
-        self.batcher = Batcher(self._decoder, config.slots)
+        recipe = Recipe(partial(_load_backbone, config), config.context_parallel)
+        self.batcher = Batcher(self._decoder, config.slots, recipe)
         self.batcher.capture_graphs(config.batch_size, config.context_tokens)
         self.shelf = Shelf(self.batcher.pool)
         self._warm_up()
