@@ -1,4 +1,4 @@
-"""SmolLM2-135M on one rank and on several: the KV of each, a long prefill, and decoding after it."""
+"""SmolLM2-135M on one rank and on several: the KV of each, a long prefill, and decoding."""
 
 import argparse
 import contextlib
