@@ -26,14 +26,20 @@ def _triangles(bins: int) -> Samples:
     return np.array(filters, np.float32)
 
 
+def log_levels(padded: Samples, bins: int) -> Samples:
+    """[frames, bins]: the log10 of each band's energy, in every whole window of `padded`."""
+    power = np.abs(np.fft.rfft(sliding_window_view(padded, _FFT)[::HOP] * _HANN)) ** 2
+    # Not a matrix product: BLAS would wake threads of its own, to spin beside the model's.
+    energy = np.vecdot(power[:, None], _triangles(bins))
+    levels: Samples = np.log10(np.maximum(energy, 10**_LOG_SILENCE))
+    return levels
+
+
 def log_mel(samples: Samples, bins: int, frames: int) -> Samples:
     """[bins, frames] for `samples` followed by silence, which costs nothing to transform."""
     padded = np.pad(np.pad(samples, (0, _FFT)), (_FFT // 2, 0), mode="reflect")
-    windows = sliding_window_view(padded, _FFT)[::HOP][:frames]
-    power = np.abs(np.fft.rfft(windows * _HANN)) ** 2
-    # Not a matrix product: BLAS would wake threads of its own, to spin beside the model's.
-    energy = np.vecdot(_triangles(bins)[:, None], power)
+    heard = log_levels(padded[: frames * HOP + _FFT], bins)[:frames]
     levels = np.full((bins, frames), _LOG_SILENCE, np.float32)
-    levels[:, : len(windows)] = np.log10(np.maximum(energy, 10**_LOG_SILENCE))
+    levels[:, : len(heard)] = heard.T
     scaled: Samples = (np.maximum(levels, levels.max() - 8) + 4) / 4
     return scaled

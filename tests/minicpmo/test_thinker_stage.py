@@ -1,5 +1,6 @@
 """The duplex Thinker, on the dummy's random weights."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -80,6 +81,16 @@ def test_callers_of_mixed_voices_and_settings_get_together_what_each_gets_alone(
     for batched, alone in zip(together, mixed_calls(stage), strict=True):
         run(stage, alone)
         assert_same_thoughts(batched.thoughts, alone.thoughts)
+
+
+@pytest.mark.slow
+def test_two_ranks_think_what_one_does_while_the_window_slides():
+    alone, spread = (thinker(context_tokens=256, context_parallel=ranks) for ranks in (1, 2))
+    with contextlib.closing(spread._mind.batcher):
+        run(alone, *(expected := mixed_calls(alone)))
+        run(spread, *(jobs := mixed_calls(spread)))
+    for job, other in zip(jobs, expected, strict=True):
+        assert_same_thoughts(job.thoughts, other.thoughts)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

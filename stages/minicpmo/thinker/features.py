@@ -1,12 +1,11 @@
 """The audio encoder's input: log-mel frames of a whole clip, or of a call second by second."""
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from duplex.audio.formats import Samples, from_pcm16
 from duplex.audio.resample import resample
 from duplex.pipeline.payloads import LISTEN_RATE_HZ
-from stages.mel import _HANN, HOP, _triangles, log_mel
+from stages.mel import HOP, log_levels, log_mel
 from stages.minicpmo.thinker.entries import Clip
 
 MARGIN_FRAMES = 2
@@ -40,8 +39,7 @@ class MelStream:
         self._tail = samples[(own_end - MARGIN_FRAMES) * HOP :]
         arrived = samples[: _HALF_WINDOW + (own_end + _AHEAD_FRAMES) * HOP]
         padded = np.pad(arrived, (0, _HALF_WINDOW - HOP), mode="reflect")
-        power = np.abs(np.fft.rfft(sliding_window_view(padded, len(_HANN))[::HOP] * _HANN)) ** 2
-        levels = np.log10(np.maximum(np.vecdot(power[:, None], _triangles(self._bins)), 1e-10))
+        levels = log_levels(padded, self._bins)
 
         self._peaks.append(float(levels[before:own_end].max()))
         if len(self._peaks) == 30:
