@@ -71,6 +71,8 @@ bench: .venv/.references .rival/.installed
 	$(BIN)/python -m benchmarks.context_parallel
 	$(BIN)/python -m benchmarks.mimi
 	$(BIN)/python -m benchmarks.moshi_lm
+	$(BIN)/python -m benchmarks.code2wav
+	$(BIN)/python -m benchmarks.minicpmo
 	$(BIN)/python -m benchmarks.turn_taking
 	$(BIN)/python -m benchmarks.runtime
 	$(BIN)/python -m benchmarks.long_call
