@@ -69,7 +69,7 @@ class RankExchange(Exchange):
         sent = attended[self._shares]
         distributed.all_to_all_single(parts := torch.empty_like(sent), sent)
         parts = parts.unflatten(2, (heads, -1))
-        merged = (parts[..., :-1] * parts[..., -1:].softmax(dim=0)).sum(dim=0)
+        merged: Tensor = (parts[..., :-1] * parts[..., -1:].softmax(dim=0)).sum(dim=0)
         return merged.flatten(1).to(self._dtype)
 
 

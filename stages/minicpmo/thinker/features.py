@@ -45,6 +45,6 @@ class MelStream:
         if len(self._peaks) == 30:
             del self._peaks[:10]
         if len(self._peaks) >= 5:
-            levels = np.maximum(levels, max(*self._peaks, float(levels.max())) - 8)
+            np.maximum(levels, max(*self._peaks, float(levels.max())) - 8, out=levels)
         scaled: Samples = (levels[: own_end + MARGIN_FRAMES] + 4) / 4
         return scaled
