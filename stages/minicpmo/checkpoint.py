@@ -6,6 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import structlog
 
+from duplex.audio.files import read_audio
+from duplex.audio.formats import Samples
+from duplex.pipeline.payloads import CLIP_RATE_HZ
 from duplex.pipeline.stage import StageError
 from stages.hub import ModelFiles
 from stages.minicpmo import dummy
@@ -108,6 +111,12 @@ class Part:
             raise StageError(
                 f'{self._whose} has {key} "{value}", but this stage runs {" or ".join(supported)}'
             )
+
+
+def default_clip(files: ModelFiles) -> Samples:
+    """The voice of a session that brings none."""
+    with files.reading("assets/HT_ref_audio.wav") as path:
+        return read_audio(path, CLIP_RATE_HZ)
 
 
 def _read_config(files: ModelFiles) -> dict[str, Any]:

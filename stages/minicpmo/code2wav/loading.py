@@ -4,23 +4,20 @@ from typing import NamedTuple
 
 import torch
 
-from duplex.audio.files import AudioFileError, read_audio
 from duplex.audio.formats import Samples
 from duplex.pipeline.stage import StageError
 from stages.hub import ModelFiles
-from stages.minicpmo.checkpoint import CODE2WAV, Part
+from stages.minicpmo.checkpoint import CODE2WAV, Part, default_clip
 from stages.minicpmo.code2wav import stand_ins
 from stages.minicpmo.code2wav.config import Code2WavConfig
 from stages.minicpmo.code2wav.features import Listener
 from stages.minicpmo.code2wav.files import FOLDER, TorchFile, read_flow_shape
 from stages.minicpmo.code2wav.hift import Hift
 from stages.minicpmo.code2wav.layers import Layers
-from stages.minicpmo.code2wav.shape import RATE_HZ, SILENCE, HiftShape
+from stages.minicpmo.code2wav.shape import SILENCE, HiftShape
 from stages.minicpmo.code2wav.vocoder import Vocoder
 from stages.nn.linear import Placement, place
 from stages.onnx_session import open_session
-
-DEFAULT_VOICE = "assets/HT_ref_audio.wav"
 
 
 class Parts(NamedTuple):
@@ -64,11 +61,7 @@ def _read(files: ModelFiles, config: Code2WavConfig, placement: Placement) -> Pa
     for name in ("speech_tokenizer_v2_25hz", "campplus"):
         with files.reading(f"{FOLDER}/{name}.onnx") as path:
             sessions.append(open_session(path, "cpu", config.voice_threads))
-    try:
-        clip = read_audio(files.get(DEFAULT_VOICE), RATE_HZ)
-    except AudioFileError as error:
-        raise StageError(f"the default voice is unusable: {error}") from None
-    return Parts(vocoder, Listener(vocoder.shape, *sessions), clip)
+    return Parts(vocoder, Listener(vocoder.shape, *sessions), default_clip(files))
 
 
 def _invent(config: Code2WavConfig, placement: Placement) -> Parts:

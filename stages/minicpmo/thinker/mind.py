@@ -11,11 +11,10 @@ import torch
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
-from duplex.audio.files import read_audio
 from duplex.audio.formats import to_pcm16
-from duplex.pipeline.payloads import CLIP_RATE_HZ, LISTEN_RATE_HZ
+from duplex.pipeline.payloads import LISTEN_RATE_HZ
 from duplex.pipeline.stage import StageError
-from stages.minicpmo.checkpoint import THINKER, Part
+from stages.minicpmo.checkpoint import THINKER, Part, default_clip
 from stages.minicpmo.payloads import Place, Thought
 from stages.minicpmo.thinker.config import MindConfig, TextSampling
 from stages.minicpmo.thinker.drawing import Dice, Sampler
@@ -29,8 +28,6 @@ from stages.nn.ranks import Recipe
 from stages.nn.shelf import Shelf
 from stages.nn.slots import Row
 from stages.options import for_each_width
-
-_DEFAULT_VOICE = "assets/HT_ref_audio.wav"
 
 
 class _Pace(msgspec.Struct):
@@ -81,7 +78,8 @@ class Mind:
         if config.context_tokens > (longest := shape.max_position_embeddings):
             raise StageError(f'context_tokens is more than the {longest} of "{config.model}"')
         self.vocabulary = part.vocabulary()
-        self.script = Script(self.vocabulary, _default_clip(part))
+        clip = to_pcm16(default_clip(part.files)) if part.files else b""
+        self.script = Script(self.vocabulary, clip)
         self.sampler = Sampler(self.vocabulary, placement.device)
         self.encoder = AudioEncoder(encoder_shape, shape.hidden_size, part.weights, placement)
         self._decoder = Decoder(shape, part.weights, placement, "llm.")
@@ -207,10 +205,3 @@ class Mind:
             self.read([reading])
         self.sampler.in_units(self.logits([reading]), [reading.dice], 1.1)
         reading.row.truncate(0)
-
-
-def _default_clip(part: Part) -> bytes:
-    if part.files is None:
-        return b""
-    with part.files.reading(_DEFAULT_VOICE) as path:
-        return to_pcm16(read_audio(path, CLIP_RATE_HZ))
