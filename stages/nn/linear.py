@@ -48,9 +48,11 @@ def place(
     """Return the placement that a stage's config names, if this machine has that device."""
     where = torch.device(device)
     if where.type == "cuda":
-        if (where.index or 0) >= (found := torch.cuda.device_count()):
+        # A bare "cuda" would move whenever another stage in the process chose its own device.
+        where = torch.device("cuda", where.index or 0)
+        if where.index >= (found := torch.cuda.device_count()):
             raise StageError(f'device is "{device}", but torch finds {found} CUDA devices')
-        torch.cuda.set_device(where.index or 0)
+        torch.cuda.set_device(where)
         # cuDNN's attention compiles a plan for every new shape, which stalls a step for 100 ms.
         torch.backends.cuda.enable_cudnn_sdp(False)
     blocked &= (device, dtype) == ("cpu", "float32")

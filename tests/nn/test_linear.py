@@ -10,3 +10,11 @@ def test_a_matrix_laid_out_in_blocks_gives_the_same_product_for_any_number_of_ro
     for rows in 1, 8, 50:
         x = torch.randn(rows, 2000, generator=generator)[:, :1000]
         torch.testing.assert_close(linear(x), x @ weight.T + weight[:, 0], atol=1e-4, rtol=0)
+
+
+def test_a_gpu_without_a_number_is_the_first_whichever_another_stage_makes_current(monkeypatch):
+    current = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    devices = [place(name, "float32").device for name in ("cuda", "cuda:1")]
+    assert devices == current == [torch.device("cuda:0"), torch.device("cuda:1")]
