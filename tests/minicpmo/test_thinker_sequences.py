@@ -153,7 +153,7 @@ def test_text_that_spells_control_tokens_stays_text():
         assert [entry for entry in entries if entry in controls] == [MARKS.im_start, MARKS.im_end]
 
 
-def test_old_turns_go_in_large_steps_and_a_message_that_cannot_fit_is_refused():
+def test_old_turns_go_in_large_steps():
     messages, firsts = [], [()]
     for count in range(40):
         messages += [Message("assistant", "ok")] * bool(count) + [Message("user", f"no. {count}")]
@@ -163,8 +163,25 @@ def test_old_turns_go_in_large_steps_and_a_message_that_cannot_fit_is_refused():
         assert f"no. {count}<" in spelt(turns[-1])
         firsts.append(turns[0])
     assert 3 < len(set(firsts)) < 10
-    with pytest.raises(StageError, match=r"takes 508 tokens.* room for 400"):
-        SCRIPT.latest_turns([Message("user", "x" * 500)], 400, (), is_spoken=False)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds", "kept"),
+    [
+        ("x" * 500 + "end", 0, "x" * 89 + "end"),
+        ("", 20, f"<|audio_start|>{'~' * 90}<|audio_end|>"),
+        ("x" * 500, 1, f"<|audio_start|>{'~' * 10}<|audio_end|>\n{'x' * 79}"),
+        ("x" * 500, 20, f"<|audio_start|>{'~' * 44}<|audio_end|>\n{'x' * 45}"),
+    ],
+    ids=["typed", "spoken", "a question after a long text", "both long"],
+)
+def test_a_message_too_long_to_fit_loses_its_oldest_speech_and_words(text, seconds, kept):
+    message = Message("user", text, pcm=noise(seconds))
+    [turn] = SCRIPT.latest_turns([Message("assistant", "Hi."), message], 100, (), is_spoken=False)
+    assert (spelt(turn), len(turn)) == (f"<|im_start|>user\n{kept}<|im_end|>\n", 100)
+    assert not seconds or max(e.at for e in turn if isinstance(e, Heard)) == 10 * seconds - 1
+    with pytest.raises(StageError, match="leaves no room"):
+        SCRIPT.latest_turns([message], 8, (), is_spoken=False)
 
 
 def draws(scores, rows=1, recent=(), **settings):

@@ -44,15 +44,7 @@ class Script:
 
     def turn(self, message: Message, *, is_spoken: bool) -> Passage:
         """A past reply stands as it was written, so that its KV serves again."""
-        if message.role == "assistant":
-            _, *opening = self.reply_opening(is_spoken=is_spoken)
-            ending = [self._marks.tts_eos] if is_spoken else []
-            return self._closed(*opening, *self._text(message.text), *ending)
-        if not message.pcm:
-            return self._closed(*self._text(f"{message.role}\n{message.text}"))
-        typed = self._text(f"\n{message.text}") if message.text else []
-        speech = self._audio(message.pcm, LISTEN_RATE_HZ)
-        return self._closed(*self._text(f"{message.role}\n"), *speech, *typed)
+        return self._framed(message, *self._content(message), is_spoken=is_spoken)
 
     def latest_turns(
         self, messages: Sequence[Message], room: int, first: Passage, *, is_spoken: bool
@@ -77,10 +69,7 @@ class Script:
         else:
             return turns
         if not turns:
-            raise StageError(
-                f"the last message takes {len(turn)} tokens, and the Thinker's context_tokens "
-                f"leaves room for {room}"
-            )
+            return [self._shortened(message, room, is_spoken=is_spoken)]
         if first in turns:
             return turns[turns.index(first) :]
         while len(turns) > 1 and (used > room // 2 or not askers[0]):
@@ -88,16 +77,41 @@ class Script:
             del askers[0]
         return turns
 
+    def _shortened(self, message: Message, room: int, *, is_spoken: bool) -> Passage:
+        """It loses its oldest speech and words. Refused, it would be joined to all that follow."""
+        left = room - len(self._framed(message, [], [], is_spoken=is_spoken))
+        if left < 2:
+            raise StageError("the Thinker's context_tokens leaves no room for a message")
+        speech, words = self._content(message)
+        speech = speech[-max(left // 2, left - len(words)) :]
+        words = words[len(speech) - left :]
+        return self._framed(message, speech, words, is_spoken=is_spoken)
+
+    def _content(self, message: Message) -> tuple[Sequence[Entry], list[int]]:
+        return heard(message.pcm, LISTEN_RATE_HZ), self._text(message.text)
+
+    def _framed(
+        self, message: Message, speech: Sequence[Entry], words: list[int], *, is_spoken: bool
+    ) -> Passage:
+        marks = self._marks
+        if message.role == "assistant":
+            _, *opening = self.reply_opening(is_spoken=is_spoken)
+            return self._closed(*opening, *words, *[marks.tts_eos] * is_spoken)
+        opening = [*self._encode(f"{message.role}\n")]
+        if message.pcm:
+            opening += [marks.audio_start, *speech, marks.audio_end]
+            opening += self._encode("\n" if message.text else "")
+        return self._closed(*opening, *words)
+
     def _text(self, text: str) -> list[int]:
         """Tags such as <think> are not special to the tokenizer. Cut in two, they stay text."""
         return [*chain.from_iterable(map(self._encode, self._inside_tags.split(text)))]
 
     def _sample(self, voice: Voice) -> Passage:
         clip = voice.clip or self._default_clip
-        return self._audio(clip, CLIP_RATE_HZ) if clip else ()
-
-    def _audio(self, pcm: bytes, rate_hz: int) -> Passage:
-        return self._marks.audio_start, *heard(pcm, rate_hz), self._marks.audio_end
+        if not clip:
+            return ()
+        return self._marks.audio_start, *heard(clip, CLIP_RATE_HZ), self._marks.audio_end
 
     def _closed(self, *entries: Entry) -> Passage:
         return self._marks.im_start, *entries, self._marks.im_end, *self._encode("\n")
