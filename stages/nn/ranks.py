@@ -4,6 +4,7 @@ They are children of the stage's process and in its group, so the supervisor end
 one dies or stops answering, the stage's process exits, and is restarted like any other.
 """
 
+import logging
 import os
 import pickle
 import subprocess
@@ -147,7 +148,7 @@ class _Blank:
 def _device(first: torch.device, rank: int) -> torch.device:
     if first.type != "cuda":
         return first
-    if (index := (first.index or 0) + rank) >= (found := torch.cuda.device_count()):
+    if (index := first.index + rank) >= (found := torch.cuda.device_count()):
         raise StageError(f"context_parallel needs cuda:{index}, but torch finds {found} devices")
     return torch.device("cuda", index)
 
@@ -169,6 +170,8 @@ def follow() -> None:
     # Whatever a library prints belongs with the logs, not in the report.
     report = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    # Rank 0 has logged what loading has to say, and in the server's format.
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
     orders: _Orders = pickle.load(pipe := sys.stdin.buffer)
     device, ranks = orders.placement.device, orders.recipe.ranks
     torch.set_num_threads(orders.threads)

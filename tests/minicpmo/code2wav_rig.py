@@ -1,7 +1,6 @@
 """Code2Wav's stage, driven as its actor would."""
 
 import time
-from collections import deque
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from stages.minicpmo.code2wav import stand_ins
 from stages.minicpmo.code2wav.config import Code2WavConfig
 from stages.minicpmo.code2wav_stage import Code2WavStage
 from stages.minicpmo.payloads import Cast, Codes, Place
+from tests.minicpmo.talking import HandJob
 
 
 def clip(seed):
@@ -22,20 +22,7 @@ def codes(count, text="", *, epoch=0, turn=0, unit=False, last=False, seed=0):
     return Codes(Place(epoch, turn, unit, last), text, drawn)
 
 
-class Job:
-    def __init__(self, first, seed):
-        self.inbox, self.input_ended, self.seed = deque([first]), False, seed
-        self.given, self.outcome = [], None
-
-    def emit(self, payload):
-        self.given.append(payload)
-
-    def finish(self):
-        self.outcome = "complete"
-
-    def fail(self, message):
-        self.outcome = message
-
+class Job(HandJob):
     @property
     def said(self):
         return [each for each in self.given if not isinstance(each, Briefed)]
@@ -52,9 +39,8 @@ class Rig:
         self.jobs = []
 
     def open(self, *payloads, duplex=False, clip=b"", seed=None, job_seed=0):
-        job = Job(Cast(Voice(clip=clip), Sampling(seed=seed), duplex), job_seed)
-        job.state = self.stage.open(job)
-        job.inbox.extend(payloads)
+        cast = Cast(Voice(clip=clip), Sampling(seed=seed), duplex)
+        job = Job(self.stage, cast, *payloads, seed=job_seed)
         self.jobs.append(job)
         return job
 

@@ -1,4 +1,4 @@
-"""Driving a `TalkerStage` by hand."""
+"""Driving any stage by hand, and what a `TalkerStage` takes."""
 
 from collections import deque
 
@@ -11,24 +11,33 @@ from stages.minicpmo.talker_stage import TalkerStage
 
 
 class HandJob:
+    """Implements `Job`. Its `outcome` is the reason for its end, or else its error."""
+
     def __init__(self, stage, *payloads, seed=0, session=0):
         self.session, self.seed = session, seed
         self.inbox, self.input_ended = deque(payloads), False
-        self.given, self.error, self.done = [], None, False
+        self.given, self.outcome, self.error = [], None, None
         self.state = stage.open(self)
 
     def emit(self, payload):
         self.given.append(payload)
 
     def finish(self, reason=None):
-        self.done = True
+        self.outcome = reason or "complete"
 
     def fail(self, message):
-        self.error, self.done = message, True
+        self.outcome = self.error = message
+
+    def of(self, kind):
+        return [payload for payload in self.given if isinstance(payload, kind)]
+
+    @property
+    def done(self):
+        return self.outcome is not None
 
     @property
     def pieces(self):
-        return [each for each in self.given if isinstance(each, Codes)]
+        return self.of(Codes)
 
     @property
     def codes(self):
@@ -52,8 +61,8 @@ def thought(count, *, seed=0, width=64, epoch=0, turn=0, unit=True, last=False):
     return Thought(place, f"text {seed}" * bool(count), tokens, "float32", (count, width), hidden)
 
 
-def run(stage, *jobs):
-    while ready := [job for job in jobs if not job.done and stage.is_ready(job)]:
+def run(stage, *jobs, until=lambda: False):
+    while not until() and (ready := [job for job in jobs if not job.done and stage.is_ready(job)]):
         stage.step(ready)
         for job in ready:
             if job.done:

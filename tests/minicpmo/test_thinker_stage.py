@@ -11,14 +11,8 @@ from duplex import StageError
 from duplex.pipeline.payloads import Briefing, Hush, Sampling, Sound, Voice
 from stages.minicpmo.payloads import Cast, Place
 from stages.minicpmo.thinker.config import UnitSampling
-from tests.minicpmo.thinking import (
-    Job,
-    assert_same_thoughts,
-    noise,
-    record_reading,
-    run,
-    thinker,
-)
+from tests.minicpmo.talking import run
+from tests.minicpmo.thinking import Job, assert_same_thoughts, noise, record_reading, thinker
 
 VOICES = [Voice(clip=noise(1.5, seed, 24000)) for seed in range(2)]
 
@@ -84,13 +78,14 @@ def test_callers_of_mixed_voices_and_settings_get_together_what_each_gets_alone(
 
 
 @pytest.mark.slow
-def test_two_ranks_think_what_one_does_while_the_window_slides():
+def test_two_ranks_think_what_one_does_while_the_window_slides_and_only_the_first_logs(capfd):
     alone, spread = (thinker(context_tokens=256, context_parallel=ranks) for ranks in (1, 2))
     with contextlib.closing(spread._mind.batcher):
         run(alone, *(expected := mixed_calls(alone)))
         run(spread, *(jobs := mixed_calls(spread)))
     for job, other in zip(jobs, expected, strict=True):
         assert_same_thoughts(job.thoughts, other.thoughts)
+    assert "".join(capfd.readouterr()).count("random weights") <= 2  # once for each stage
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

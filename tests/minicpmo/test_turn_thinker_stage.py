@@ -6,7 +6,8 @@ from duplex import StageError
 from duplex.pipeline.payloads import Message, Prompt, Sampling, Text, Tool, Usage, Voice
 from stages.minicpmo.payloads import Cast, Place
 from stages.minicpmo.thinker.config import ReplySampling
-from tests.minicpmo.thinking import Job, assert_same_thoughts, noise, run, turn_thinker
+from tests.minicpmo.talking import run
+from tests.minicpmo.thinking import Job, assert_same_thoughts, noise, turn_thinker
 
 VOICE = Voice(clip=noise(1, 9, 24000))
 SYSTEM = Message("system", "Be brief.")

@@ -1,7 +1,5 @@
 """Running the Thinker's stages without a pipeline."""
 
-from collections import deque
-
 import numpy as np
 
 from duplex.audio.formats import to_pcm16
@@ -9,28 +7,12 @@ from stages.minicpmo.payloads import Thought
 from stages.minicpmo.thinker.config import ThinkerConfig, TurnThinkerConfig
 from stages.minicpmo.thinker_stage import ThinkerStage
 from stages.minicpmo.turn_stage import TurnThinkerStage
+from tests.minicpmo.talking import HandJob
 
 DUMMY = {"kind": "thinker", "random_seed": 0, "threads": 1}
 
 
-class Job:
-    def __init__(self, stage, *payloads, session=0, seed=0):
-        self.session, self.seed, self.inbox = session, seed, deque(payloads)
-        self.input_ended, self.given, self.outcome = False, [], None
-        self.state = stage.open(self)
-
-    def emit(self, payload):
-        self.given.append(payload)
-
-    def finish(self, reason=None):
-        self.outcome = reason or "complete"
-
-    def fail(self, message):
-        self.outcome = message
-
-    def of(self, kind):
-        return [payload for payload in self.given if isinstance(payload, kind)]
-
+class Job(HandJob):
     @property
     def thoughts(self):
         return self.of(Thought)
@@ -42,14 +24,6 @@ def thinker(**keys):
 
 def turn_thinker(**keys):
     return TurnThinkerStage(TurnThinkerConfig(**DUMMY | keys))
-
-
-def run(stage, *jobs, until=lambda: False):
-    while not until() and (ready := [j for j in jobs if not j.outcome and stage.is_ready(j)]):
-        stage.step(ready)
-        for job in ready:
-            if job.outcome:
-                stage.close(job)
 
 
 def noise(seconds, seed=0, rate_hz=16000):
