@@ -110,6 +110,8 @@ class _Call:
         self._spoken_at = self._started_at + speech_end(samples) / RATE_HZ
         self._sent_at = self._started_at + len(samples) / RATE_HZ
         self._awaited: set[str] = set()  # turns without a transcript, responses without an end
+        self._committed: set[str] = set()
+        self._has_answered = False
 
     async def run(self) -> Exchange:
         speaking = asyncio.create_task(self._speak())
@@ -130,7 +132,7 @@ class _Call:
     def _conclude(self) -> None:
         if self._awaited:
             raise CallError(f"the server said nothing for {_PATIENCE_S} s")
-        if not any(self._exchange.heard):
+        if not (any(self._exchange.heard) or self._has_answered):
             raise CallError("the server heard no speech in the recording")
 
     async def _speak(self) -> None:
@@ -149,10 +151,16 @@ class _Call:
         match event["type"].removeprefix("conversation.item.input_audio_"):
             case "input_audio_buffer.speech_started":
                 self._awaited.add(event["item_id"])
+            case "input_audio_buffer.committed":
+                self._committed.add(event["item_id"])
             case "transcription.completed":
+                self._committed.discard(event["item_id"])
                 self._awaited.discard(event["item_id"])
                 exchange.heard.append(event["transcript"])
             case "response.created":
+                # A model that hears the speech answers turns that will never have a transcript.
+                self._awaited -= self._committed
+                self._has_answered |= bool(self._committed)
                 self._awaited.add(event["response"]["id"])
                 self._playhead = Playhead(RATE_HZ)
                 self._begin_reply()

@@ -51,11 +51,15 @@ def load_config(
         if (voices := stage.voice_names()) and config.session.voice not in (None, *voices):
             hint = nearest(config.session.voice or "", voices)
             raise ConfigError(f"session.voice: is not one of stages.{name}.voices{hint}")
+    able = abilities(config, routes)
+    is_greeting_spoken = config.session.greeting and config.session.speak and not able.lead
+    if is_greeting_spoken and "Say" not in routes[SESSION]:
+        raise ConfigError("session.greeting: no edge leads to a stage that speaks an exact text")
     remote = {name for name, stage in stages.items() if find_kind(stage.kind).remote}
     free = {"speculate": not remote, "partials": routes[SESSION].get("Utterance") not in remote}
     unset = {key: value for key, value in free.items() if getattr(config.turns, key) is None}
     turns = msgspec.structs.replace(config.turns, **unset)
-    return msgspec.structs.replace(config, turns=turns, abilities=abilities(config, routes))
+    return msgspec.structs.replace(config, turns=turns, abilities=able)
 
 
 def parse_override(assignment: str) -> tuple[str, object]:

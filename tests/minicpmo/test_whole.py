@@ -6,9 +6,11 @@ import json
 import numpy as np
 import pytest
 
+from duplex.audio.files import read_audio, write_wav
 from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.pipeline.config_file import load_config
 from duplex.pipeline.replicas import flatten, replicate
+from duplex.pipeline.schema import ConfigError
 from duplex.session import events
 from tests import tones
 from tests.native_caller import calling_natively
@@ -83,6 +85,11 @@ def test_the_bundled_configs_are_sound(name, processes, devices):
     assert config.abilities.hears == (config.abilities.lead is None) == ("turns" in name)
 
 
+def test_a_greeting_that_could_never_be_spoken_is_refused_at_start():
+    with pytest.raises(ConfigError, match=r"session\.greeting: .* exact text"):
+        load_config("minicpmo-turns", {"session.greeting": "Hello."})
+
+
 @pytest.mark.slow
 async def test_callers_on_two_replicas_hear_what_their_seeds_and_voices_give(leading):
     async def call(clip):
@@ -121,6 +128,15 @@ async def test_callers_who_ask_together_are_answered_in_their_own_voices(answeri
             return await next_reply(caller)
 
     assert_same_words_in_two_voices(*await asyncio.gather(*map(call, (CLIPS[0], *CLIPS))))
+
+
+@pytest.mark.slow
+def test_call_gets_its_answer_though_no_transcript_comes(answering, tmp_path):
+    write_wav(tmp_path / "in.wav", synthesise(SENTENCES[0]), 24000)
+    url = f"ws://{answering.address}"
+    result = duplex("call", "in.wav", "--url", url, "--voice-clip", "in.wav", cwd=tmp_path)
+    assert result.stdout.startswith("Agent:"), result.stderr
+    assert np.abs(read_audio(tmp_path / "reply.wav", 24000)).max() > 0.01
 
 
 @pytest.mark.slow
