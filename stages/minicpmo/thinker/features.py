@@ -46,5 +46,4 @@ class MelStream:
             del self._peaks[:10]
         if len(self._peaks) >= 5:
             np.maximum(levels, max(*self._peaks, float(levels.max())) - 8, out=levels)
-        scaled: Samples = (levels[: own_end + MARGIN_FRAMES] + 4) / 4
-        return scaled
+        return (levels[: own_end + MARGIN_FRAMES] + np.float32(4)) / np.float32(4)
