@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install serve test test-parity test-slow test-install test-interop test-vllm lint bench
+.PHONY: install serve test test-web test-parity test-slow test-install test-interop test-vllm lint bench
 
 install: $(READY)
 
@@ -21,10 +21,13 @@ serve: $(READY)
 	$(BIN)/duplex serve $(ARGS)
 
 test: .venv/.references
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --ignore tests/web --ignore tests/parity $(ARGS)
+
+test-web: $(READY)
+	$(BIN)/pytest tests/web $(ARGS)
 
 test-parity: .venv/.references
-	$(BIN)/pytest -m slow tests/parity $(ARGS)
+	$(BIN)/pytest -m '' tests/parity $(ARGS)
 
 # Long calls in real time, and whatever else is too slow for `make test` and has no other target.
 test-slow: .venv/.references

@@ -3,8 +3,9 @@
 What this module exports is the public API. Everything else may change.
 """
 
-from duplex.client import Call, CallError, connect
-from duplex.gateway.app import create_app
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from duplex.pipeline import payloads
 from duplex.pipeline.config import Config
 from duplex.pipeline.config_file import load_config
@@ -19,6 +20,24 @@ from duplex.pipeline.stage import (
     StreamStage,
 )
 from duplex.session import events
+
+if TYPE_CHECKING:
+    from duplex.client import Call, CallError, connect
+    from duplex.gateway.app import create_app
+else:
+    # Every stage's process imports this package, and starts a second sooner without these.
+    _LATE = {
+        "Call": "client",
+        "CallError": "client",
+        "connect": "client",
+        "create_app": "gateway.app",
+    }
+
+    def __getattr__(name):
+        if name not in _LATE:
+            raise AttributeError(f"module 'duplex' has no attribute {name!r}")
+        return getattr(import_module(f"duplex.{_LATE[name]}"), name)
+
 
 __all__ = [
     "BatchStage",

@@ -107,6 +107,20 @@ class Voice(msgspec.Struct, array_like=True, frozen=True):
     """Speech to imitate, in place of the named voice. Only a stage that `clones` is given one."""
 
 
+Temperature = Annotated[float, msgspec.Meta(ge=0, le=10)]
+TopK = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
+
+
+class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A session's own choices, for stages that read them. None leaves one to the stage's config."""
+
+    text_temperature: Temperature | None = None
+    text_top_k: TopK | None = None
+    audio_temperature: Temperature | None = None
+    audio_top_k: TopK | None = None
+    seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
+
+
 class Prompt(Payload, frozen=True):
     """The whole conversation. It is answered with `Say` if there is a voice, else with `Text`.
 
@@ -119,6 +133,7 @@ class Prompt(Payload, frozen=True):
     max_tokens: int | None = None
     tools: tuple[Tool, ...] = ()
     must_call: bool = False
+    sampling: Sampling = Sampling()
 
     def answer(self, text: str) -> "Say | Text":
         return Text(text) if self.voice is None else Say(text, self.voice)
@@ -169,20 +184,6 @@ class Speech(Payload, frozen=True):
     rate_hz: int
     words: list[Word]
     synthesis_ms: int = 0
-
-
-Temperature = Annotated[float, msgspec.Meta(ge=0, le=10)]
-TopK = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
-
-
-class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A session's own choices, for a model that leads. None leaves one to the stage's config."""
-
-    text_temperature: Temperature | None = None
-    text_top_k: TopK | None = None
-    audio_temperature: Temperature | None = None
-    audio_top_k: TopK | None = None
-    seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
 
 
 class Briefing(Payload, frozen=True):

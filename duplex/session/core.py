@@ -87,7 +87,8 @@ class Core:
             case Open(settings, client_can_pause, continuous):
                 context.client_can_pause, context.continuous = client_can_pause, continuous
                 context.settings = settings or context.settings
-                abilities = context.model_leads, context.config.abilities.clones
+                able = context.config.abilities
+                abilities = context.model_leads, able.clones, able.transcribes
                 context.emit(events.Opened(context.session_id, context.settings, *abilities))
                 self._dialogue.open()
         self._floor.advance()

@@ -147,6 +147,8 @@ class Opened(Event):
     model_leads: bool = False
     """The model hears only audio, and decides for itself when to speak."""
     clones_voices: bool = False
+    transcribes: bool = True
+    """Otherwise no transcript follows a spoken turn."""
 
 
 class Configured(Event):

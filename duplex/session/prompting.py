@@ -20,7 +20,8 @@ def prompt_for(
     if isinstance(choice, NamedTool):
         tools = tuple(tool for tool in tools if tool.name == choice.name)
     must_call = choice not in ("auto", "none")
-    return Prompt(_joined(said), voice_for(settings, clip), settings.max_tokens, tools, must_call)
+    voice = voice_for(settings, clip)
+    return Prompt(_joined(said), voice, settings.max_tokens, tools, must_call, settings.sampling)
 
 
 def voice_for(settings: Settings, clip: bytes) -> Voice | None:

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from duplex.audio.formats import from_pcm16
 from duplex.pipeline.payloads import LISTEN_RATE_HZ, Briefing, Hush, Sound
 from duplex.pipeline.stage import BatchStage, Job, Lead, StageError
@@ -53,16 +51,12 @@ class ThinkerStage(BatchStage[Call]):
         if (self._calls + 1) * config.context_tokens > config.slots:
             key = "cache_tokens" if config.cache_tokens else "batch_size"
             raise StageError(f"the Thinker has room for {self._calls} calls: raise its {key}")
-        asked = briefing.sampling
-        wishes = {"temperature": asked.text_temperature, "top_k": asked.text_top_k}
-        own = {key: value for key, value in wishes.items() if value is not None}
-        sampling = msgspec.structs.replace(config.sampling, **own)
-        seed = job.seed if asked.seed is None else asked.seed
         preamble = mind.checked(mind.script.call_preamble(briefing.instructions, briefing.voice))
         ear = mind.encoder.new_ear()
+        sampling, seed = config.sampling.as_asked(briefing.sampling, job.seed)
         reading = mind.begin(job.session, preamble, (), sampling, seed)
         self._calls += 1
-        job.emit(Cast(briefing.voice, asked, is_duplex=True))
+        job.emit(Cast(briefing.voice, briefing.sampling, is_duplex=True))
         return Call(reading, ear, Units(mind.vocabulary, config, len(preamble)))
 
     def is_ready(self, job: Job[Call]) -> bool:

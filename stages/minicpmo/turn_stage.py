@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from duplex.pipeline.payloads import Prompt, Sampling, Text, Usage
+from duplex.pipeline.payloads import Prompt, Text, Usage
 from duplex.pipeline.stage import BatchStage, EndReason, Job, StageError
 from stages.minicpmo.payloads import Cast, Place, Thought
 from stages.minicpmo.thinker.config import TurnThinkerConfig
@@ -78,14 +78,15 @@ class TurnThinkerStage(BatchStage[Reply]):
         rest = [*chain(*turns), *(opening if wanted else ())]
         entries = [*preamble, *rest]
 
-        reading = self._mind.begin(job.session, preamble, rest, config.sampling, job.seed)
+        sampling, seed = config.sampling.as_asked(prompt.sampling, job.seed)
+        reading = self._mind.begin(job.session, preamble, rest, sampling, seed)
         clips = {entry.clip for entry in entries if isinstance(entry, Heard)}
         reading.embeddings = {
             clip: recall.embeddings[clip] for clip in clips & {*recall.embeddings}
         }
         self._recalls[job.session] = _Recall(turns[0] if turns else (), reading.embeddings)
         if prompt.voice and wanted:
-            job.emit(Cast(prompt.voice, Sampling(), is_duplex=False))
+            job.emit(Cast(prompt.voice, prompt.sampling, is_duplex=False))
         return Reply(reading, entries, min(wanted, config.context_tokens - len(entries)), is_spoken)
 
     def is_ready(self, job: Job[Reply]) -> bool:

@@ -182,6 +182,7 @@ async def test_a_bad_call_fails_the_reply(endpoint, delta, message):
         await ask(endpoint, [OK, delta, DONE], prompt=Prompt(HI, tools=(PAINT,), must_call=True))
 
 
+@pytest.mark.slow
 async def test_through_the_server_a_reply_is_spoken_and_a_cancel_closes_the_request(endpoint):
     endpoint.scripts += [[OK, chunk("red"), HANG], [OK, chunk("blue", "stop"), DONE]]
     with serving(*SCRIPTED, "--llm-url", f"{endpoint.url}/v1/", "--llm", "clever") as server:

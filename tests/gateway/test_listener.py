@@ -71,6 +71,7 @@ def test_tls_files_are_checked_first(last_words, tmp_path, monkeypatch, options,
     assert message in last_words(*options.split())
 
 
+@pytest.mark.slow
 async def test_both_clients_call_over_tls_once_they_trust_the_certificate(tmp_path, monkeypatch):
     cert, key = self_signed(tmp_path)
     write_wav(tmp_path / "in.wav", tones.speak("red"), 24000)

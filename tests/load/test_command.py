@@ -72,6 +72,7 @@ def test_a_model_that_leads_is_timed_and_its_lag_is_counted(
         assert "of the callers' audio" in " ".join(run["misses"])
 
 
+@pytest.mark.slow
 def test_a_search_stops_where_the_server_refuses(address, load, tmp_path):
     ran = load(address, "--find-capacity", "--callers", 3, "--goal-ms", 1)
     report = json.loads((tmp_path / "out.json").read_text())

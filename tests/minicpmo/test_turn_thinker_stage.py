@@ -40,6 +40,14 @@ def test_a_spoken_reply_is_a_cast_and_blocks_of_ten_of_which_the_last_ends_the_t
     assert longest >= 1
 
 
+def test_the_sessions_sampling_rules_the_reply_and_travels_on():
+    stage, asked = turn_thinker(), Sampling(audio_top_k=3, seed=5)
+    first, second = (answer(stage, seed=seed, sampling=asked) for seed in (1, 2))
+    assert first.of(Cast)[0].sampling == asked
+    assert_same_thoughts(first.thoughts, second.thoughts)
+    assert_same_thoughts(first.thoughts, answer(stage, seed=5).thoughts)
+
+
 def test_a_reply_that_is_cut_short_still_hands_on_its_last_token():
     whole, cut = (answer(turn_thinker(), max_tokens=most) for most in (None, 2))
     (thought,) = cut.thoughts

@@ -9,6 +9,7 @@ from tests.caller import calling, words_of
 from tests.serving import SCRIPTED, serving
 
 
+@pytest.mark.slow
 async def test_sessions_are_spread_over_replicas_and_a_dead_one_fails_only_its_own():
     replicas = "stages.llm.replicas=[{}, {}]", "stages.tts.replicas=[{}, {step_s = 0.001}, {}]"
     with serving(*SCRIPTED, "--set", replicas[0], "--set", replicas[1]) as server:

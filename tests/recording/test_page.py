@@ -1,5 +1,6 @@
 import asyncio
 
+import pytest
 from playwright.async_api import expect
 
 from duplex.session import events
@@ -9,6 +10,7 @@ from tests.web.browsing import chromium
 MARKUP = '</script><img src="x" onerror="document.title=1"><!-- $call'
 
 
+@pytest.mark.slow
 async def test_the_page_plays_asks_for_nothing_and_keeps_text_as_text(tmp_path):
     def script(rig):
         barge_in(rig)

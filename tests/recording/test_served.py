@@ -41,6 +41,7 @@ async def test_a_call_is_recorded_privately_and_a_shutdown_finishes_it(tmp_path)
     assert "you said hello" in "".join(replay(path, "--check") for path in paths)
 
 
+@pytest.mark.slow
 async def test_all_but_the_last_second_survives_kill_9(tmp_path):
     with serving.serving(*serving.SCRIPTED, "--record", tmp_path) as server:
         async with calling(server.address) as caller:
@@ -57,6 +58,7 @@ async def test_all_but_the_last_second_survives_kill_9(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has prlimit")
+@pytest.mark.slow
 async def test_a_full_disk_stops_the_recording_and_not_the_call(tmp_path):
     with serving.serving(*serving.SCRIPTED, "--record", tmp_path) as server:
 

@@ -6,7 +6,7 @@ from playwright.async_api import expect
 
 from duplex.audio.files import write_wav
 from tests import tones
-from tests.serving import serving
+from tests.serving import ROOT, serving
 from tests.unruly_lead import UNRULY
 from tests.web.browsing import until, visiting
 
@@ -70,3 +70,12 @@ async def test_a_server_that_cannot_clone_offers_no_file(visit):
     await visit.start_talking()
     await expect(visit.button("Clone from an audio file")).to_be_hidden()
     await expect(visit.page.get_by_label("Message")).to_be_visible()
+
+
+async def test_with_no_recogniser_a_turn_is_marked_as_not_transcribed(browser):
+    with serving("--config", str(ROOT / "tests" / "scripted-hearing.toml")) as server:
+        async with visiting(browser, server.address) as visit:
+            await visit.start_talking()
+            await visit.play(tones.speak("red"))
+            await expect(visit.replies).to_have_text(["you said red"])
+            await expect(visit.page.locator(".entry.user")).to_contain_text("Not transcribed")

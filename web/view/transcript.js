@@ -75,6 +75,7 @@ class Reply extends Entry {
 export class Transcript {
   #log;
   #isPinned = true;
+  #transcribes = true;
   #items = new Map();
   #replies = new Map();
 
@@ -118,6 +119,7 @@ export class Transcript {
     const reply = this.#replies.get(event.response_id);
     switch (event.type) {
       case "opened":
+        this.#transcribes = event.transcribes;
         if (this.#log.lastElementChild?.matches(".entry")) {
           this.#log.append(element("p", "divider", "New call"));
         }
@@ -147,6 +149,7 @@ export class Transcript {
   /** Null text is still to come. Empty text was a sound with no words. */
   #write(itemId, text) {
     const entry = this.#userEntry(itemId);
+    if (text === null && !this.#transcribes) entry.settle("Not transcribed");
     if (text === null) return;
     entry.words.textContent = text;
     entry.settle();

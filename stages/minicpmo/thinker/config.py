@@ -1,10 +1,11 @@
 """The keys of the Thinker, whether it leads the call or answers turn by turn."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import msgspec
 from msgspec import Meta
 
+from duplex.pipeline.payloads import Sampling
 from duplex.pipeline.stage import Count
 from stages.minicpmo.stage_config import MiniCPMConfig
 from stages.options import Ranks
@@ -18,6 +19,12 @@ class TextSampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     top_p: Annotated[float, Meta(gt=0, le=1)] = 0.8
     repetition_penalty: Factor = 1.05
     repetition_window: Count = 512
+
+    def as_asked(self, asked: Sampling, seed: int) -> tuple[Self, int]:
+        """This sampling and `seed`, but for what the session has chosen."""
+        wishes = {"temperature": asked.text_temperature, "top_k": asked.text_top_k}
+        own = {key: value for key, value in wishes.items() if value is not None}
+        return msgspec.structs.replace(self, **own), seed if asked.seed is None else asked.seed
 
 
 class UnitSampling(TextSampling, frozen=True, kw_only=True):
