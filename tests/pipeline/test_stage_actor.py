@@ -96,7 +96,7 @@ class Bench:
 
 @pytest.fixture
 async def bench():
-    rings, board = [Ring.create(256), Ring.create(256)], BoardWriter.create(4)
+    rings, board = [Ring.create(512), Ring.create(256)], BoardWriter.create(4)
     bench = Bench(rings, board, Meter.create())
     yield bench
     loop = asyncio.get_running_loop()
