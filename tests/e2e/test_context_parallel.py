@@ -35,7 +35,9 @@ async def test_a_spoken_conversation_with_a_barge_in_runs_on_two_ranks(server):
         caller.microphone.say(question)
         assert (await caller.response())["status_details"]["reason"] == "turn_detected"
         await caller.next(TRANSCRIBED)
-        assert "Tokyo" in speech.transcribe((await caller.response())["audio"])
+        answer = await caller.response()
+    assert "Tokyo" in words_of(answer)
+    assert "capital of Japan" in speech.transcribe(answer["audio"])
     assert second_rank(server).is_running()
 
 
