@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Annotated, TypeVar
 
-from msgspec import Meta
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 T = TypeVar("T")
+Table = TypeVar("Table", bound=Struct)
 Device = Annotated[str, Meta(pattern=r"^(cpu|cuda(:\d+)?)$")]
 Ranks = Annotated[int, Meta(ge=1, le=64)]
 """How many processes share a decoder's KV, each with its own `threads` or the next GPU."""
@@ -15,6 +17,11 @@ def for_each_width(make: Callable[[int], T], threads: int, lanes: int) -> dict[b
     """By `BatchStage.alone`: what `make` gives for all the threads, and for one lane's."""
     made = {count: make(count) for count in {threads, max(1, threads // lanes)}}
     return {True: made[threads], False: made[min(made)]}
+
+
+def as_wished(defaults: Table, **wishes: object) -> Table:
+    """A config's table with a session's own choices. None leaves a key to the config."""
+    return replace(defaults, **{key: value for key, value in wishes.items() if value is not None})
 
 
 def device_index(device: str) -> int:

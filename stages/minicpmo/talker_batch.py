@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -16,6 +15,7 @@ from stages.minicpmo.talker_turn import Turn
 from stages.nn.batcher import Batcher
 from stages.nn.linear import place
 from stages.nn.slots import Row
+from stages.options import as_wished, for_each_width
 
 
 class TalkerBatch:
@@ -24,6 +24,7 @@ class TalkerBatch:
     def __init__(self, config: TalkerConfig) -> None:
         torch.set_num_threads(config.threads)
         self._config = config
+        self._threads = for_each_width(int, config.threads, config.lanes)
         self._turns: set[Turn] = set()
         try:
             placement = place(config.device, config.dtype, blocked=True)
@@ -49,13 +50,11 @@ class TalkerBatch:
     def join(self, cast: Cast, seed: int, number: int) -> Turn:
         """Each turn has its own generator, so where the last was cut off cannot change it."""
         config, wish = self._config, cast.sampling
-        wishes = {"temperature": wish.audio_temperature, "top_k": wish.audio_top_k}
-        changes = {key: value for key, value in wishes.items() if value is not None}
         turn = Turn(
             self.talker,
             Row(self.batcher.pool),
             config,
-            msgspec.structs.replace(config.sampling, **changes),
+            as_wished(config.sampling, temperature=wish.audio_temperature, top_k=wish.audio_top_k),
             f"{seed if wish.seed is None else wish.seed} {number}",
             context=self._context,
             is_duplex=cast.is_duplex,
@@ -70,7 +69,6 @@ class TalkerBatch:
     @torch.inference_mode()
     def read(self, turns: Sequence[Turn], *, alone: bool) -> NDArray[np.float32]:
         """Feed each turn what it has unread, and return the logits that follow: [turns, codes]."""
-        config = self._config
-        torch.set_num_threads(config.threads if alone else max(1, config.threads // config.lanes))
+        torch.set_num_threads(self._threads[alone])
         hidden = self.batcher.step([turn.row for turn in turns], [turn.unread for turn in turns])
         return self.talker.logits(torch.stack([each[-1] for each in hidden])).float().cpu().numpy()

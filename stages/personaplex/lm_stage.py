@@ -10,7 +10,7 @@ import msgspec
 
 from duplex.pipeline.payloads import Briefed, Hush
 from duplex.pipeline.stage import BatchStage, Job, StageError
-from stages.options import for_each_width
+from stages.options import as_wished, for_each_width
 from stages.personaplex.lm_config import MoshiConfig
 from stages.personaplex.mimi_format import FRAME_MS
 from stages.personaplex.payloads import Heard, Persona, Voiced
@@ -54,9 +54,8 @@ class MoshiStage(BatchStage[Call]):
         if not isinstance(persona := job.inbox.popleft(), Persona):
             raise StageError("the language model was not briefed at the start of the call")
         asked = msgspec.structs.asdict(persona.briefing.sampling)
-        own = {key: value for key, value in asked.items() if value is not None}
-        seed = own.pop("seed", job.seed)
-        sampling = msgspec.structs.replace(self._config.sampling, **own)
+        seed = job.seed if (own_seed := asked.pop("seed")) is None else own_seed
+        sampling = as_wished(self._config.sampling, **asked)
         agent = self._agents.join(
             self._prompter(persona) if self._prompter else None, sampling, seed
         )

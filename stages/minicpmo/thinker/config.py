@@ -8,7 +8,7 @@ from msgspec import Meta
 from duplex.pipeline.payloads import Sampling
 from duplex.pipeline.stage import Count
 from stages.minicpmo.stage_config import MiniCPMConfig
-from stages.options import Ranks
+from stages.options import Ranks, as_wished
 
 Factor = Annotated[float, Meta(gt=0)]
 
@@ -22,9 +22,8 @@ class TextSampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
     def as_asked(self, asked: Sampling, seed: int) -> tuple[Self, int]:
         """This sampling and `seed`, but for what the session has chosen."""
-        wishes = {"temperature": asked.text_temperature, "top_k": asked.text_top_k}
-        own = {key: value for key, value in wishes.items() if value is not None}
-        return msgspec.structs.replace(self, **own), seed if asked.seed is None else asked.seed
+        own = as_wished(self, temperature=asked.text_temperature, top_k=asked.text_top_k)
+        return own, seed if asked.seed is None else asked.seed
 
 
 class UnitSampling(TextSampling, frozen=True, kw_only=True):
