@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from duplex.client import Call, CallError, connect
     from duplex.gateway.app import create_app
 else:
-    # Every stage's process imports this package, and starts a second sooner without these.
+    # Every stage's process imports this package, and starts sooner without these.
     _LATE = {
         "Call": "client",
         "CallError": "client",

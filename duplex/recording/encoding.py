@@ -59,6 +59,9 @@ def named_effects(effects: Sequence[Effect]) -> list[Fields]:
         if not isinstance(effect, Event) and (payload := fields.get("payload")):
             if "pcm" in payload:
                 payload["pcm"] = _fingerprint(payload["pcm"])
+            for message in payload.get("messages", ()):
+                if message["pcm"]:
+                    message["pcm"] = _fingerprint(message["pcm"])
             if (voice := payload.get("voice")) and voice["clip"]:
                 voice["clip"] = _fingerprint(voice["clip"])
     return described

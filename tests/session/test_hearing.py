@@ -1,6 +1,9 @@
 from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.pipeline import payloads
+from duplex.pipeline.pace import Pace
+from duplex.recording.encoding import named_effects
 from duplex.session import events
+from duplex.session.effects import StartJob
 from tests import tones
 from tests.serving import ROOT
 from tests.session.rig import Rig
@@ -51,3 +54,11 @@ def test_the_prompt_carries_the_clip():
     rig.send(events.CloneVoice(clip))
     ask(rig, "red")
     assert last_prompt(rig).voice.clip == clip
+
+
+def test_a_recording_does_not_store_the_speech_again_with_every_prompt():
+    rig = hearing()
+    ask(rig, "red")
+    prompt = last_prompt(rig)
+    [effect] = named_effects([StartJob(1, prompt, 0, 0, Pace(0))])
+    assert effect["payload"]["messages"][-1]["pcm"]["size"] == len(prompt.messages[-1].pcm) > 0
