@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install serve test test-web test-parity test-slow test-install test-interop test-vllm lint bench
+.PHONY: install serve test test-web test-parity test-slow test-install test-interop test-vllm test-ray soak lint bench
 
 install: $(READY)
 
@@ -54,6 +54,16 @@ test-interop: $(READY) .interop/.installed
 
 test-vllm: .vllm/.installed
 	.vllm/bin/pytest -m slow tests/vllm $(ARGS)
+
+.venv/.ray: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[ray]'
+	touch $@
+
+test-ray: .venv/.ray
+	tests/ray/loopback-only $(BIN)/pytest -m slow tests/ray $(ARGS)
+
+soak: $(READY)
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -39,6 +39,8 @@ class ServerConfig(Table, frozen=True, kw_only=True):
     tls_key: Annotated[str, Meta(min_length=1)] | None = None
     # How long a native session, and its place, are kept for a client whose connection dropped.
     resume_grace_s: Seconds = 20.0
+    # After SIGTERM, how long running calls may go on. Most calls are shorter.
+    drain_s: Annotated[float, Meta(ge=0, le=86_400)] = 300.0
     # Every session gets this seed. Without it each draws its own.
     seed: Annotated[int, Meta(ge=0, lt=2**32)] | None = None
     # A folder in which every session is recorded, with all that is said in it.
@@ -180,6 +182,8 @@ class PipelineConfig(Table, frozen=True, kw_only=True):
     edges: list[str]
     # A job that is owed output and gets none for this long fails, so no caller waits for ever.
     stall_timeout_s: Seconds = 30.0
+    # A stage process that is stuck in one step for this long is killed and started again.
+    hang_timeout_s: Annotated[float, Meta(ge=1, le=86_400)] = 30.0
 
 
 class Config(Table, frozen=True, kw_only=True):
