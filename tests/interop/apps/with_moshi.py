@@ -68,13 +68,16 @@ def _client(user):
 async def moshi_conversation(address, user):
     def log(level, message):
         # It warns of the handshake with its makers' server too.
-        if level != "info" and message != "unknown message kind 0":
+        if level != "info" and message != "unknown message kind 0" and not hung_up:
             logging.error("the moshi client reported: %s", message)
 
     def print_token(text):
         user.captions += text
 
+    hung_up = False
     printer = mock.Mock(log=log, print_token=print_token)
     arguments = types.SimpleNamespace(url=f"ws://{address}")
     async with running(_client(user).run(printer, arguments)):
         yield
+        # A block of the microphone may still be on its way to the socket that the client closes.
+        hung_up = True
