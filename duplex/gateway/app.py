@@ -1,7 +1,8 @@
 """The ASGI app."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -43,13 +44,29 @@ class _Running(NamedTuple):
     metrics: Metrics
 
 
-class _Gateway:
+class Gateway:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._secrets = SecretStore()
         self._access = Access(config.server, self._secrets)
         self._in_lifespan = False
         self._running: _Running | None = None
+
+    def app(self) -> Starlette:
+        routes = [
+            Route("/health", self.health),
+            Route("/metrics", self.metrics),
+            Route("/v1/realtime/client_secrets", self.client_secrets, methods=["POST"]),
+            Route("/v1/realtime/sessions", _beta_sessions, methods=["POST"]),
+            Route("/v1/realtime/transcription_sessions", _beta_sessions, methods=["POST"]),
+            WebSocketRoute("/v1/realtime", self.realtime),
+            WebSocketRoute("/v1/duplex", self.native),
+            WebSocketRoute("/v1/live/sessions", partial(self.turnless, LiveCall)),
+            WebSocketRoute("/api/chat", partial(self.turnless, MoshiCall)),
+            WebSocketRoute("/{path:path}", _no_such_route),
+            Mount("/", StaticFiles(directory=asset_folder("web"), html=True)),
+        ]
+        return Starlette(routes=routes, lifespan=self.lifespan)
 
     @asynccontextmanager
     async def lifespan(self, _: Any) -> AsyncIterator[None]:
@@ -69,9 +86,20 @@ class _Gateway:
         finally:
             self._in_lifespan = False
 
+    async def drain(self) -> None:
+        """Take no new calls, and return when the others have ended or `server.drain_s` is up."""
+        if running := self._running:
+            log, drain_s = structlog.get_logger(), self._config.server.drain_s
+            log.info("draining", sessions=len(running.roster), deadline_s=drain_s)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(running.roster.drain(), drain_s)
+            log.info("drained", sessions_cut=len(running.roster))
+
     async def health(self, _: Request) -> JSONResponse:
         if not self._running:
             return self._not_running()
+        if self._running.roster.is_draining:
+            return _unavailable("the server is shutting down")
         if trouble := self._running.pipeline.trouble:
             return _unavailable(trouble)
         sessions, most = len(self._running.roster), self._config.server.max_sessions
@@ -131,18 +159,4 @@ def create_app(config: Config) -> Starlette:
     A mounted app's lifespan does not run by itself: give `app.router.lifespan_context` to the
     service that mounts it.
     """
-    gateway = _Gateway(config)
-    routes = [
-        Route("/health", gateway.health),
-        Route("/metrics", gateway.metrics),
-        Route("/v1/realtime/client_secrets", gateway.client_secrets, methods=["POST"]),
-        Route("/v1/realtime/sessions", _beta_sessions, methods=["POST"]),
-        Route("/v1/realtime/transcription_sessions", _beta_sessions, methods=["POST"]),
-        WebSocketRoute("/v1/realtime", gateway.realtime),
-        WebSocketRoute("/v1/duplex", gateway.native),
-        WebSocketRoute("/v1/live/sessions", partial(gateway.turnless, LiveCall)),
-        WebSocketRoute("/api/chat", partial(gateway.turnless, MoshiCall)),
-        WebSocketRoute("/{path:path}", _no_such_route),
-        Mount("/", StaticFiles(directory=asset_folder("web"), html=True)),
-    ]
-    return Starlette(routes=routes, lifespan=gateway.lifespan)
+    return Gateway(config).app()

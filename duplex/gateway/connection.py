@@ -88,8 +88,8 @@ class Connection:
         self.end(Close.INTERNAL_ERROR, "server error")
 
     def refuse(self, refusal: RefusedError) -> None:
-        code = Close.TRY_AGAIN_LATER if refusal.code == "server_full" else Close.POLICY_VIOLATION
-        self.end(code, refusal.code)
+        passing = refusal.code in ("server_full", "server_draining")
+        self.end(Close.TRY_AGAIN_LATER if passing else Close.POLICY_VIOLATION, refusal.code)
 
     async def receive(self) -> Frame | None:
         """The next message, or None if the connection has ended."""

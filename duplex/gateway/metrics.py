@@ -120,21 +120,23 @@ class _Readings(Collector):
         yield GaugeMetricFamily("duplex_sessions", "Open sessions", len(roster))
         yield GaugeMetricFamily("duplex_headroom", "What is to spare, 0 to 1", roster.headroom())
         refusals = CounterMetricFamily("duplex_refusals", "Callers turned away", labels=["limit"])
-        for limit in ("sessions", "headroom"):
+        for limit in ("sessions", "headroom", "draining"):
             refusals.add_metric([limit], roster.refusals[limit])
         rings = GaugeMetricFamily("duplex_ring_bytes", "Unread data", labels=["from", "to"])
         for edge, ring in pipeline.rings.items():
             rings.add_metric(edge, ring.unread_bytes())
         up = GaugeMetricFamily("duplex_stage_up", "Whether it is warm", labels=["stage"])
+        deaths = CounterMetricFamily("duplex_stage_deaths", "Deaths and hangs", labels=["stage"])
         for supervisor in pipeline.supervisors:
             for stage in supervisor.stages:
-                up.add_metric([stage], supervisor.trouble is None)
+                up.add_metric([stage], supervisor.is_warm)
+                deaths.add_metric([stage], supervisor.deaths)
         sizes = HistogramMetricFamily("duplex_batch_size", "Jobs in a step", labels=["stage"])
         steps = HistogramMetricFamily("duplex_step_seconds", "A step's time", labels=["stage"])
         for stage, meter in pipeline.meters.items():
             sizes.add_metric([stage], *_buckets(meter.batch_sizes))
             steps.add_metric([stage], *_buckets(meter.step_seconds))
-        yield from (refusals, rings, up, sizes, steps)
+        yield from (refusals, rings, up, deaths, sizes, steps)
 
 
 def _buckets(tally: Tally) -> tuple[list[tuple[str, float]], float]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import uvicorn
 
-from duplex.gateway.app import create_app
+from duplex.gateway.app import Gateway
 from duplex.gateway.connection import MAX_MESSAGE_BYTES
 from duplex.gateway.listener import listen, tls_context
 from duplex.pipeline.config import Config
@@ -22,12 +22,13 @@ class _Server(uvicorn.Server):
 
 
 async def serve(config: Config, on_warm: Callable[[str], None]) -> None:
-    """Serve until SIGINT or SIGTERM. `on_warm` is given the page's URL. Raises `StartError`.
+    """Serve until SIGINT, or until SIGTERM has drained the calls. Raises `StartError`.
 
     The port is open from the start, so that a clash is found at once and /health can say that
-    the stages are loading.
+    the stages are loading. `on_warm` is given the page's URL.
     """
-    app = create_app(config)
+    gateway = Gateway(config)
+    app = gateway.app()
     tls = tls_context(config.server)
     server = _Server(
         uvicorn.Config(
@@ -52,16 +53,25 @@ async def serve(config: Config, on_warm: Callable[[str], None]) -> None:
     def stop(*_: object) -> None:
         server.should_exit = True
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
+    async def drain() -> None:
+        await terminated.wait()
+        loop.add_signal_handler(signal.SIGTERM, stop)  # a second one does not wait
+        await gateway.drain()
+
+    loop, terminated = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGINT, stop)
+    loop.add_signal_handler(signal.SIGTERM, terminated.set)
     with listen(config.server) as listener:
         host, port = listener.getsockname()[:2]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        stages = asyncio.create_task(run_stages(f"{'https' if tls else 'http'}://{address}"))
+        url = f"{'https' if tls else 'http'}://{address}"
+        stages, draining = asyncio.create_task(run_stages(url)), asyncio.create_task(drain())
         stages.add_done_callback(stop)
+        draining.add_done_callback(stop)
         try:
             await server.serve([listener])
         finally:
+            draining.cancel()
             stages.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await stages

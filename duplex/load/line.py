@@ -18,7 +18,7 @@ from duplex.load.scenario import FRAME_MS, Scenario
 from duplex.session import events
 
 _BUSY_STATUSES = {429, 503}
-_BUSY_CODES = {"server_full", "session_limit_reached", "rate_limit_exceeded"}
+_BUSY_CODES = {"server_full", "server_draining", "session_limit_reached", "rate_limit_exceeded"}
 _TRY_AGAIN_LATER = 1013
 
 

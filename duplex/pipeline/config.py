@@ -182,8 +182,9 @@ class PipelineConfig(Table, frozen=True, kw_only=True):
     edges: list[str]
     # A job that is owed output and gets none for this long fails, so no caller waits for ever.
     stall_timeout_s: Seconds = 30.0
-    # A stage process that is stuck in one step for this long is killed and started again.
-    hang_timeout_s: Annotated[float, Meta(ge=1, le=86_400)] = 30.0
+    # A stage process that is stuck in one step for this long is killed and started again. Below
+    # the stall timeout, so that the jobs which fail are told the cause.
+    hang_timeout_s: Annotated[float, Meta(ge=1, le=86_400)] = 25.0
 
 
 class Config(Table, frozen=True, kw_only=True):

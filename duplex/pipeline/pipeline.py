@@ -30,7 +30,7 @@ class Pipeline:
 
     @property
     def trouble(self) -> str | None:
-        """Why some stage cannot serve now, or None if all are warm."""
+        """Why some stage cannot be relied on now, or None if all can."""
         return "; ".join(each.trouble for each in self.supervisors if each.trouble) or None
 
     def crowded_s(self) -> list[float]:
@@ -59,7 +59,7 @@ async def run_pipeline(config: Config) -> AsyncIterator[Pipeline]:
         stack.callback(switchboard.close)
 
         supervisors = [
-            Supervisor(plan, switchboard.fail_jobs_at)
+            Supervisor(plan, config.pipeline.hang_timeout_s, switchboard.fail_jobs_at)
             for plan in _plans(replicas, routes, rings, meters, board.fd)
         ]
         for supervisor in supervisors:

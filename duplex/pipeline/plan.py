@@ -1,10 +1,13 @@
-"""What the server tells a stage process as it starts, and the one thing that it hears back."""
+"""What the server tells a stage process as it starts, and what it hears back."""
 
 from typing import Any
 
 import msgspec
 
 from duplex.ipc.ring import Ring
+
+PULSE_S = 0.5
+"""After its report, a process that is not stuck writes a byte this often."""
 
 
 class Wiring(msgspec.Struct, frozen=True):

@@ -48,6 +48,11 @@ class Scheduler:
             self._due = True
             self._loop.call_soon(self._dispatch)
 
+    @property
+    def busy_since(self) -> float:
+        """When the oldest step that is still in a lane began. With none, the time now."""
+        return min((step.began_at for step in self._running), default=time.monotonic())
+
     def _dispatch(self) -> None:
         self._due = False
         now = time.monotonic()

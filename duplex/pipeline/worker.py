@@ -1,4 +1,4 @@
-"""A stage process. It reads its plan from standard input and reports once on standard output."""
+"""A stage process. It reads its plan from standard input and reports on standard output."""
 
 import asyncio
 import ctypes
@@ -17,7 +17,7 @@ from duplex.ipc.board import Board
 from duplex.logs import configure_logs
 from duplex.pipeline.batch_actor import BatchActor
 from duplex.pipeline.kinds import find_kind
-from duplex.pipeline.plan import Plan, Report, StagePlan
+from duplex.pipeline.plan import PULSE_S, Plan, Report, StagePlan
 from duplex.pipeline.scheduler import Scheduler
 from duplex.pipeline.stage import BatchStage, StageError, StreamStage
 from duplex.pipeline.stage_actor import StageActor
@@ -78,7 +78,11 @@ async def _serve(plan: Plan, report_fd: int) -> None:
             return
     _settle()
     report()
-    await asyncio.Event().wait()
+    while True:
+        busy_since = scheduler.busy_since
+        await asyncio.sleep(PULSE_S)  # a step that is stuck outside the lanes holds this loop too
+        if scheduler.busy_since != busy_since:
+            os.write(report_fd, b".")
 
 
 def main() -> None:

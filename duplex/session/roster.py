@@ -34,6 +34,8 @@ class Roster:
         self._lag_s = 0.0
         self._headroom = Headroom(time.monotonic(), self._waits_s())
         self.refusals: Counter[str] = Counter()
+        self.is_draining = False
+        self._drained = asyncio.Event()
 
     def __len__(self) -> int:
         return len(self._sessions)
@@ -43,6 +45,9 @@ class Roster:
     ) -> SessionActor:
         """Make a session, which the caller must `Open` and `release`. Raises `RefusedError`."""
         server = self._config.server
+        if self.is_draining:
+            self.refusals["draining"] += 1
+            raise RefusedError("server_draining", "the server is shutting down; call again")
         if len(self) >= server.max_sessions:
             raise self._refusal("sessions", f"all {server.max_sessions} sessions are in use")
         if self._sessions and self.headroom() < server.min_headroom:
@@ -60,6 +65,14 @@ class Roster:
         if self._timer and not self._sessions:
             self._timer.cancel()
             self._timer = None
+        if self.is_draining and not self._sessions:
+            self._drained.set()
+
+    async def drain(self) -> None:
+        """Refuse newcomers from now on, and wait until the last session has been released."""
+        self.is_draining = True
+        if self._sessions:
+            await self._drained.wait()
 
     def headroom(self) -> float:
         return self._headroom.measure(time.monotonic(), self._waits_s())
