@@ -16,8 +16,8 @@ import soundfile
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
-from duplex.audio.formats import Samples, from_pcm16, to_pcm16
-from duplex.audio.playhead import Playhead, audible_span
+from duplex.audio.formats import Samples, to_pcm16
+from duplex.audio.playhead import BREATH_S, Playhead
 from duplex.client import CallError, route_url, without_secrets
 
 RATE_HZ = 24000
@@ -27,7 +27,6 @@ _SETTLE_S = 1.0
 # From the end of the recording: how long a model that leads has to begin, and to finish.
 _BEGINS_WITHIN_S = 15
 _ENDS_WITHIN_S = 30
-_BREATH_S = 0.3  # a model that was audible this lately is still talking, so there is no latency
 
 
 @dataclass
@@ -218,10 +217,8 @@ class _LedCall(_Call):
     def _hear(self, pcm: bytes) -> None:
         self._exchange.pcm += pcm
         self._playhead.add(pcm, time.monotonic())
-        if not (span := audible_span(from_pcm16(pcm))):
-            return
-        starts_at = self._playhead.ends_at - len(pcm) / 2 / RATE_HZ
-        first_at, last_at = (starts_at + sample / RATE_HZ for sample in (span.start, span.stop))
-        if self._audible_until + _BREATH_S < self._spoken_at < first_at:
-            self._exchange.latency_s = first_at - self._spoken_at
-        self._audible_until = last_at
+        if sound := self._playhead.sound_of(pcm):
+            first_at, last_at = sound
+            if self._audible_until + BREATH_S < self._spoken_at < first_at:
+                self._exchange.latency_s = first_at - self._spoken_at
+            self._audible_until = last_at

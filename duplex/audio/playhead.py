@@ -7,6 +7,7 @@ import numpy as np
 from duplex.audio.formats import Samples, from_pcm16
 
 AUDIBLE = 0.02  # of full scale: -34 dB
+BREATH_S = 0.3  # sounds that are closer than this are one stretch of talk
 
 
 def audible_span(samples: Samples) -> range:
@@ -53,6 +54,13 @@ class Playhead:
         chunk_s = len(pcm16) / 2 / self._rate_hz
         self.length_s += chunk_s
         self.ends_at = starts_at + chunk_s
+
+    def sound_of(self, pcm16: bytes) -> tuple[float, float] | None:
+        """When the audible part of the chunk just added starts and ends, if it has one."""
+        if not (span := audible_span(from_pcm16(pcm16))):
+            return None
+        starts_at = self.ends_at - len(pcm16) / 2 / self._rate_hz
+        return starts_at + span.start / self._rate_hz, starts_at + span.stop / self._rate_hz
 
     def pause(self, now: float) -> None:
         self._paused_at = min(now, self._paused_at)

@@ -4,8 +4,7 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from duplex.audio.formats import from_pcm16
-from duplex.audio.playhead import audible_span
+from duplex.audio.playhead import BREATH_S
 from duplex.load.caller import Caller, Ending, Line, why_it_ended
 from duplex.load.questions import Deck
 from duplex.load.records import Log, Outcome, to_ms
@@ -14,7 +13,6 @@ from duplex.load.turn import Reply, Turn
 from duplex.session import events
 
 _MOST_LISTENING_S = 10  # before the caller speaks, whatever the model is doing
-_BREATH_S = 0.3  # sounds that are closer than this are one stretch of talk
 _ROUNDING_S = 1e-6
 
 
@@ -76,11 +74,9 @@ class LedCaller(Caller):
             self._heard.gaps_ms.append(to_ms(starts_at - dry_at))
         self._heard.length_s += added_s
         self._streamed_until = playhead.ends_at
-        if span := audible_span(from_pcm16(pcm)):
-            first_at, last_at = (
-                starts_at + sample / self._scenario.rate_hz for sample in (span.start, span.stop)
-            )
-            if self._talks and first_at - self._talks[-1].ends_at < _BREATH_S:
+        if sound := playhead.sound_of(pcm):
+            first_at, last_at = sound
+            if self._talks and first_at - self._talks[-1].ends_at < BREATH_S:
                 self._talks[-1].ends_at = last_at
             else:
                 self._talks.append(_Talk(first_at, last_at))
@@ -144,7 +140,7 @@ class LedCaller(Caller):
 
     def _talk_after(self, turn: Turn) -> _Talk | None:
         """The first that was still going on as the question ended, or began later."""
-        return next((t for t in self._talks if t.ends_at + _BREATH_S > turn.spoken_until), None)
+        return next((t for t in self._talks if t.ends_at + BREATH_S > turn.spoken_until), None)
 
     def _is_answered(self, turn: Turn) -> bool:
         return False  # no response says that the model has no more to say
