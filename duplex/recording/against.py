@@ -64,7 +64,7 @@ class _LiveCall:
         self.steps: list[Step] = []
         self._call = call
         self._awaited: set[str] = set()  # turns without a transcript, responses without an end
-        self._model_leads = False
+        self._model_leads = self._transcribes = False
 
     @property
     def expects_more(self) -> bool:
@@ -80,14 +80,14 @@ class _LiveCall:
         if not isinstance(event, events.Opened):
             raise CallError("the server never opened a session")
         self._note({}, [named(event)])
-        self._model_leads = event.model_leads
+        self._model_leads, self._transcribes = event.model_leads, event.transcribes
         return event.session_id
 
     async def listen(self) -> None:
         async for event in self._call:
             self._note({}, [named(event)])
             match event:
-                case events.ItemAdded(item=item) if item.text is None:
+                case events.ItemAdded(item=item) if item.text is None and self._transcribes:
                     self._awaited.add(item.id)
                 case events.ResponseStarted(response_id=key):
                     self._awaited.add(key)

@@ -1,6 +1,7 @@
 """Recording in the real server."""
 
 import asyncio
+import math
 import resource
 import sys
 import time
@@ -92,6 +93,14 @@ def test_a_recording_is_played_to_a_live_server(tmp_path):
     live = timeline_of(read_recording(next((tmp_path / "live").iterdir())).steps)
     assert live.entries[0].end - live.entries[0].start > 0.35 + 0.28
     assert "cannot reach" in replay(path, "--against", server.address, status=1)
+
+
+@pytest.mark.slow
+def test_no_transcript_is_waited_for_from_a_server_with_no_recogniser(tmp_path, monkeypatch):
+    monkeypatch.setattr("duplex.recording.against._PATIENCE_S", math.inf)
+    path, _ = tape(tmp_path, lambda rig: rig.play(100, "hello", 2000))
+    with serving.serving("--config", serving.ROOT / "tests" / "scripted-hearing.toml") as server:
+        assert "Replies: 1 recorded, 1 now, 1 the same" in replay(path, "--against", server.address)
 
 
 def test_a_bad_folder_is_an_error_at_the_start(tmp_path):
