@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+MODEL_TESTS := tests/personaplex tests/minicpmo
 
-.PHONY: install serve test test-web test-parity test-slow test-install test-interop test-vllm test-ray soak lint bench
+.PHONY: install serve test test-models test-web test-parity test-slow test-install test-interop test-vllm test-ray soak lint bench
 
 install: $(READY)
 
@@ -21,7 +22,10 @@ serve: $(READY)
 	$(BIN)/duplex serve $(ARGS)
 
 test: .venv/.references
-	$(BIN)/pytest --ignore tests/web --ignore tests/parity $(ARGS)
+	$(BIN)/pytest $(addprefix --ignore ,$(MODEL_TESTS) tests/web tests/parity) $(ARGS)
+
+test-models: .venv/.references
+	$(BIN)/pytest $(MODEL_TESTS) $(ARGS)
 
 test-web: $(READY)
 	$(BIN)/pytest tests/web $(ARGS)
