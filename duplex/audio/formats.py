@@ -29,7 +29,8 @@ class AudioFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Little-endian 16-bit PCM, or G.711 in its mu-law or A-law form."""
 
     encoding: Literal["pcm16", "pcmu", "pcma"] = "pcm16"
-    rate_hz: Annotated[int, msgspec.Meta(ge=8000, le=96000)] = 24000
+    # Every usual rate is such a multiple. Any other would need a resampler with a huge filter.
+    rate_hz: Annotated[int, msgspec.Meta(ge=8000, le=96000, multiple_of=25)] = 24000
 
     @property
     def sample_bytes(self) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -20,6 +21,11 @@ Decode = Callable[[Frame], Iterable[Command] | Awaitable[Iterable[Command]]]
 MAX_MESSAGE_BYTES = 21 << 20  # Realtime allows 15 MiB of audio in one message, as base64
 MAX_UNSENT_BYTES = 4 << 20  # a minute of speech, on top of what the kernel holds
 AUDIO_PIECE_BYTES = 16 << 10
+# What a client may send: this much at once, and then thirty times the pace of speech. It is hung up
+# on, not slowed down, since behind a proxy with no back-pressure the rest would only pile up.
+_BURST_BYTES = 64 << 20
+_BYTES_PER_S = 2 << 20
+_LEAST_CHARGE_BYTES = 1 << 10
 _CLOSE_TIMEOUT_S = 2
 _WORK_SLICE_S = 0.005
 _SUBPROTOCOLS = ("realtime", "duplex")
@@ -50,6 +56,8 @@ class Connection:
         self._unsent_bytes = 0
         self._has_unsent = asyncio.Event()
         self._ended = asyncio.Event()
+        self._heard_at = time.monotonic()
+        self._allowance_bytes: float = _BURST_BYTES
         self._code = 0
         self._reason: str | None = None  # None if it was the client that ended it
 
@@ -99,14 +107,25 @@ class Connection:
             self.end(message["code"], None)
         elif len(frame) > MAX_MESSAGE_BYTES:
             self.end(Close.TOO_BIG, f"a message may have {MAX_MESSAGE_BYTES} bytes")
+        elif not self._can_afford(frame):
+            self.end(Close.POLICY_VIOLATION, "the client is sending too fast")
         return None if self._ended.is_set() else frame
 
-    async def carry(self, decode: Decode, session: SessionActor) -> None:
+    async def carry(
+        self, decode: Decode, session: SessionActor, max_idle_s: float = math.inf
+    ) -> None:
         """Carry messages both ways until the connection ends."""
         async with asyncio.TaskGroup() as group:
             reader = group.create_task(self._read(decode, session))
             writer = group.create_task(self._write())
-            await self._ended.wait()
+            while not self.has_ended:
+                if (left_s := self._heard_at + max_idle_s - time.monotonic()) <= 0:
+                    self.end(
+                        Close.POLICY_VIOLATION, f"the client sent nothing for {max_idle_s:g} s"
+                    )
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(min(left_s, 86400)):
+                        await self._ended.wait()
             reader.cancel()
             writer.cancel()
 
@@ -117,6 +136,12 @@ class Connection:
                 async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                     await self._send_unsent()
                     await self._socket.close(self._code, self._reason)
+
+    def _can_afford(self, frame: Frame) -> bool:
+        now = time.monotonic()
+        saved = min(_BURST_BYTES, self._allowance_bytes + (now - self._heard_at) * _BYTES_PER_S)
+        self._heard_at, self._allowance_bytes = now, saved - max(len(frame), _LEAST_CHARGE_BYTES)
+        return self._allowance_bytes >= 0
 
     async def _read(self, decode: Decode, session: SessionActor) -> None:
         """A huge message lets other sessions in between. So does a flood of small ones."""
@@ -129,7 +154,9 @@ class Connection:
                 if len(frame) > AUDIO_PIECE_BYTES or time.monotonic() - began_at > _WORK_SLICE_S:
                     await asyncio.sleep(0)
                     began_at = time.monotonic()
-            worked_s = time.monotonic() - began_at
+            if (worked_s := time.monotonic() - began_at) > _WORK_SLICE_S:  # on what was refused
+                await asyncio.sleep(0)
+                worked_s = 0.0
 
     async def _write(self) -> None:
         # It is left to the reader to notice that the client has gone, since it learns the code.

@@ -1,29 +1,40 @@
-"""Saying what is wrong with a client's event, in the protocols that are JSON."""
+"""Reading a client's event, or saying what is wrong with it, in the protocols that are JSON."""
 
-from typing import Any
+from typing import Annotated, TypeVar
 
 import msgspec
 
 from duplex.gateway.connection import Frame
+from duplex.gateway.shape import check_json
 from duplex.session.events import Rejected
 
+T = TypeVar("T")
+EventId = Annotated[str, msgspec.Meta(max_length=512)]
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 class _Envelope(msgspec.Struct):
     """As much as can be read of an event that is not valid."""
 
-    event_id: Any = None
+    event_id: EventId | None = None
+
+
+def read_event(frame: Frame, decoder: msgspec.json.Decoder[T]) -> T:
+    """Raises one of `UNREADABLE`."""
+    check_json(frame)
+    return decoder.decode(frame)
 
 
 def malformed(frame: Frame, error: Exception) -> Rejected:
     try:
         event_id = msgspec.json.decode(frame, type=_Envelope).event_id
-    except UNREADABLE:
-        return Rejected("invalid_json", f"an event is one JSON object: {error}")
+    except UNREADABLE as second:
+        if not str(second).endswith("`$.event_id`"):
+            return Rejected("invalid_json", f"an event is one JSON object: {error}"[:500])
+        event_id = None
     problem = str(error)
     if problem.startswith("Invalid value") and problem.endswith("`$.type`"):
         code, problem = "unknown_event", f"this type of event is not supported: {problem}"
     else:
         code = "invalid_value"
-    return Rejected(code, problem[:500], event_id if isinstance(event_id, str) else None)
+    return Rejected(code, problem[:500], event_id)

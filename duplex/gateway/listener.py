@@ -2,12 +2,15 @@
 
 import socket
 import ssl
+import sys
 from pathlib import Path
 from typing import NoReturn
 
 from duplex.gateway.access import is_loopback
 from duplex.pipeline.config import ServerConfig
 from duplex.pipeline.supervisor import StartError
+
+_UNREAD_TIMEOUT_MS = 60_000
 
 
 def listen(config: ServerConfig) -> socket.socket:
@@ -19,11 +22,15 @@ def listen(config: ServerConfig) -> socket.socket:
             "or pass --allow-unauthenticated if something else guards it"
         )
     try:
-        return socket.create_server(
+        listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
         )
     except OSError as error:
         raise StartError(f"cannot listen on {host}:{port}: {error.strerror or error}") from error
+    # Closing a socket waits until all has been sent, which is for ever if the client never reads.
+    if sys.platform == "linux":
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_TIMEOUT_MS)
+    return listener
 
 
 def tls_context(config: ServerConfig) -> ssl.SSLContext | None:

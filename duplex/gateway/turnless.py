@@ -57,7 +57,7 @@ class TurnlessCall(ABC):
                 for command in first_commands:
                     self._session.post(command)
                 self._perform([])
-                await connection.carry(self._decode, self._session)
+                await connection.carry(self._decode, self._session, self._config.server.max_idle_s)
             finally:
                 if self._timer:
                     self._timer.cancel()

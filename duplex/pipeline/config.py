@@ -1,5 +1,6 @@
 """What a deployment can set. The keys of a stage's table are defined by its kind."""
 
+import json
 import re
 from typing import Annotated, Literal
 
@@ -13,7 +14,11 @@ from duplex.pipeline.stage import Count, Lead, StageConfig
 
 Milliseconds = Annotated[int, Meta(ge=0, le=3_600_000)]
 MOST_TEXT_CHARS = 100_000
+MOST_NAME_CHARS = 256
+MOST_TOOLS_CHARS = 1_000_000
 UserText = Annotated[str, Meta(max_length=MOST_TEXT_CHARS)]
+Name = Annotated[str, Meta(max_length=MOST_NAME_CHARS)]
+Language = Annotated[str, Meta(pattern=r"^(auto|[A-Za-z]{2,3}([-_][A-Za-z]{1,8})?)?$")]
 Keyword = Annotated[str, Meta(max_length=200)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 
@@ -39,6 +44,8 @@ class ServerConfig(Table, frozen=True, kw_only=True):
     tls_key: Annotated[str, Meta(min_length=1)] | None = None
     # How long a native session, and its place, are kept for a client whose connection dropped.
     resume_grace_s: Seconds = 20.0
+    # A client that sends nothing at all for this long loses its place. OpenAI's calls last an hour.
+    max_idle_s: Seconds = 3600.0
     # After SIGTERM, how long running calls may go on. Most calls are shorter.
     drain_s: Annotated[float, Meta(ge=0, le=86_400)] = 300.0
     # Every session gets this seed. Without it each draws its own.
@@ -65,11 +72,22 @@ class ServerConfig(Table, frozen=True, kw_only=True):
 
 
 class NamedTool(Table, frozen=True):
-    name: str
+    name: Name
 
 
 Tools = Annotated[tuple[Tool, ...], Meta(max_length=128)]
 ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+
+def check_tools(tools: tuple[Tool, ...]) -> None:
+    """Every prompt carries them, and a model is shown them as JSON. Raises `ValueError`."""
+    fields = [*map(msgspec.structs.astuple, tools)]
+    try:
+        size = len(json.dumps(fields, ensure_ascii=False, allow_nan=False, separators=(",", ":")))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"tools: their parameters must be plain JSON: {error}") from None
+    if size > MOST_TOOLS_CHARS:
+        raise ValueError(f"tools: as JSON they may have {MOST_TOOLS_CHARS} characters, not {size}")
 
 
 class Settings(Table, frozen=True, kw_only=True):
@@ -82,9 +100,9 @@ class Settings(Table, frozen=True, kw_only=True):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     speak: bool = True
-    voice: str | None = None
+    voice: Name | None = None
     speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
-    language: Annotated[str, Meta(pattern=r"^(auto|[A-Za-z]{2,3}([-_][A-Za-z]+)?)?$")] | None = None
+    language: Language | None = None
     # What the recogniser should expect: a sample of such speech, and names or jargon.
     transcription_prompt: UserText = ""
     keywords: Annotated[tuple[Keyword, ...], Meta(max_length=1000)] = ()
@@ -104,6 +122,9 @@ class Settings(Table, frozen=True, kw_only=True):
     silence_ms: Annotated[int, Meta(ge=0, le=60_000)] = 500
     auto_respond: bool = True
     interruptible: bool = True
+
+    def __post_init__(self) -> None:
+        check_tools(self.tools)
 
 
 class TurnConfig(Table, frozen=True, kw_only=True):

@@ -4,12 +4,15 @@ import difflib
 import math
 import re
 from collections.abc import Iterable
+from functools import cache
 from typing import TypeVar
 
 import msgspec
 from msgspec import inspect
 
 T = TypeVar("T")
+
+_MOST_SHOWN_CHARS = 100  # of a name that is not valid, which a client may have sent
 
 
 class ConfigError(Exception):
@@ -28,14 +31,21 @@ def nearest(given: str, valid: Iterable[str]) -> str:
 
 def convert(table: object, struct: type[T], path: str = "") -> T:
     """Return `table` as a `struct`. `path` is its dotted key, for errors."""
-    _check(table, inspect.type_info(struct), path)
+    _check(table, _type_info(struct), path)
     try:
         return msgspec.convert(table, struct)
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `$")
         problem = re.sub(r"\bObject\b|`object`", "a table", problem).replace("`", "")
         key = (path + where.rstrip("`")).lstrip(".") or "config"
-        raise ConfigError(f"{key}: {problem[0].lower()}{problem[1:]}") from None
+        if key == "config" and error.__cause__:  # from a `__post_init__`, which names the key
+            raise ConfigError(problem) from None
+        raise ConfigError(f"{key}: {problem[0].lower()}{problem[1:500]}") from None
+
+
+@cache
+def _type_info(struct: type) -> inspect.Type:
+    return inspect.type_info(struct)
 
 
 def _check(value: object, expected: inspect.Type, path: str) -> None:
@@ -44,11 +54,13 @@ def _check(value: object, expected: inspect.Type, path: str) -> None:
         case inspect.StructType(fields=fields), dict():
             types = {field.name: field.type for field in fields}
             for name, member in value.items():
-                key = f"{path}.{name}".lstrip(".")
+                shown = str(name)[:_MOST_SHOWN_CHARS]
+                key = f"{path}.{shown}".lstrip(".")
                 if name not in types:
-                    raise ConfigError(f"{key}: unknown key{nearest(str(name), types)}")
+                    raise ConfigError(f"{key}: unknown key{nearest(shown, types)}")
                 _check(member, types[name], key)
         case inspect.LiteralType(values=values), str() if value not in values:
-            raise ConfigError(f'{path}: "{value}" is not valid{nearest(value, map(str, values))}')
+            shown = value[:_MOST_SHOWN_CHARS]
+            raise ConfigError(f'{path}: "{shown}" is not valid{nearest(shown, map(str, values))}')
         case _, float() if not math.isfinite(value):
             raise ConfigError(f"{path}: expected a finite number, got {value}")

@@ -9,6 +9,7 @@ from duplex.session import events
 from duplex.session.conversation import ROOT, Conversation, Item
 from duplex.session.effects import Context
 from duplex.session.events import AddItem, RefusedError, Respond
+from duplex.session.limits import MOST_ITEMS, Quota, check_item, check_request
 from duplex.session.prompting import turn_message
 from duplex.session.reply import Cue
 from duplex.session.responder import Responder, not_active
@@ -16,7 +17,7 @@ from duplex.session.tape import Tape
 from duplex.session.transcription import Transcription
 
 _MOST_UNTRANSCRIBED = 16
-_MOST_ITEMS, _MOST_CHARS = 10_000, 4_000_000  # past these, the client may add no more
+_MOST_KEPT = 2 * MOST_ITEMS  # turns and replies are never refused, so an endless call must forget
 _SILENCE = "(The user has said nothing for a while.)"
 # A client sets its audio format after the session has opened, and before it sends any audio.
 _GREET_AFTER_S = 1.0
@@ -39,6 +40,8 @@ class Dialogue:
         self._context = context
         self.conversation = Conversation(context)
         self.responder = Responder(context, self.conversation)
+        self._quota = Quota(self.conversation)
+        self._dictated: Item | None = None  # the last reply whose text the client gave
         self._untranscribed: deque[_Untranscribed] = deque()
         self._answer_due = False  # a turn has words, and the client will not ask for a response
         self._greet_at = math.inf
@@ -65,13 +68,13 @@ class Dialogue:
 
     def add_item(self, given: AddItem) -> None:
         item_id = given.item_id or self.conversation.new_id()
-        items = self.conversation.items
-        if len(items) >= _MOST_ITEMS or sum(len(item.text or "") for item in items) > _MOST_CHARS:
-            raise RefusedError("conversation_full", "the conversation is full: delete some items")
+        check_item(given)
+        self._quota.check(given.text)
         if item_id == ROOT or item_id in self.conversation or self.responder.is_writing(item_id):
             raise RefusedError("item_create_duplicate_item_id", f"item {item_id!r} already exists")
         if given.audio is None:
-            self._add(Item.written(item_id, given), given.after)
+            self._add(item := Item.written(item_id, given), given.after)
+            self._quota.charge(item, given.text)
             return
         pcm = self._recording(given.role, given.audio)
         self._add(item := Item(item_id, "user", True, None), given.after)
@@ -89,6 +92,7 @@ class Dialogue:
             self._untranscribed.remove(turn)
         if item_id in self.conversation:
             self.conversation.remove(item)
+        self._quota.refund(item)
         self._context.emit(events.ItemDeleted(item_id))
 
     def add_turn(
@@ -123,13 +127,16 @@ class Dialogue:
         else:
             self.responder.truncate(item, played_ms)
 
-    def respond(self, request: Respond) -> Item:
-        response = self.responder.respond(request, behind=self._greeting)
-        if response.is_answer:  # to every turn so far, also those whose words are still to come
-            self._answer_due = False
-            for turn in self._untranscribed:
-                turn.answer = False
-        return response.item
+    def respond(self, request: Respond) -> None:
+        check_request(request)
+        if not request.say or request.out_of_band:
+            self._respond(request)
+            return
+        self._quota.check(request.say)
+        earlier, self._dictated = self._dictated, self._respond(request)
+        self._quota.charge(self._dictated, request.say)
+        if earlier and earlier.id not in self.conversation:  # it was cancelled before it began
+            self._quota.refund(earlier)
 
     def yield_floor(self) -> None:
         """The caller has begun a turn. A question with no sound of an answer still stands."""
@@ -145,6 +152,8 @@ class Dialogue:
         responder, settings = self.responder, self._context.settings
         while self._untranscribed and self._untranscribed[0].reading.done:
             self._on_transcribed(self._untranscribed.popleft())
+        while len(self.conversation.items) > _MOST_KEPT:
+            self.delete(self.conversation.items[0].id)
         self._answer_due &= not settings.transcribe_only
         transcribed = not self._untranscribed
         if (reply := responder.reply) and reply.response.is_answer and not reply.generation:
@@ -155,12 +164,20 @@ class Dialogue:
             return
         if self._context.now >= self._speak_at and not responder.reply:
             if self._answer_due:
-                self._unasked = self.respond(Respond())
+                self._unasked = self._respond(Respond())
             else:
-                self._greeting = self.respond(Respond(say=settings.greeting))
+                self._greeting = self._respond(Respond(say=settings.greeting))
             responder.advance(transcribed=True, listening=False, contested=False)
         if not self._answer_due:
             responder.drop_speculation()
+
+    def _respond(self, request: Respond) -> Item:
+        response = self.responder.respond(request, behind=self._greeting)
+        if response.is_answer:  # to every turn so far, also those whose words are still to come
+            self._answer_due = False
+            for turn in self._untranscribed:
+                turn.answer = False
+        return response.item
 
     @property
     def _speak_at(self) -> float:

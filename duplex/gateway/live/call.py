@@ -10,7 +10,7 @@ from starlette.websockets import WebSocket
 
 from duplex.gateway.access import Access
 from duplex.gateway.connection import Close, Connection, Frame, audio_commands
-from duplex.gateway.json_events import UNREADABLE, malformed
+from duplex.gateway.json_events import UNREADABLE, malformed, read_event
 from duplex.gateway.live import requests, settings
 from duplex.gateway.live.transcript import InputTranscript
 from duplex.gateway.playout import Caption, Sound
@@ -38,7 +38,7 @@ class LiveCall(TurnlessCall):
         self._numbers = itertools.count(1)
         self._start = requests.Start(requests.Session(model=""))
         self._resource: dict[str, object] = {}
-        self._transcript = InputTranscript()
+        self._transcript = InputTranscript() if config.abilities.transcribes else None
         self._muted = False
         self._input_at = 0.0
         self._appending: requests.Context | None = None
@@ -70,7 +70,7 @@ class LiveCall(TurnlessCall):
             message = f"no session.start came in {_START_TIMEOUT_S} s"
             raise RefusedError("session_not_started", message) from None
         try:
-            request = _DECODER.decode(frame)
+            request = read_event(frame, _DECODER)
         except UNREADABLE as error:
             rejection = malformed(frame, error)
             self._start.event_id = rejection.command_id
@@ -82,7 +82,7 @@ class LiveCall(TurnlessCall):
 
     def _decode(self, frame: Frame) -> Iterator[Command]:
         try:
-            request = _DECODER.decode(frame)
+            request = read_event(frame, _DECODER)
             for command in self._obey(request):
                 command.id = request.event_id
                 yield command
@@ -132,7 +132,7 @@ class LiveCall(TurnlessCall):
         return events.AddItem("system", request.content)
 
     def _tell(self, event: Event) -> None:
-        if delta := self._transcript.take(event):
+        if self._transcript and (delta := self._transcript.take(event)):
             self._emit("session.input_transcript.delta", **delta)
         match event:
             case events.Opened(session_id, current):

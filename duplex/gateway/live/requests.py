@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from duplex.pipeline.config import UserText
+from duplex.gateway.json_events import EventId
+from duplex.pipeline.config import Name, UserText
 from duplex.pipeline.payloads import Sampling
 
 
@@ -57,7 +58,7 @@ class Changeable(msgspec.Struct, kw_only=True):
 
 
 class Session(Changeable, kw_only=True):
-    model: Annotated[str, Meta(max_length=256)]
+    model: Name
     instructions: UserText | None = None
     audio: Audio | None = None
     input: Annotated[list[Message], Meta(max_length=128)] | None = None
@@ -67,7 +68,7 @@ class Session(Changeable, kw_only=True):
 
 
 class Request(msgspec.Struct, kw_only=True):
-    event_id: str | None = None
+    event_id: EventId | None = None
 
 
 class Start(Request, tag="session.start"):

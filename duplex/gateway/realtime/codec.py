@@ -7,7 +7,7 @@ import msgspec
 from msgspec import UNSET
 
 from duplex.gateway.connection import Frame, audio_commands
-from duplex.gateway.json_events import UNREADABLE, malformed
+from duplex.gateway.json_events import UNREADABLE, malformed, read_event
 from duplex.gateway.realtime import requests, settings
 from duplex.gateway.realtime.items import describe_item, read_item
 from duplex.gateway.realtime.responses import ResponseEvents, ServerEvent
@@ -30,6 +30,7 @@ class RealtimeCodec:
         self._session_id = ""
         self._current = Settings()
         self._model_leads = self._clones_voices = False
+        self._transcribes = True
         self._tells_lag = self._proposed_lag = False
         self._numbers = itertools.count(1)
         # Turns are always transcribed. This says whether the client has asked to be told.
@@ -51,7 +52,7 @@ class RealtimeCodec:
     async def decode(self, frame: Frame) -> Iterable[Command | Rejected]:
         """It waits only for a voice's clip."""
         try:
-            request = _DECODER.decode(frame)
+            request = read_event(frame, _DECODER)
             if isinstance(request, requests.SessionUpdate):
                 return _stamped(await self._update(request.session), request.event_id)
         except UNREADABLE as error:
@@ -162,9 +163,10 @@ class RealtimeCodec:
             case events.PartialTranscript() | events.Transcribed() | events.TranscriptionFailed():
                 if self._transcription:
                     yield from self._transcripts.translate(event)
-            case events.Opened(session_id, current, model_leads, clones_voices):
+            case events.Opened(session_id, current, model_leads, clones_voices, transcribes):
                 self._session_id, self._current = session_id, current
                 self._model_leads, self._clones_voices = model_leads, clones_voices
+                self._transcribes = transcribes
                 yield "session.created", self._session()
             case events.Configured(current):
                 self._current = current
@@ -178,6 +180,8 @@ class RealtimeCodec:
     def _session(self) -> dict[str, object]:
         abilities = {"model_leads": self._model_leads, "clones_voices": self._clones_voices}
         session = {"id": f"sess_{self._session_id}"} | self.describe(self._current)
+        if not self._transcribes:
+            session["transcribes"] = False
         return {"session": session | {name: True for name, has in abilities.items() if has}}
 
 

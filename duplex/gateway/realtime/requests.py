@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
-from duplex.pipeline.config import UserText
+from duplex.gateway.json_events import EventId
+from duplex.pipeline.config import Keyword, Name, UserText
 
 MaxTokens = Annotated[int, Meta(ge=1, lt=2**31)] | Literal["inf"]
 Id = Annotated[str, Meta(min_length=1, max_length=64)]
@@ -29,11 +30,11 @@ class TurnDetection(msgspec.Struct):
 
 
 class Transcription(msgspec.Struct, omit_defaults=True):
-    model: str | None = None
-    language: str | None = None
-    languages: list[str] | None = None
-    prompt: str | None = None
-    keywords: list[str] | None = None
+    model: Name | None = None
+    language: Name | None = None
+    languages: Annotated[list[Name], Meta(max_length=1000)] | None = None
+    prompt: UserText | None = None
+    keywords: list[Keyword] | None = None
     delay: Literal["minimal", "low", "medium", "high", "xhigh"] | None = None
 
 
@@ -143,7 +144,7 @@ class Response(Options, kw_only=True):
 
 
 class Request(msgspec.Struct, kw_only=True):
-    event_id: str | None = None
+    event_id: EventId | None = None
 
 
 class SessionUpdate(Request, tag="session.update"):

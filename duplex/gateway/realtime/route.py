@@ -45,7 +45,7 @@ async def serve_realtime(socket: WebSocket, config: Config, access: Access, rost
     else:
         try:
             session.post(Open(settings))
-            await connection.carry(decode, session)
+            await connection.carry(decode, session, config.server.max_idle_s)
         finally:
             roster.release(session)
     await connection.close()
