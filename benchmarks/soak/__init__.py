@@ -1,0 +1,1 @@
+"""Callers against real servers, with stages killed and frozen, drops, slow readers and garbage."""
