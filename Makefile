@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 MODEL_TESTS := tests/personaplex tests/minicpmo
 
-.PHONY: install serve test test-models test-web test-parity test-slow test-install test-interop test-vllm test-ray soak lint bench
+.PHONY: install serve test test-models test-web test-parity test-slow test-install test-interop test-vllm test-ray fuzz soak lint bench
 
 install: $(READY)
 
@@ -65,6 +65,9 @@ test-vllm: .vllm/.installed
 
 test-ray: .venv/.ray
 	tests/ray/loopback-only $(BIN)/pytest -m slow tests/ray $(ARGS)
+
+fuzz: $(READY)
+	FUZZ_SCALE=50 $(BIN)/pytest tests/fuzz $(ARGS)
 
 soak: $(READY)
 	$(BIN)/python -m benchmarks.soak $(ARGS)

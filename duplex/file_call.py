@@ -71,37 +71,39 @@ async def call(
         ) from error
     async with socket:
         try:
-            model_leads = await _open(socket, voice_clip)
-            return await (_LedCall if model_leads else _Call)(socket, samples).run()
+            session = await _open(socket, voice_clip)
+            kind = _LedCall if session.get("model_leads") else _Call
+            return await kind(socket, samples, transcribes=session.get("transcribes", True)).run()
         except ConnectionClosed as error:
             raise CallError(f"the server closed the connection: {error}") from error
 
 
-async def _open(socket: ClientConnection, voice_clip: Samples | None) -> bool:
-    """Returns whether the model leads."""
+async def _open(socket: ClientConnection, voice_clip: Samples | None) -> dict[str, Any]:
+    """Returns the session as the server first described it."""
     try:
         created = json.loads(await asyncio.wait_for(socket.recv(), _PATIENCE_S))
     except TimeoutError:
         raise CallError("the server never opened a session") from None
     if created["type"] == "error":
         raise CallError(created["error"]["message"])
-    model_leads = bool(created.get("session", {}).get("model_leads"))
+    described: dict[str, Any] = created.get("session", {})
     detection = {"type": "server_vad", "create_response": True}
     heard = {"transcription": {"model": "whisper-1"}, "turn_detection": detection}
     session: dict[str, Any] = {"type": "realtime", "audio": {"input": heard}}
-    if model_leads:
+    if described.get("model_leads"):
         session["include"] = ["input_audio_buffer.dropped"]
     if voice_clip is not None:
         soundfile.write(file := io.BytesIO(), voice_clip, RATE_HZ, format="WAV", subtype="PCM_16")
         voice = {"audio": base64.b64encode(file.getvalue()).decode()}
         session["audio"]["output"] = {"voice": voice}
     await socket.send(json.dumps({"type": "session.update", "session": session}))
-    return model_leads
+    return described
 
 
 class _Call:
-    def __init__(self, socket: ClientConnection, samples: Samples) -> None:
+    def __init__(self, socket: ClientConnection, samples: Samples, *, transcribes: bool) -> None:
         self._socket = socket
+        self._transcribes = transcribes
         self._samples = samples
         self._exchange = Exchange()
         self._playhead = Playhead(RATE_HZ)
@@ -109,8 +111,7 @@ class _Call:
         self._spoken_at = self._started_at + speech_end(samples) / RATE_HZ
         self._sent_at = self._started_at + len(samples) / RATE_HZ
         self._awaited: set[str] = set()  # turns without a transcript, responses without an end
-        self._committed: set[str] = set()
-        self._has_answered = False
+        self._has_spoken = False
 
     async def run(self) -> Exchange:
         speaking = asyncio.create_task(self._speak())
@@ -131,7 +132,7 @@ class _Call:
     def _conclude(self) -> None:
         if self._awaited:
             raise CallError(f"the server said nothing for {_PATIENCE_S} s")
-        if not (any(self._exchange.heard) or self._has_answered):
+        if not (any(self._exchange.heard) or self._has_spoken):
             raise CallError("the server heard no speech in the recording")
 
     async def _speak(self) -> None:
@@ -150,16 +151,13 @@ class _Call:
         match event["type"].removeprefix("conversation.item.input_audio_"):
             case "input_audio_buffer.speech_started":
                 self._awaited.add(event["item_id"])
-            case "input_audio_buffer.committed":
-                self._committed.add(event["item_id"])
+            case "input_audio_buffer.committed" if not self._transcribes:
+                self._awaited.discard(event["item_id"])
+                self._has_spoken = True
             case "transcription.completed":
-                self._committed.discard(event["item_id"])
                 self._awaited.discard(event["item_id"])
                 exchange.heard.append(event["transcript"])
             case "response.created":
-                # A model that hears the speech answers turns that will never have a transcript.
-                self._awaited -= self._committed
-                self._has_answered |= bool(self._committed)
                 self._awaited.add(event["response"]["id"])
                 self._playhead = Playhead(RATE_HZ)
                 self._begin_reply()

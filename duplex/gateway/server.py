@@ -10,6 +10,7 @@ import uvicorn
 
 from duplex.gateway.app import Gateway
 from duplex.gateway.connection import MAX_MESSAGE_BYTES
+from duplex.gateway.crowd import BoundedHttp
 from duplex.gateway.listener import listen, tls_context
 from duplex.pipeline.config import Config
 
@@ -37,6 +38,7 @@ async def serve(config: Config, on_warm: Callable[[str], None]) -> None:
             log_config=None,
             access_log=False,
             ssl_context_factory=(lambda *_: tls) if tls else None,
+            http=BoundedHttp,
             ws="websockets-sansio",
             ws_max_size=MAX_MESSAGE_BYTES,
             ws_per_message_deflate=False,

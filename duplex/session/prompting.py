@@ -1,6 +1,8 @@
 """The conversation in the strict form that language models and their endpoints demand."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 from duplex.pipeline.config import NamedTool, Settings
 from duplex.pipeline.payloads import Message, Prompt, ToolCall, Voice
@@ -78,13 +80,13 @@ def _paired(items: Iterable[Item]) -> Iterator[Message]:
 def _joined(said: Iterable[Message]) -> list[Message]:
     """Neighbours of one role become one message."""
     messages: list[Message] = []
-    for each in said:
-        if each.role == "tool":
-            messages.append(each)
-        elif messages and messages[-1].role == each.role:
-            texts = filter(None, (messages[-1].text, each.text))
-            text = ("\n" if each.role == "system" else " ").join(texts)
-            messages[-1] = Message(each.role, text, each.calls, pcm=messages[-1].pcm + each.pcm)
-        elif each.text or each.calls or each.pcm:
-            messages.append(each)
+    kept = (each for each in said if each.text or each.calls or each.pcm or each.role == "tool")
+    for role, neighbours in groupby(kept, attrgetter("role")):
+        run = list(neighbours)
+        if role == "tool" or len(run) == 1:
+            messages += run
+        else:
+            text = ("\n" if role == "system" else " ").join(each.text for each in run if each.text)
+            pcm = b"".join(each.pcm for each in run)
+            messages.append(Message(role, text, run[-1].calls, pcm=pcm))
     return messages

@@ -23,6 +23,8 @@ class Response:
         self._given = None if request.context is None else [*map(self._item, request.context)]
         self.request = request
         changes = {k: value for k in _OVERRIDES if (value := getattr(request, k)) is not None}
+        if request.max_tokens == "inf":
+            changes["max_tokens"] = None
         self.settings = msgspec.structs.replace(context.settings, **changes)
         self.id = context.new_id("resp")
         self.item = Item(conversation.new_id(), "assistant", self.settings.speak, "", "in_progress")
