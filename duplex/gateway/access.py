@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
 
+from duplex.gateway.client_secrets import SECRET_PREFIX, ClientSecrets
 from duplex.gateway.realtime.requests import Session
-from duplex.gateway.secret_store import SECRET_PREFIX, SecretStore
 from duplex.pipeline.config import ServerConfig
 from duplex.session.events import RefusedError
 
@@ -21,7 +21,7 @@ _KEY_SUBPROTOCOL = "openai-insecure-api-key."
 class Access:
     """Every check raises `RefusedError`, whose message never repeats what was presented."""
 
-    def __init__(self, config: ServerConfig, secrets: SecretStore) -> None:
+    def __init__(self, config: ServerConfig, secrets: ClientSecrets) -> None:
         self._config = config
         self._secrets = secrets
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import structlog
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route, WebSocketRoute
@@ -16,14 +17,15 @@ from starlette.websockets import WebSocket
 
 from duplex.assets import asset_folder
 from duplex.gateway.access import Access
+from duplex.gateway.client_secrets import ClientSecrets, Presets
 from duplex.gateway.connection import Connection
+from duplex.gateway.crowd import CrowdLimit
 from duplex.gateway.live.call import LiveCall
 from duplex.gateway.metrics import Metrics
 from duplex.gateway.moshi import MoshiCall
 from duplex.gateway.native import NativeCalls
 from duplex.gateway.realtime.minting import error_response, mint_secret
 from duplex.gateway.realtime.route import beta_refusal, serve_realtime
-from duplex.gateway.secret_store import SecretStore
 from duplex.gateway.turnless import TurnlessCall
 from duplex.pipeline.config import Config
 from duplex.pipeline.pipeline import Pipeline, run_pipeline
@@ -45,9 +47,9 @@ class _Running(NamedTuple):
 
 
 class Gateway:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, presets: Presets | None = None) -> None:
         self._config = config
-        self._secrets = SecretStore()
+        self._secrets = ClientSecrets(config.server.api_key, presets)
         self._access = Access(config.server, self._secrets)
         self._in_lifespan = False
         self._running: _Running | None = None
@@ -66,7 +68,25 @@ class Gateway:
             WebSocketRoute("/{path:path}", _no_such_route),
             Mount("/", StaticFiles(directory=asset_folder("web"), html=True)),
         ]
-        return Starlette(routes=routes, lifespan=self.lifespan)
+        crowd_limit = Middleware(CrowdLimit, self._config.server.max_sessions)
+        return Starlette(routes=routes, middleware=[crowd_limit], lifespan=self.lifespan)
+
+    @property
+    def trouble(self) -> str | None:
+        """Why new callers had better go elsewhere, or None."""
+        if not self._running:
+            return "the stages are starting"
+        if self._running.roster.is_draining:
+            return "the server is shutting down"
+        return self._running.pipeline.trouble
+
+    @property
+    def load(self) -> float:
+        """The share of its places that are taken, or 1 if it has no time for another call."""
+        server = self._config.server
+        if not (self._running and (roster := self._running.roster)):
+            return 0
+        return 1 if roster.headroom() < server.min_headroom else len(roster) / server.max_sessions
 
     @asynccontextmanager
     async def lifespan(self, _: Any) -> AsyncIterator[None]:
@@ -98,9 +118,7 @@ class Gateway:
     async def health(self, _: Request) -> JSONResponse:
         if not self._running:
             return self._not_running()
-        if self._running.roster.is_draining:
-            return _unavailable("the server is shutting down")
-        if trouble := self._running.pipeline.trouble:
+        if trouble := self.trouble:
             return _unavailable(trouble)
         sessions, most = len(self._running.roster), self._config.server.max_sessions
         return JSONResponse({"status": "ok", "sessions": sessions, "max_sessions": most})

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import random
+import re
 import time
 
 import httpx
@@ -16,8 +18,8 @@ from websockets.exceptions import InvalidStatus
 
 import duplex
 from duplex.gateway.access import Access
+from duplex.gateway.client_secrets import ClientSecrets, PresetStore
 from duplex.gateway.realtime.requests import Session
-from duplex.gateway.secret_store import SecretStore
 from duplex.pipeline.config import ServerConfig
 from duplex.session.events import RefusedError
 from tests.serving import SCRIPTED, hosting, serving
@@ -127,7 +129,7 @@ def test_only_the_key_mints_secrets(locked):
         (b'{"session": {"audio": {"input": {"format": {"rate": 5}}}}}', 400, "invalid_value"),
         (b"[]", 400, "invalid_value"),
         (b"{", 400, "invalid_json"),
-        pytest.param(b'{"x":' + b"[" * 100_000, 400, "invalid_json", id="deep"),
+        pytest.param(b'{"x":' + b"[" * 100_000, 400, "invalid_value", id="deep"),
         pytest.param(b" " * (2**20 + 1), 413, "request_too_large", id="large"),
     ],
 )
@@ -151,13 +153,39 @@ async def test_a_call_outlives_its_secret_even_across_a_drop(monkeypatch):
                 pass
 
 
-def test_a_full_store_refuses_new_secrets_until_old_ones_expire():
-    store, preset = SecretStore(capacity_bytes=25_000), Session(instructions="a" * 10_000)
-    long, short = store.mint(preset, 0, 100), store.mint(preset, 0, 10)
+def long_preset(seed):
+    return Session(instructions=random.Random(seed).randbytes(10_000).hex())
+
+
+def test_a_full_store_refuses_new_long_presets_until_old_ones_expire():
+    secrets = ClientSecrets(None, PresetStore(capacity_bytes=25_000))
+    secrets.mint(long_preset(1), 0, 5)
+    long, short = secrets.mint(long_preset(1), 0, 100), secrets.mint(long_preset(2), 0, 10)
     with pytest.raises(RefusedError, match="too many"):
-        store.mint(preset, 9, 100)
-    store.mint(preset, 10, 100)
-    assert (store.preset_of(long, 10), store.preset_of(short, 10)) == (preset, None)
+        secrets.mint(long_preset(3), 9, 100)
+    secrets.mint(Session(), 9, 100)
+    secrets.mint(long_preset(3), 10, 100)
+    assert (secrets.preset_of(long, 10), secrets.preset_of(short, 10)) == (long_preset(1), None)
+
+
+def test_a_secret_works_on_any_server_with_the_key_unless_its_preset_is_long():
+    here, there = ClientSecrets(KEY), ClientSecrets(KEY)
+    preset = Session(instructions="Be brief. " * 1000)
+    secret = here.mint(preset, 0, 10)
+    assert there.preset_of(secret, 9) == preset
+    assert ClientSecrets("another key").preset_of(secret, 9) is None
+    for damaged in secret[:-4], secret + "AAAA", secret[:9] + "é", "ek_", "ek_A":
+        assert there.preset_of(damaged, 9) is None
+    with pytest.raises(RefusedError, match="too long to carry"):
+        there.preset_of(here.mint(long_preset(1), 0, 10), 9)
+
+
+def test_a_secret_of_any_size_fits_a_subprotocol():
+    secrets, text = ClientSecrets(None), long_preset(1).instructions
+    for chars in range(3300, 4100, 5):
+        secret = secrets.mint(preset := Session(instructions=text[:chars]), 0, 2**33)
+        assert re.fullmatch(r"ek_[\w-]{1,2900}", secret)
+        assert secrets.preset_of(secret, 0) == preset
 
 
 @both_routes
@@ -200,7 +228,7 @@ async def test_with_no_key_secrets_still_work_but_not_for_other_pages(keyless):
 def test_which_networks_and_pages_are_heard(config, local_address, host, origin, refusal):
     headers = [(b"host", host.encode()), (b"origin", origin.encode())]
     client = HTTPConnection({"type": "websocket", "server": (local_address, 9), "headers": headers})
-    access = Access(ServerConfig(**config), SecretStore())
+    access = Access(ServerConfig(**config), ClientSecrets(None))
     if refusal is None:
         access.check_source(client)
     else:

@@ -1,5 +1,6 @@
 """`POST /v1/realtime/client_secrets`: a short-lived stand-in for the key, to give to a browser."""
 
+import asyncio
 import time
 from secrets import token_hex
 from typing import Annotated, Literal
@@ -9,19 +10,23 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
 from duplex.gateway.access import Access
+from duplex.gateway.client_secrets import ClientSecrets
 from duplex.gateway.realtime.codec import RealtimeCodec
 from duplex.gateway.realtime.requests import Session
-from duplex.gateway.secret_store import SecretStore
+from duplex.gateway.shape import check_json
 from duplex.pipeline.config import Settings
 from duplex.session.events import RefusedError
 
 _MAX_BODY_BYTES = 1 << 20  # room for the longest instructions, escaped, and many tools
+_BODY_TIMEOUT_S = 10
 _STATUS = {
     "invalid_api_key": 401,
     "network_not_allowed": 403,
     "origin_not_allowed": 403,
+    "request_timeout": 408,
     "request_too_large": 413,
     "rate_limit_exceeded": 429,
+    "server_error": 503,
 }
 
 
@@ -36,7 +41,7 @@ class _Order(msgspec.Struct):
 
 
 async def mint_secret(
-    request: Request, defaults: Settings, access: Access, secrets: SecretStore
+    request: Request, defaults: Settings, access: Access, secrets: ClientSecrets
 ) -> Response:
     try:
         access.check_key(request)
@@ -63,11 +68,17 @@ def error_response(refusal: RefusedError) -> Response:
 async def _read_order(request: Request) -> _Order:
     body = bytearray()
     try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > _MAX_BODY_BYTES:
-                raise RefusedError("request_too_large", f"a body may have {_MAX_BODY_BYTES} bytes")
+        async with asyncio.timeout(_BODY_TIMEOUT_S):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > _MAX_BODY_BYTES:
+                    cause = f"a body may have {_MAX_BODY_BYTES} bytes"
+                    raise RefusedError("request_too_large", cause)
+        check_json(body)
         return msgspec.json.decode(body or b"{}", type=_Order)
+    except TimeoutError:
+        cause = f"the body did not come in {_BODY_TIMEOUT_S} s"
+        raise RefusedError("request_timeout", cause) from None
     except msgspec.ValidationError as error:
         raise RefusedError("invalid_value", str(error)[:500]) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError, ClientDisconnect) as error:
