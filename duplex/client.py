@@ -17,6 +17,7 @@ from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.audio.resample import resample
 from duplex.pipeline.config import Settings
 from duplex.pipeline.payloads import CLIP_RATE_HZ
+from duplex.restore_point import RestorePoint
 from duplex.session import events
 from duplex.session.voice_clip import LONGEST_CLIP_S
 from duplex.session.wire import FROM_SERVER, Ack, Hello, Stream, Welcome
@@ -27,7 +28,8 @@ _ACK_EVERY = 20
 _PING_S = 3  # a dead link must be noticed well within the server's grace period
 _OPEN_TIMEOUT_S = 10
 _RETRY_S = 0.25
-_FINAL_CLOSES = {1000, 1001, 1008, 1009, 1011, 1012, 1013}
+_FINAL_CLOSES = {1000, 1001, 1008, 1009, 1011, 1013}
+_PASSING_REFUSALS = ("server_draining", "server_full")
 _LINK_ERRORS = (OSError, WebSocketException)
 _CLIP_ID = "connect's voice_clip"
 
@@ -55,9 +57,10 @@ def route_url(url: str, route: str) -> str:
 
 
 class Call:
-    """One conversation, made by `connect`. Iterate over it for the server's events.
+    """One conversation. Only `connect` makes one. Iterate over it for the server's events.
 
-    If the connection drops, what is sent meanwhile is kept, and the call resumes by itself.
+    If the connection drops, what is sent meanwhile is kept, and the call resumes by itself. If the
+    session is lost with its server, the call goes on in a new one: see `events.Restored`.
     Iteration raises `CallError` once the call has ended and cannot be resumed.
     """
 
@@ -65,8 +68,10 @@ class Call:
         self._url = url
         self._api_key = api_key
         self._stream = Stream(_MOST_KEPT_BYTES)
+        self._restore_point = RestorePoint()
         self._events: asyncio.Queue[events.Event | CallError] = asyncio.Queue(_MOST_UNREAD_EVENTS)
         self._socket: ClientConnection | None = None
+        self._welcome: Welcome | None = None
         self._in_order = asyncio.Lock()
         self._turn = self._epoch = 0
         self._error: CallError | None = None
@@ -100,10 +105,16 @@ class Call:
 
     async def _send(self, message: events.Message) -> None:
         async with self._in_order:
-            frame = self._stream.encode(message)
+            frame = self._encode(message)
             if self._socket:
                 with contextlib.suppress(ConnectionClosed):
                     await self._socket.send(frame)
+
+    def _encode(self, message: events.Message) -> bytes:
+        frame = self._stream.encode(message)
+        if isinstance(message, events.Command):
+            self._restore_point.note_sent(message)
+        return frame
 
     async def _greet(self, hello: Hello) -> Welcome:
         socket = await open_socket(
@@ -116,14 +127,22 @@ class Call:
             close_timeout=1,
         )
         try:
-            hello.api_key = self._api_key
+            hello.api_key, hello.wants_snapshots = self._api_key, True
             await socket.send(self._stream.encode(hello))
             answer = _decode(await asyncio.wait_for(socket.recv(), _OPEN_TIMEOUT_S))
             if isinstance(answer, events.Rejected):
                 raise CallError(answer.message, answer.code)
             if not isinstance(answer, Welcome):
                 raise CallError(f"{self._url} does not speak the native protocol")
+            self._welcome = answer
+            if answer.restored:
+                for ending in self._restore_point.take_endings():
+                    await self._events.put(ending)
             async with self._in_order:
+                if answer.restored:
+                    self._stream = Stream(_MOST_KEPT_BYTES)
+                    for command in self._restore_point.take_commands():
+                        self._encode(command)
                 if (missed := self._stream.missed_after(answer.ack)) is None:
                     raise CallError("more was sent during the outage than could be kept")
                 for frame in missed:
@@ -134,11 +153,11 @@ class Call:
             raise
         return answer
 
-    async def _listen(self, welcome: Welcome) -> None:
+    async def _listen(self) -> None:
         try:
             while True:
                 await self._receive()
-                await self._resume(welcome)
+                await self._resume()
         except CallError as error:
             self._error = error
             await self._events.put(error)
@@ -151,6 +170,7 @@ class Call:
                 message = _decode(await self._socket.recv())
                 self._stream.confirm(message.ack)
                 self._stream.received = max(self._stream.received, message.seq)
+                self._restore_point.note_received(message)
                 if isinstance(message, events.Rejected) and message.command_id == _CLIP_ID:
                     raise CallError(message.message, message.code)
                 if isinstance(message, events.Event):
@@ -162,14 +182,24 @@ class Call:
             if closed.rcvd and closed.rcvd_then_sent and closed.rcvd.code in _FINAL_CLOSES:
                 raise CallError(f"the server ended the call: {closed.rcvd}") from None
 
-    async def _resume(self, welcome: Welcome) -> None:
-        gives_up_at = time.monotonic() + welcome.resume_grace_s
+    async def _resume(self) -> None:
+        assert self._welcome
+        grace_s, point = self._welcome.resume_grace_s, self._restore_point
+        gives_up_at = time.monotonic() + grace_s
+        cause, code = "", None
         while time.monotonic() < gives_up_at:
-            with contextlib.suppress(*_LINK_ERRORS):
-                await self._greet(Hello(token=welcome.token))
-                return
+            hello = Hello(token=self._welcome.token, snapshot=point.snapshot)
+            hello.turn, hello.epoch = point.turn, point.epoch
+            try:
+                with contextlib.suppress(*_LINK_ERRORS):
+                    await self._greet(hello)
+                    return
+            except CallError as refusal:
+                if refusal.code not in _PASSING_REFUSALS:
+                    raise
+                cause, code = f": {refusal}", refusal.code
             await asyncio.sleep(_RETRY_S)
-        raise CallError(f"the connection was lost for more than {welcome.resume_grace_s:g} s")
+        raise CallError(f"the connection was lost for more than {grace_s:g} s{cause}", code)
 
 
 def _decode(frame: str | bytes) -> events.Message:
@@ -215,12 +245,12 @@ async def connect(
     pcm = {"encoding": "pcm16", "rate_hz": rate_hz}
     try:
         call = Call(route_url(url, "duplex"), api_key)
-        welcome = await call._greet(Hello({"input_format": pcm, "output_format": pcm} | settings))
+        await call._greet(Hello({"input_format": pcm, "output_format": pcm} | settings))
     except (*_LINK_ERRORS, ValueError) as error:
         raise CallError(
             without_secrets(f"cannot reach {url} ({error}): is `duplex serve` running and warm?")
         ) from error
-    listening = asyncio.create_task(call._listen(welcome))
+    listening = asyncio.create_task(call._listen())
     try:
         if voice_clip is not None:
             clip = await asyncio.to_thread(_at_clip_rate, voice_clip, rate_hz)

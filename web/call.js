@@ -108,6 +108,7 @@ export class Call {
     if (event.type === "rejected" && event.command_id === CANCEL_ID) return;
     if (event.type === "opened") {
       this.modelLeads = event.model_leads;
+      this.#capturedMs = 0; // a restored session counts its input afresh
       this.#settleOpened(true);
     }
     this.#player?.take(event);

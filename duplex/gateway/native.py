@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Callable, Iterator
 
 import msgspec
@@ -17,26 +18,37 @@ from duplex.gateway.connection import (
     audio_commands,
 )
 from duplex.gateway.realtime.codec import RealtimeCodec
-from duplex.gateway.realtime.requests import Session
-from duplex.pipeline.config import Config
-from duplex.session.core import Link, Open, changed_settings
+from duplex.gateway.shape import check_msgpack
+from duplex.gateway.signing import Signer
+from duplex.gateway.snapshots.courier import Courier
+from duplex.gateway.snapshots.seal import Origin, unseal
+from duplex.pipeline.config import Config, Settings
+from duplex.session.core import Link, Open, Past, changed_settings
 from duplex.session.events import AppendAudio, Command, Event, Message, RefusedError, Rejected
 from duplex.session.roster import Roster
 from duplex.session.wire import FROM_CLIENT, Ack, Envelope, Hello, Stream, Welcome
 
 _HELLO_TIMEOUT_S = 10
 _ACK_EVERY = 50
+# A restored session gives snapshots in its turn. Past this age of the call they no longer stand in
+# for the key, or a short-lived secret could be parlayed into access for ever.
+_SNAPSHOT_ADMITS_FOR_S = 2 * 3600
+_MOST_UNSIGNED_TURNS = 10_000  # by which a client may know better than its snapshot
 _UNREADABLE = (msgspec.DecodeError, RecursionError, TypeError, UnicodeError)
 
 
 class _Call:
-    def __init__(self, roster: Roster, on_crash: Callable[["_Call"], None]) -> None:
+    def __init__(
+        self, roster: Roster, origin: Origin, past: Past | None, on_crash: Callable[["_Call"], None]
+    ) -> None:
         self.token = secrets.token_urlsafe(24)
+        self.origin = origin
+        self.courier: Courier | None = None
         self.connection: Connection | None = None
         self.expiry: asyncio.TimerHandle | None = None
         # Half of a connection's bound, so that a replay of everything kept always fits.
         self.stream = Stream(MAX_UNSENT_BYTES // 2)
-        self._turn = self._epoch = 0
+        self._turn, self._epoch = (past.turn, past.epoch) if past else (0, 0)
         self.unposted: Iterator[Command] = iter(())
         """What is left of the last message, if its connection ended in the middle of it."""
         self.session = roster.admit(self._on_event, lambda: on_crash(self))
@@ -48,7 +60,7 @@ class _Call:
 
     def decode(self, frame: Frame) -> Iterator[Command]:
         try:
-            message = FROM_CLIENT.decode(frame)  # type: ignore[arg-type]
+            message = _read(frame)
         except _UNREADABLE as error:
             self._reject(frame, error)
             return
@@ -82,6 +94,8 @@ class _Call:
     def _on_event(self, event: Event) -> None:
         self._turn, self._epoch = max(self._turn, event.turn), event.epoch
         self._send(event)
+        if self.courier:
+            self.courier.note(event)
 
     def _send(self, message: Message) -> None:
         frame = self.stream.encode(message)
@@ -94,23 +108,19 @@ class NativeCalls:
         self._config = config
         self._access = access
         self._roster = roster
+        self._signer = Signer(config.server.api_key, "snapshot")
         self._calls: dict[str, _Call] = {}
 
     async def serve(self, socket: WebSocket) -> None:
         connection = await Connection.accept(socket)
         try:
-            hello = await _hello(connection)
-            if hello.token:  # proof enough: the secret that opened the call may have expired
-                self._access.check_source(socket)
-                call = self._resume(hello, connection)
-            else:
-                call = self._open(self._access.admit(socket, hello.api_key), hello, connection)
+            call = self._answer(await _hello(connection), socket, connection)
         except RefusedError as refusal:
             connection.send([msgspec.msgpack.encode(refusal.event())])
             connection.refuse(refusal)
         else:
             try:
-                await connection.carry(call.decode, call.session)
+                await connection.carry(call.decode, call.session, self._config.server.max_idle_s)
             finally:
                 if call.connection is connection:
                     self._detach(call, dropped=connection.dropped)
@@ -118,23 +128,61 @@ class NativeCalls:
 
     def close(self) -> None:
         for call in list(self._calls.values()):
+            if call.connection:
+                call.connection.end(Close.SERVICE_RESTART, "the server is shutting down")
             self._end(call)
 
-    def _open(self, preset: Session, hello: Hello, connection: Connection) -> _Call:
-        defaults = RealtimeCodec("duplex").open(self._config.session, preset)
-        settings = changed_settings(defaults, hello.settings)
-        call = _Call(self._roster, self._end)
+    def _answer(self, hello: Hello, socket: WebSocket, connection: Connection) -> _Call:
+        if not (hello.token or hello.snapshot):
+            preset = self._access.admit(socket, hello.api_key)
+            defaults = RealtimeCodec("duplex").open(self._config.session, preset)
+            settings = changed_settings(defaults, hello.settings)
+            origin = Origin(secrets.token_hex(8), time.time())
+            return self._open(origin, settings, None, hello, connection)
+        # Either is proof enough: the secret that opened the call may have expired.
+        self._access.check_source(socket)
+        call = self._calls.get(hello.token or "")
+        if call and (missed := call.stream.missed_after(hello.ack)) is not None:
+            return self._resume(call, missed, connection)
+        if hello.snapshot:
+            return self._restore(hello.snapshot, hello, socket, connection)
+        if call:
+            raise RefusedError("session_expired", f"the events after {hello.ack} are not kept")
+        raise RefusedError("session_expired", "the session has ended; start a new one")
+
+    def _open(
+        self,
+        origin: Origin,
+        settings: Settings,
+        past: Past | None,
+        hello: Hello,
+        connection: Connection,
+    ) -> _Call:
+        call = _Call(self._roster, origin, past, self._end)
         self._calls[call.token] = call
-        self._attach(call, connection)
-        call.session.post(Open(settings, client_can_pause=True))
+        if hello.wants_snapshots:
+            grace_s = self._config.server.resume_grace_s
+            call.courier = Courier(self._signer, origin, grace_s, call.tell)
+        self._attach(call, connection, restored=past is not None)
+        call.session.post(Open(settings, client_can_pause=True, past=past))
         return call
 
-    def _resume(self, hello: Hello, connection: Connection) -> _Call:
-        call = self._calls.get(hello.token or "")
-        if call is None:
-            raise RefusedError("session_expired", "the session has ended; start a new one")
-        if (missed := call.stream.missed_after(hello.ack)) is None:
-            raise RefusedError("session_expired", f"the events after {hello.ack} are not kept")
+    def _restore(
+        self, snapshot: bytes, hello: Hello, socket: WebSocket, connection: Connection
+    ) -> _Call:
+        now = time.time()
+        standing, settings, items = unseal(self._signer, snapshot, self._config.session, now)
+        if now > standing.origin.admitted_at + _SNAPSHOT_ADMITS_FOR_S:
+            self._access.admit(socket, hello.api_key)
+        # One call holds one place here, however often its snapshots are presented.
+        for call in [call for call in self._calls.values() if call.origin == standing.origin]:
+            if call.connection:
+                call.connection.end(Close.POLICY_VIOLATION, "the session was resumed elsewhere")
+            self._end(call)
+        past = Past(items, _latest(standing.turn, hello.turn), _latest(standing.epoch, hello.epoch))
+        return self._open(standing.origin, settings, past, hello, connection)
+
+    def _resume(self, call: _Call, missed: list[bytes], connection: Connection) -> _Call:
         if call.connection:  # it dropped in a way that only the client has noticed
             call.connection.end(Close.POLICY_VIOLATION, "the session was resumed elsewhere")
         self._attach(call, connection)
@@ -144,15 +192,19 @@ class NativeCalls:
         call.session.post(Link(up=True))
         return call
 
-    def _attach(self, call: _Call, connection: Connection) -> None:
+    def _attach(self, call: _Call, connection: Connection, *, restored: bool = False) -> None:
         if call.expiry:
             call.expiry.cancel()
         call.connection = connection
         voices = self._config.voice_names()
-        call.tell(Welcome(call.token, self._config.server.resume_grace_s, voices))
+        call.tell(Welcome(call.token, self._config.server.resume_grace_s, voices, restored))
+        if call.courier:
+            call.courier.start()
 
     def _detach(self, call: _Call, *, dropped: bool) -> None:
         call.connection = None
+        if call.courier:
+            call.courier.stop()
         if not dropped:
             self._end(call)
             return
@@ -163,16 +215,26 @@ class NativeCalls:
     def _end(self, call: _Call) -> None:
         if call.expiry:
             call.expiry.cancel()
+        if call.courier:
+            call.courier.stop()
         if call.connection:
             call.connection.end_in_error()
         self._calls.pop(call.token, None)
         self._roster.release(call.session)
 
 
+def _read(frame: Frame | None) -> Message:
+    check_msgpack(frame)
+    return FROM_CLIENT.decode(frame)  # type: ignore[arg-type]
+
+
+def _latest(signed: int, claimed: int) -> int:
+    return max(signed, min(claimed, signed + _MOST_UNSIGNED_TURNS))
+
+
 async def _hello(connection: Connection) -> Hello:
     try:
-        frame = await asyncio.wait_for(connection.receive(), _HELLO_TIMEOUT_S)
-        hello = FROM_CLIENT.decode(frame)  # type: ignore[arg-type]
+        hello = _read(await asyncio.wait_for(connection.receive(), _HELLO_TIMEOUT_S))
     except (TimeoutError, *_UNREADABLE) as error:
         cause = str(error)[:500] or f"nothing came in {_HELLO_TIMEOUT_S} s"
         raise RefusedError("invalid_message", f"expected a MessagePack hello: {cause}") from None

@@ -1,11 +1,12 @@
 """The history: what was said, and of a spoken reply, only what was heard."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from duplex.pipeline.payloads import LISTEN_RATE_HZ
 from duplex.session.effects import Context
-from duplex.session.events import AddItem, ItemStatus, ItemView, RefusedError, Role
+from duplex.session.events import AddItem, ItemStatus, ItemView, RefusedError, Restored, Role
 
 ROOT = "root"
 
@@ -40,6 +41,12 @@ class Item:
         call_id = given.call_id or (item_id if given.role == "tool_call" else None)
         return cls(item_id, given.role, False, given.text, call_id=call_id, name=given.name)
 
+    @classmethod
+    def restored(cls, view: ItemView) -> Self:
+        """The times of its words are gone, so no truncation can take any of them back."""
+        fields = view.id, view.role, view.spoken, view.text, view.status, view.call_id, view.name
+        return cls(*fields, words=[TimedWord(view.text or "", 0, 0)])
+
     def view(self) -> ItemView:
         return ItemView(
             self.id, self.role, self.spoken, self.text, self.status, self.call_id, self.name
@@ -72,13 +79,23 @@ class Conversation:
     def add(self, item: Item, after: str | None = None) -> str | None:
         """Return the id of the item before it."""
         assert item.id not in self
-        if after is None:
+        if after is None or after == self.last_id:
             index = len(self.items)
         else:
             index = 0 if after == ROOT else self.items.index(self.find(after)) + 1
         self.items.insert(index, item)
         self._by_id[item.id] = item
         return self.items[index - 1].id if index else None
+
+    def restore(self, views: Iterable[ItemView]) -> Restored:
+        """Take over the items of a lost session, less those that it had not finished."""
+        lost_ids = []
+        for view in views:
+            if view.text is None or view.status == "in_progress":
+                lost_ids.append(view.id)
+            elif view.id not in self:
+                self.add(Item.restored(view))
+        return Restored(tuple(item.view() for item in self.items), tuple(lost_ids))
 
     def keep_speech(self, item: Item, pcm: bytes) -> None:
         """Old speech goes in large steps, since each costs the model its cache."""

@@ -21,6 +21,14 @@ from duplex.session.model_floor import ModelFloor
 from duplex.session.voice_clip import check_clip
 
 
+class Past(msgspec.Struct, frozen=True):
+    """How far a call had come in a session that was lost."""
+
+    items: tuple[events.ItemView, ...]
+    turn: int
+    epoch: int
+
+
 class Open(msgspec.Struct, frozen=True):
     """The first input."""
 
@@ -28,6 +36,7 @@ class Open(msgspec.Struct, frozen=True):
     client_can_pause: bool = False
     continuous: bool = False
     """The protocol has no turns. Its settings are final, and it is also sent `Ambience`."""
+    past: Past | None = None
 
 
 class Link(msgspec.Struct, frozen=True):
@@ -84,13 +93,8 @@ class Core:
                 self._fail_stalled_work()
             case Link(up):
                 context.link_up = up
-            case Open(settings, client_can_pause, continuous):
-                context.client_can_pause, context.continuous = client_can_pause, continuous
-                context.settings = settings or context.settings
-                able = context.config.abilities
-                abilities = context.model_leads, able.clones, able.transcribes
-                context.emit(events.Opened(context.session_id, context.settings, *abilities))
-                self._dialogue.open()
+            case Open():
+                self._open(given)
         self._floor.advance()
         self._dialogue.advance(
             floor_is_free=self._floor.is_free,
@@ -100,6 +104,22 @@ class Core:
         self._ask_to_wake()
         effects, context.effects = context.effects, []
         return effects
+
+    def _open(self, given: Open) -> None:
+        context, past = self._context, given.past
+        context.client_can_pause, context.continuous = given.client_can_pause, given.continuous
+        context.settings = given.settings or context.settings
+        if past:
+            context.turn, context.epoch = past.turn, past.epoch
+            context.settings = msgspec.structs.replace(context.settings, greeting="")
+        able = context.config.abilities
+        abilities = context.model_leads, able.clones, able.transcribes
+        context.emit(events.Opened(context.session_id, context.settings, *abilities))
+        self._dialogue.open()
+        if past:
+            context.emit(self._dialogue.conversation.restore(past.items))
+            context.epoch += 1  # the client may still hold audio of the lost session, or a pause
+            context.emit(events.Cleared())
 
     def _obey(self, command: Command) -> None:
         dialogue, responder = self._dialogue, self._dialogue.responder

@@ -9,9 +9,57 @@ from duplex.audio.formats import AudioFormat
 from duplex.pipeline.config import Settings, ToolChoice, Tools, UserText
 from duplex.pipeline.stage import Count
 
+# What `duplex.events` promises. The other names here are the server's own.
+__all__ = [
+    "AddItem",
+    "AppendAudio",
+    "AudioDelta",
+    "CancelResponse",
+    "ClearInput",
+    "ClearOutput",
+    "Cleared",
+    "CloneVoice",
+    "Command",
+    "Commit",
+    "Configure",
+    "Configured",
+    "DeleteItem",
+    "Event",
+    "InputCleared",
+    "ItemAdded",
+    "ItemDeleted",
+    "ItemRetrieved",
+    "ItemView",
+    "Lagging",
+    "Latency",
+    "Opened",
+    "OutputAdded",
+    "OutputCleared",
+    "PartialTranscript",
+    "Paused",
+    "Played",
+    "Rejected",
+    "Respond",
+    "ResponseEnded",
+    "ResponseStarted",
+    "Restored",
+    "Resumed",
+    "RetrieveItem",
+    "Span",
+    "SpeechStarted",
+    "SpeechStopped",
+    "TextDelta",
+    "TimedOut",
+    "Transcribed",
+    "TranscriptionFailed",
+    "Truncate",
+    "Truncated",
+]
+
 Role = Literal["system", "user", "assistant", "tool_call", "tool_result"]
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 Status = Literal["completed", "cancelled", "incomplete", "failed"]
+CommandId = Annotated[str, msgspec.Meta(max_length=512)]
 
 
 def _snake_case(name: str) -> str:
@@ -30,7 +78,7 @@ class Message(msgspec.Struct, kw_only=True, tag=_snake_case):
 
 
 class Command(Message, kw_only=True, forbid_unknown_fields=True):
-    id: str | None = None
+    id: CommandId | None = None
     """Comes back in the `Rejected` event, if there is one."""
 
 
@@ -87,7 +135,8 @@ class Respond(Command):
 
     instructions: UserText | None = None
     speak: bool | None = None
-    max_tokens: Count | None = None
+    max_tokens: Count | Literal["inf"] | None = None
+    """With "inf", the session's limit is lifted."""
     tools: Tools | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
@@ -149,6 +198,15 @@ class Opened(Event):
     clones_voices: bool = False
     transcribes: bool = True
     """Otherwise no transcript follows a spoken turn."""
+
+
+class Restored(Event):
+    """Follows the `Opened` of a session that carries on from a snapshot of one that was lost."""
+
+    items: tuple[ItemView, ...]
+    """The history that it has."""
+    lost_item_ids: tuple[str, ...]
+    """Replies that had not ended, and spoken turns whose words were not known."""
 
 
 class Configured(Event):

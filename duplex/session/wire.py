@@ -7,17 +7,22 @@ from typing import Any
 
 import msgspec
 
-from duplex.session.events import Command, Event, Message
+from duplex.session.events import Command, CommandId, Event, Message
 
 _encode = msgspec.msgpack.Encoder().encode
 
 
 class Hello(Message, forbid_unknown_fields=True):
-    """A client's first message. With a token it resumes a session, from the event after `ack`."""
+    """A client's first message. With a token it resumes a session, from the event after `ack`.
+
+    If the server cannot do that, a snapshot opens a session that carries on from it.
+    """
 
     settings: dict[str, Any] = msgspec.field(default_factory=dict)
     token: str | None = None
     api_key: str | None = None
+    wants_snapshots: bool = False
+    snapshot: bytes | None = None
 
 
 class Welcome(Message):
@@ -26,6 +31,15 @@ class Welcome(Message):
     token: str
     resume_grace_s: float
     voices: list[str]
+    restored: bool = False
+    """This is a new session, made from the snapshot. Both sides count from 1 again."""
+
+
+class Snapshot(Message):
+    """The snapshot is now its first `keep` bytes and then `tail`. It covers commands to `ack`."""
+
+    keep: int
+    tail: bytes
 
 
 class Ack(Message):
@@ -36,7 +50,7 @@ class Envelope(msgspec.Struct):
     """As much as can be read of a message that is not understood."""
 
     seq: int = 0
-    id: str | None = None
+    id: CommandId | None = None
 
 
 def _decoder(*kinds: type[Message]) -> msgspec.msgpack.Decoder[Message]:
@@ -45,7 +59,7 @@ def _decoder(*kinds: type[Message]) -> msgspec.msgpack.Decoder[Message]:
 
 
 FROM_CLIENT = _decoder(Hello, Ack, *Command.__subclasses__())
-FROM_SERVER = _decoder(Welcome, Ack, *Event.__subclasses__())
+FROM_SERVER = _decoder(Welcome, Ack, Snapshot, *Event.__subclasses__())
 
 
 class Stream:

@@ -7,6 +7,7 @@ import contextlib
 class Relay:
     def __init__(self, target):
         self.address = None
+        self.connections = 0
         self._target = target.split(":")
         self._writers = []
         self._is_up = True
@@ -21,11 +22,18 @@ class Relay:
     def mend(self):
         self._is_up = True
 
+    def lead_to(self, target):
+        """Drop every connection, and take new ones to another server, as a load balancer would."""
+        self.cut()
+        self._target = target.split(":")
+        self.mend()
+
     def stall(self):
         """Lose all that the present connections carry, and tell neither end."""
         self._deaf.update(self._writers)
 
     async def serve(self, from_client, to_client):
+        self.connections += 1
         if not self._is_up:
             to_client.transport.abort()
             return

@@ -21,6 +21,10 @@ const NOTICES = {
   ],
   audio_failed: ["Audio would not start", "Reload the page and try again."],
   server_full: ["The server is full", "Every line is in use. Try again when a call has ended."],
+  server_draining: [
+    "The server is shutting down",
+    "It takes no new calls. Try again in a moment.",
+  ],
   missing_key: ["This server needs an API key", "Enter it in the settings and start again."],
   wrong_key: ["The API key is wrong", "Check it in the settings and start again."],
   starting: [
@@ -44,6 +48,14 @@ const NOTICES = {
     "Connection lost, reconnecting",
     "Keep talking. What you say is sent when the line is back.",
   ],
+  restored: [
+    "The call has moved to another server",
+    "It has the conversation so far. Say again whatever was not answered.",
+  ],
+  restarted: [
+    "The call has moved to another server",
+    "The model has started afresh, and does not remember what was said.",
+  ],
   connection_lost: [
     "The connection was lost",
     "It did not come back in time to resume the call. Check your network and start a new one.",
@@ -52,6 +64,7 @@ const NOTICES = {
     "The call could not be resumed",
     "The server no longer has this conversation. Start a new one.",
   ],
+  invalid_snapshot: ["The call could not be moved to this server", "Start a new one."],
   shut_down: ["The server has shut down", "Start a new call when it is back."],
   closed: ["The server ended the call", "Start a new one to go on."],
   hears_only_audio: [
@@ -65,11 +78,17 @@ const NOTICES = {
   bad_clip: ["That file cannot give a voice", "The voice is as it was."],
   rejected: ["The server refused a request", ""],
 };
-const PASSING = new Set(["starting", "reconnecting", "lagging"]);
+const PASSING = new Set(["starting", "reconnecting", "restored", "restarted", "lagging"]);
 const VOICELESS = new Set(["microphone_denied", "microphone_missing", "microphone_lost", "plain_http"]);
 const LAG_OVER_MS = 8000; // while it lasts, the server reports it every 5 s
 // The server's own words would add nothing to these.
-const SELF_EXPLAINED = new Set(["origin_not_allowed", "server_full", "session_expired", "shut_down"]);
+const SELF_EXPLAINED = new Set([
+  "origin_not_allowed",
+  "server_draining",
+  "server_full",
+  "session_expired",
+  "shut_down",
+]);
 
 export class Notice {
   #root;
@@ -87,6 +106,8 @@ export class Notice {
 
   take(event) {
     if (event.type === "opened") this.#modelReads = !event.model_leads;
+    if (event.type === "restored") this.show(this.#modelReads ? "restored" : "restarted");
+    if (event.type === "response_started") this.withdraw("restored");
     if (event.type === "rejected") this.show("rejected", event.message);
     if (event.type !== "lagging") return;
     // Once for each spell, so that it can be dismissed.

@@ -49,7 +49,9 @@ export class Timeline {
         if (event.item.role === "user" && !event.item.spoken) this.#mark("typed", 0);
         return;
       case "cleared":
-        return this.#mark("interrupted", 1);
+        // A restored session begins with one, which interrupts nothing.
+        if (this.#agent.size > 0) this.#mark("interrupted", 1);
+        return;
     }
   }
 

@@ -76,6 +76,7 @@ export class Transcript {
   #log;
   #isPinned = true;
   #transcribes = true;
+  #isRestored = false;
   #items = new Map();
   #replies = new Map();
 
@@ -102,9 +103,13 @@ export class Transcript {
   }
 
   endCall() {
+    this.#settleAll("Call ended");
+  }
+
+  #settleAll(note) {
     for (const entry of this.#items.values()) {
       if (entry.isSettled) continue;
-      if (entry.words.textContent) entry.settle("Call ended");
+      if (entry.words.textContent) entry.settle(note);
       else entry.root.remove();
     }
     this.#items.clear();
@@ -118,12 +123,17 @@ export class Transcript {
   #apply(event) {
     const reply = this.#replies.get(event.response_id);
     switch (event.type) {
+      case "welcome":
+        this.#isRestored = event.restored;
+        return;
       case "opened":
         this.#transcribes = event.transcribes;
         if (this.#log.lastElementChild?.matches(".entry")) {
-          this.#log.append(element("p", "divider", "New call"));
+          this.#log.append(element("p", "divider", this.#isRestored ? "Call restored" : "New call"));
         }
         return;
+      case "restored":
+        return this.#settleAll("Lost");
       case "speech_started":
         return this.#userEntry(event.item_id);
       case "item_added":

@@ -1,8 +1,11 @@
-// One session of the native protocol, over as many sockets as it takes.
+// One call by the native protocol, over as many sockets and servers as it takes.
 
 import { decode, encode } from "./msgpack.js";
+import { RestorePoint } from "./restore-point.js";
 
-const FINAL_CLOSE_CODES = new Set([1000, 1001, 1008, 1009, 1011, 1012, 1013]);
+const FINAL_CLOSE_CODES = new Set([1000, 1001, 1008, 1009, 1011, 1013]);
+const CLOSED_TO_RESTART = 1012;
+const PASSING_REFUSALS = new Set(["server_draining", "server_full"]);
 const CLOSE_TO_RESUME = 4000; // not a final code, so the server keeps the session
 const ACK_EVERY = 50; // the server's rule, and ours
 // A dead network closes nothing, so an answer that is this late counts as a dropped connection.
@@ -23,6 +26,9 @@ export class Link {
   #isClosed = false;
   #hasSeenHealthy = false;
   #welcome = null;
+  #restorePoint = new RestorePoint();
+  /** The code to fail with if the grace period runs out. */
+  #outage = null;
   #unconfirmed = [];
   #sentSeq = 0;
   #receivedSeq = 0;
@@ -35,7 +41,7 @@ export class Link {
   #graceTimer = null;
 
   constructor({ settings, apiKey }, listener) {
-    this.#hello = { type: "hello", settings, api_key: apiKey || undefined };
+    this.#hello = { type: "hello", settings, api_key: apiKey || undefined, wants_snapshots: true };
     this.#listener = listener;
     this.#connect();
   }
@@ -46,6 +52,7 @@ export class Link {
     const seq = ++this.#sentSeq;
     const frame = this.#stamp({ ...command, seq });
     this.#unconfirmed.push({ seq, frame });
+    this.#restorePoint.noteSent({ ...command, seq });
     if (!this.#isWelcomed) return;
     this.#socket.send(frame);
     if (this.#unconfirmed.length >= ACK_EVERY) this.#expectAnswer();
@@ -68,11 +75,14 @@ export class Link {
     url.protocol = url.protocol.replace("http", "ws");
     const socket = (this.#socket = new WebSocket(url));
     socket.binaryType = "arraybuffer";
-    socket.onopen = () => socket.send(this.#stamp({ ...this.#hello, token: this.#welcome?.token }));
+    socket.onopen = () => {
+      const { snapshot } = this.#restorePoint;
+      socket.send(this.#stamp({ ...this.#hello, token: this.#welcome?.token, snapshot }));
+    };
     socket.onmessage = ({ data }) => this.#receive(decode(new Uint8Array(data)));
     socket.onclose = ({ code, reason }) => {
-      if (FINAL_CLOSE_CODES.has(code)) this.#fail(code === 1012 ? "shut_down" : "closed", reason);
-      else this.#recover();
+      if (FINAL_CLOSE_CODES.has(code)) this.#fail("closed", reason);
+      else this.#recover(code === CLOSED_TO_RESTART ? "shut_down" : null);
     };
     this.#expectAnswer();
   }
@@ -84,7 +94,10 @@ export class Link {
     if (message.type === "welcome") {
       this.#resume(message);
     } else if (!this.#isWelcomed) {
-      this.#fail(message.code, message.message);
+      if (this.#welcome && PASSING_REFUSALS.has(message.code)) this.#recover(message.code);
+      else this.#fail(message.code, message.message);
+    } else if (message.type === "snapshot") {
+      this.#restorePoint.noteReceived(message);
     } else if (message.seq > this.#receivedSeq) {
       // Only events move the epoch: a welcome can be ahead of a `cleared` yet to be replayed.
       this.#receivedSeq = message.seq;
@@ -92,26 +105,36 @@ export class Link {
       this.#epoch = Math.max(this.#epoch, message.epoch);
       const isAckDue = message.seq - this.#ackedSeq >= ACK_EVERY;
       if (isAckDue) this.#socket.send(this.#stamp({ type: "ack" }));
+      this.#restorePoint.noteReceived(message);
       this.#listener.onEvent(message);
     }
   }
 
   #resume(welcome) {
     clearTimeout(this.#graceTimer);
-    this.#graceTimer = null;
+    this.#graceTimer = this.#outage = null;
     this.#retryMs = FIRST_RETRY_MS;
     this.#welcome = welcome;
+    if (welcome.restored) this.#startOver();
     this.#isWelcomed = true;
     for (const { frame } of this.#unconfirmed) this.#socket.send(frame);
     this.#listener.onEvent(welcome);
     this.#listener.onState("open");
   }
 
-  async #recover() {
+  #startOver() {
+    this.#unconfirmed = [];
+    this.#sentSeq = this.#receivedSeq = this.#ackedSeq = 0;
+    for (const command of this.#restorePoint.takeCommands()) this.send(command);
+    for (const ending of this.#restorePoint.takeEndings()) this.#listener.onEvent(ending);
+  }
+
+  async #recover(cause = null) {
     this.#leaveSocket(CLOSE_TO_RESUME);
     if (this.#welcome) {
       const graceMs = this.#welcome.resume_grace_s * 1000;
-      this.#graceTimer ??= setTimeout(() => this.#fail("connection_lost"), graceMs);
+      this.#outage = cause ?? this.#outage ?? "connection_lost";
+      this.#graceTimer ??= setTimeout(() => this.#fail(this.#outage), graceMs);
       this.#listener.onState("reconnecting");
     } else {
       // A browser hides why a handshake failed, so ask over HTTP.
