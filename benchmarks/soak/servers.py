@@ -6,6 +6,7 @@ from tests.serving import SCRIPTED, SCRIPTED_LEAD
 _BOTH = (
     "--set=server.max_sessions=32",
     "--set=server.min_headroom=0",  # a soak runs beside other work
+    "--set=turns.input_timeout_s=30",  # which may hold up the microphones
     "--set=server.resume_grace_s=10",
     "--set=pipeline.hang_timeout_s=3",
 )

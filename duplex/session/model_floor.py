@@ -117,7 +117,7 @@ class ModelFloor:
             if call.answered * self._tick_ms >= _RECOVERED_AFTER_MS:
                 self._failures = 0
             if call.done:
-                self._recover(call.error or "the model has ended the call")
+                self._recover(call)
             elif call.briefing != briefing or settings.transcribe_only:
                 call.stop()
                 self._call = None
@@ -125,12 +125,14 @@ class ModelFloor:
         if self._is_to_brief and context.now >= self._brief_at:
             self._call = ModelCall(context, briefing)
 
-    def _recover(self, cause: str) -> None:
+    def _recover(self, call: ModelCall) -> None:
+        """The client is told whenever the model forgets something, and once if it is not back."""
+        cause = call.error or "the model has ended the call"
         self._failures += 1
         self._call, self._brief_at = None, self._context.now + retry_after_s(self._failures)
-        if self._failures == 1 or self._remarks.open:
+        if self._failures == 1 or call.answered or self._remarks.open:
             self._remarks.break_off(Failed(f"{cause}; the model starts again from its prompt"))
-        if self._failures == FAILURES_TO_REPORT:
+        elif self._failures == FAILURES_TO_REPORT:
             self._context.emit(events.Rejected("server_error", f"the model is failing: {cause}"))
 
     def _deliver(self) -> None:

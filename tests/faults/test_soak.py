@@ -1,0 +1,112 @@
+"""Each of the soak's checks can fail."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from benchmarks.soak import callers
+from benchmarks.soak.footprint import footprint, grown
+from benchmarks.soak.ledger import CascadeLedger, LedLedger
+from benchmarks.soak.servers import CASCADE, check_log
+from benchmarks.soak.stages import answer
+from benchmarks.soak.tally import Tally
+from duplex import events
+from duplex.audio.formats import to_pcm16
+from duplex.pipeline.payloads import Message
+from tests import tones
+from tests.caller import calling
+from tests.serving import serving
+
+DUE = answer([Message("system", "call"), Message("user", "red")])
+FORGETFUL = answer([Message("system", "call")])
+SOUND = to_pcm16(tones.speak(DUE))
+KILLED = "stage llm was killed by signal 9"
+
+
+def reply(text, pcm=None, status="completed", reason=None, kept=None):
+    return [
+        events.ResponseStarted("r", "i", True, None),
+        events.OutputAdded("r", None, None),
+        events.AudioDelta("r", to_pcm16(tones.speak(text)) if pcm is None else pcm),
+        events.TextDelta("r", text),
+        events.ResponseEnded("r", status, reason, text if kept is None else kept),
+    ]
+
+
+def violations_of(ledger_kind, instructions, stream, said=()):
+    ledger = ledger_kind(instructions, tally := Tally())
+    if said:
+        ledger.unheard.append(said)
+    for event in stream:
+        ledger.note(event)
+    ledger.close()
+    return set(tally.violations)
+
+
+@pytest.mark.parametrize(
+    ("stream", "violations"),
+    [
+        (reply(DUE), set()),
+        (reply("", b"", "failed", KILLED), set()),
+        (reply(FORGETFUL), {"lost history"}),
+        (reply(DUE, kept=""), {"lost history"}),
+        ([*reply(DUE), events.Transcribed("j", "blue", 0)], {"lost history"}),
+        (reply(DUE, SOUND[:1000] + b"\0\x70" + SOUND[1002:]), {"foreign audio"}),
+        (reply(DUE, SOUND[2:])[:-1], {"foreign audio"}),
+        (reply(DUE, SOUND[:-2]), {"lost audio"}),
+        ([*reply(DUE), events.AudioDelta("r", SOUND)], {"stale audio"}),
+        ([replace(reply(DUE)[0], epoch=1), reply(DUE)[2]], {"stale audio"}),
+        (reply("", b"", "failed", "the models gave no output"), {"unexplained failure"}),
+        ([events.Rejected("server_error", KILLED)], {"error event"}),
+    ],
+)
+def test_a_doctored_stream_from_the_cascade_is_found_out(stream, violations):
+    heard = events.Transcribed("turn", "red", 0)
+    assert violations_of(CascadeLedger, "call", [heard, *stream], "red") == violations
+
+
+@pytest.mark.parametrize(
+    ("stream", "violations"),
+    [
+        ([*reply("", b"", "failed", KILLED), *reply("red"), *reply("you said red")], set()),
+        (reply("red"), {"lost history"}),
+        ([*reply("", b"", "failed", KILLED), *reply("you said red")], {"lost history"}),
+        (reply("you said red", to_pcm16(tones.speak("you said blue"))), {"foreign audio"}),
+    ],
+)
+def test_a_doctored_stream_from_a_leading_model_is_found_out(stream, violations):
+    assert violations_of(LedLedger, "red", [*reply("red"), *stream]) == violations
+
+
+def test_only_an_inflicted_death_may_be_logged_as_an_error():
+    death = {"event": "stage died", "level": "error", "cause": KILLED}
+    log = [death, death | {"cause": "stage llm exited"}, death | {"event": "session crashed"}]
+    check_log(log, tally := Tally())
+    assert (tally.counts, tally.violations) == ({"restarts": 1}, {"logged error": 2})
+
+
+@pytest.mark.slow
+async def test_a_stage_that_forgets_and_one_that_leaks_are_found_out():
+    kinds = {"llm": "ForgetfulLlm", "vad": "LeakyVad"}
+    options = [f"--set=stages.{name}.kind=tests.faults.stages:{kinds[name]}" for name in kinds]
+    with serving(*CASCADE, *options) as server:
+        early, tally, rng = footprint(server), Tally(), random.Random(1)
+        while tally.counts["turns"] < tally.counts["calls"] + 2:
+            await callers.CascadeVisit(rng, tally).run(server.address)
+        assert set(tally.violations) == {"lost history"}
+        for _ in range(10):
+            async with calling(server.address) as caller:
+                caller.microphone.say(tones.speak("red"))
+                await caller.next("input_audio_buffer.speech_started")
+        assert {"stages' memory, MB", "stages' descriptors"} <= {*grown(early, footprint(server))}
+
+
+async def test_a_server_that_never_answers_is_a_hung_session(server, monkeypatch):
+    async def never(_):
+        await callers.until(lambda: False)
+
+    monkeypatch.setattr(callers, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(callers.Visit, "_listen", never)
+    await callers.CascadeVisit(random.Random(1), tally := Tally()).run(server.address)
+    assert set(tally.violations) == {"hung session"}
