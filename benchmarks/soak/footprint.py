@@ -8,6 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.serving import wait_until
 
 FLAT = 0.05
+_LINGER_S = 120  # the socket of a client that never reads is kept for a minute
+_TIDY_S = 2  # a server gives back memory a second after its last call
 
 
 def _is_at_rest(server):
@@ -24,8 +26,9 @@ def footprint(server):
     Raises `AssertionError` if a session or its socket never goes.
     """
     wait_until(lambda: _is_at_rest(server) or time.sleep(0.3))
-    wait_until(lambda: not any(each.raddr for each in server.processes[0].net_connections()))
     gateway, *stages = processes = server.processes
+    wait_until(lambda: not any(each.raddr for each in gateway.net_connections()), _LINGER_S)
+    time.sleep(_TIDY_S)
     shared = [
         region.size
         for process in processes

@@ -4,7 +4,7 @@ from tests.faults.stages import SLOTS
 from tests.serving import SCRIPTED, serving
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def server():
     options = [
         "stages.vad.kind=tests.faults.stages:SlottedVad",

@@ -1,5 +1,6 @@
 """Scripted stages that show what they hold, and some that are broken on purpose."""
 
+import asyncio
 import json
 import os
 
@@ -41,6 +42,11 @@ class ForgetfulLlm(soak.Llm):
         latest = payloads.Prompt([messages[0], messages[-1]], prompt.voice, prompt.max_tokens)
         async for output in super().serve(scripted.arriving(latest), seed):
             yield output
+
+
+class MuteLlm(scripted.Llm):
+    async def serve(self, inputs, seed):
+        yield await asyncio.Future()
 
 
 class LeakyVad(scripted.Vad):

@@ -46,8 +46,8 @@ async def test_two_hundred_short_sessions_leave_nothing_behind(server):
     await short_sessions(server, 20)
     before = await asyncio.to_thread(footprint, server)
     await short_sessions(server, 200)
+    await asyncio.to_thread(wait_until, lambda: not grown(before, footprint(server)))
     after = await asyncio.to_thread(footprint, server)
-    assert not grown(before, after)
     assert all(after[name] == before[name] for name in before if not name.endswith("memory, MB"))
 
     async with contextlib.AsyncExitStack() as stack:

@@ -102,11 +102,9 @@ async def test_a_stage_that_forgets_and_one_that_leaks_are_found_out():
         assert {"stages' memory, MB", "stages' descriptors"} <= {*grown(early, footprint(server))}
 
 
-async def test_a_server_that_never_answers_is_a_hung_session(server, monkeypatch):
-    async def never(_):
-        await callers.until(lambda: False)
-
-    monkeypatch.setattr(callers, "PATIENCE_S", 0.1)
-    monkeypatch.setattr(callers.Visit, "_listen", never)
-    await callers.CascadeVisit(random.Random(1), tally := Tally()).run(server.address)
+@pytest.mark.slow
+async def test_a_stage_that_never_answers_is_a_hung_session(monkeypatch):
+    monkeypatch.setattr(callers, "PATIENCE_S", 3)
+    with serving(*CASCADE, "--set=stages.llm.kind=tests.faults.stages:MuteLlm") as server:
+        await callers.CascadeVisit(random.Random(1), tally := Tally()).run(server.address)
     assert set(tally.violations) == {"hung session"}
