@@ -108,7 +108,7 @@ def configure(arguments, folder, callers):
         "stages.thinker.dtype": dtype,
         "stages.thinker.context_tokens": 1024,
         "stages.talker.dtype": dtype,
-        "stages.talker.context_positions": 1024,
+        "stages.talker.context_tokens": 1024,
         # Random weights never end their speech, so these limits make it as long as real speech.
         "stages.talker.max_codes_per_token": CODES_PER_TOKEN,
         "stages.talker.catch_up_codes": 0,

@@ -1,7 +1,6 @@
 """A stage process. It reads its plan from standard input and reports on standard output."""
 
 import asyncio
-import ctypes
 import gc
 import os
 import signal
@@ -15,6 +14,7 @@ import uvloop
 
 from duplex.ipc.board import Board
 from duplex.logs import configure_logs
+from duplex.memory import give_back_memory
 from duplex.pipeline.batch_actor import BatchActor
 from duplex.pipeline.kinds import find_kind
 from duplex.pipeline.plan import PULSE_S, Plan, Report, StagePlan
@@ -51,14 +51,6 @@ def _start(plan: StagePlan, board: Board, scheduler: Scheduler) -> StageActor:
     return StreamActor(plan.name, stage, plan.wiring, board)
 
 
-def _settle() -> None:
-    """Put loading behind us."""
-    gc.collect()
-    gc.freeze()  # or a full collection would walk every library's objects in mid-reply
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)  # glibc keeps what loading freed: hundreds of megabytes
-
-
 async def _serve(plan: Plan, report_fd: int) -> None:
     def report(error: str | None = None) -> None:
         os.write(report_fd, msgspec.json.encode(Report(error)) + b"\n")
@@ -76,7 +68,8 @@ async def _serve(plan: Plan, report_fd: int) -> None:
             structlog.get_logger().exception("stage failed to load", stage=stage.name)
             report(f"stage {stage.name} failed to load: {error!r}")
             return
-    _settle()
+    give_back_memory()  # loading leaves hundreds of megabytes
+    gc.freeze()  # or a full collection would walk every library's objects in mid-reply
     report()
     while True:
         busy_since = scheduler.busy_since

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from duplex.memory import give_back_memory
 from duplex.pipeline.config import Config
 from duplex.pipeline.pipeline import Pipeline
 from duplex.session.actor import SessionActor
@@ -15,6 +16,7 @@ from duplex.session.headroom import Headroom
 from duplex.session.observer import Observe
 
 _SWEEP_S = 0.02
+_TIDY_AFTER_S = 1.0  # from the end of the last call, so that no call feels it
 
 
 class Roster:
@@ -55,7 +57,9 @@ class Roster:
         switchboard = self._pipeline.switchboard
         session = SessionActor(self._config, switchboard, self._observe, on_event, on_crash)
         self._sessions.add(session)
-        if self._timer is None:
+        if len(self) == 1:
+            if self._timer:
+                self._timer.cancel()
             self._sweep(time.monotonic())
         return session
 
@@ -64,7 +68,7 @@ class Roster:
         self._sessions.discard(session)
         if self._timer and not self._sessions:
             self._timer.cancel()
-            self._timer = None
+            self._timer = asyncio.get_running_loop().call_later(_TIDY_AFTER_S, give_back_memory)
         if self.is_draining and not self._sessions:
             self._drained.set()
 
