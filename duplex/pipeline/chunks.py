@@ -29,6 +29,8 @@ class Failed(Signal, frozen=True):
     """From any stage straight to the session."""
 
     message: str
+    is_refusal: bool = False
+    """The input is at fault, and would fail again."""
 
 
 class Cancelled(Signal, frozen=True):

@@ -14,7 +14,7 @@ from duplex.pipeline.chunks import Chunk, End, Failed, Left, Signal, Stamp
 from duplex.pipeline.payloads import Payload
 from duplex.pipeline.plan import Wiring
 from duplex.pipeline.replicas import replica_of
-from duplex.pipeline.stage import EndReason, Stage, StageError
+from duplex.pipeline.stage import EndReason, InputError, Stage, StageError
 from duplex.pipeline.topology import SESSION
 
 
@@ -54,8 +54,8 @@ class RunningJob:
             self._send(receiver, end)
         self.done = True
 
-    def fail(self, message: str) -> None:
-        self._send(SESSION, Failed(message))
+    def fail(self, message: str, *, is_refusal: bool = False) -> None:
+        self._send(SESSION, Failed(message, is_refusal))
         self.done = True
 
     def _send(self, receiver: str, body: Payload | Signal) -> None:
@@ -148,4 +148,5 @@ class StageActor(ABC):
             log = structlog.get_logger(stage=self._name, sessions=sessions)
             log.error("stage raised", exc_info=error)
         for job in jobs:
-            job.fail(str(error) if foreseen else f"stage {self._name} raised {error!r}")
+            message = str(error) if foreseen else f"stage {self._name} raised {error!r}"
+            job.fail(message, is_refusal=isinstance(error, InputError) and len(jobs) == 1)

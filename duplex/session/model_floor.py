@@ -28,7 +28,7 @@ class ModelFloor:
     def __init__(self, context: Context, dialogue: Dialogue, lead: Lead) -> None:
         self._context = context
         self._dialogue = dialogue
-        self._tick_ms = lead.tick_ms
+        self._lead, self._tick_ms = lead, lead.tick_ms
         self._feed = Feed(context, lead)
         self._remarks = Remarks(context, lead)
         has_detector = context.config.abilities.detects_speech
@@ -37,6 +37,7 @@ class ModelFloor:
         self._delivering: Remark | None = None
         self._brief_at: float | None = None
         self._failures = 0
+        self._refused: Briefing | None = None
         self._dropped_ms = 0
         self._report_lag_at = -math.inf
 
@@ -66,7 +67,7 @@ class ModelFloor:
     def append(self, audio: bytes) -> None:
         if not self._failures:
             self._brief_at = self._context.now
-        if not self._context.settings.transcribe_only:
+        if not (self._context.settings.transcribe_only or self._refused):
             self._feed.append(audio)
         if self._turns:
             self._turns.append(audio)
@@ -96,8 +97,16 @@ class ModelFloor:
         self._keep_fed()
 
     @property
+    def _briefing(self) -> Briefing:
+        settings = self._context.settings
+        voice = Voice(settings.voice, clip=self._context.voice_clip)
+        return Briefing(settings.instructions, voice, settings.sampling)
+
+    @property
     def _is_to_brief(self) -> bool:
-        return not (self._call or self._context.settings.transcribe_only)
+        if self._call or self._context.settings.transcribe_only:
+            return False
+        return self._briefing != self._refused
 
     def _hush_if_cancelled(self) -> None:
         if self._delivering and self._delivering.stopped:
@@ -108,22 +117,24 @@ class ModelFloor:
 
     def _keep_briefed(self) -> None:
         """A model cannot be told anything in mid-call. Other settings start it afresh."""
-        context, settings = self._context, self._context.settings
-        voice = Voice(settings.voice, clip=context.voice_clip)
-        briefing = Briefing(settings.instructions, voice, settings.sampling)
+        context, settings, briefing = self._context, self._context.settings, self._briefing
         if self._brief_at is None:
             self._brief_at = context.now + (0 if context.continuous else _BRIEF_AFTER_S)
         if call := self._call:
             if call.answered * self._tick_ms >= _RECOVERED_AFTER_MS:
                 self._failures = 0
-            if call.done:
+            if isinstance(call.outcome, Failed) and call.outcome.is_refusal:
+                self._call, self._refused = None, call.briefing
+                self._feed = Feed(context, self._lead)  # what it holds will not be heard
+                context.emit(events.Rejected("invalid_value", call.outcome.message))
+            elif call.done:
                 self._recover(call)
             elif call.briefing != briefing or settings.transcribe_only:
                 call.stop()
                 self._call = None
                 self._remarks.break_off(End())
         if self._is_to_brief and context.now >= self._brief_at:
-            self._call = ModelCall(context, briefing)
+            self._call, self._refused = ModelCall(context, briefing), None
 
     def _recover(self, call: ModelCall) -> None:
         """The client is told whenever the model forgets something, and once if it is not back."""

@@ -3,6 +3,7 @@ import pytest
 
 from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.pipeline import payloads
+from duplex.pipeline.chunks import Failed
 from duplex.session import events
 from duplex.session.core import Link
 from tests import tones
@@ -200,6 +201,20 @@ def test_a_model_that_keeps_failing_is_reported_once_and_retried_ever_more_slowl
     assert [each.code for each in rig.all(events.Rejected)] == ["server_error"]
     assert len(rig.all(events.ResponseEnded)) == 1
     assert len(rig.started) < 10
+
+
+def test_a_briefing_that_the_model_refuses_is_told_once_and_not_tried_again_until_it_changes():
+    rig = led()
+    answer, rig._outputs = rig._outputs, lambda *_: [Failed("too long", is_refusal=True)]
+    rig.play("stale", 5000)
+    assert [(each.code, each.message) for each in rig.all(events.Rejected)] == [
+        ("invalid_value", "too long")
+    ]
+    assert sum(isinstance(each, payloads.Briefing) for each in rig.started) == 1
+    rig._outputs = answer
+    rig.configure(instructions="Shorter.")
+    rig.play(500, "hello", 3000)
+    assert [each.text for each in rig.all(events.ResponseEnded)] == ["you said hello"]
 
 
 def test_the_model_waits_while_the_link_is_down():
