@@ -1,7 +1,7 @@
 """Config keys that several stages have."""
 
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -9,6 +9,8 @@ from msgspec.structs import replace
 T = TypeVar("T")
 Table = TypeVar("Table", bound=Struct)
 Device = Annotated[str, Meta(pattern=r"^(cpu|cuda(:\d+)?)$")]
+DType = Literal["float32", "bfloat16", "float16"]
+Seed = Annotated[int, Meta(ge=0, lt=2**32)]
 Ranks = Annotated[int, Meta(ge=1, le=64)]
 """How many processes share a decoder's KV, each with its own `threads` or the next GPU."""
 

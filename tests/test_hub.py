@@ -1,54 +1,21 @@
 """Fetching models, from a stand-in for the hub on loopback."""
 
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import pytest
 import structlog.testing
 from huggingface_hub import constants
 
 from duplex import StageError
 from stages.hub import ModelFiles
+from tests.stand_in_hub import standing_in
 
 WEIGHTS = bytes(3_000_000)
-REFUSALS = {
-    "gated": (403, "GatedRepo"),
-    "unknown": (404, "RepoNotFound"),
-    "absent": (404, "EntryNotFound"),
-}
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.server.requests += 1
-        refusal = next((REFUSALS[word] for word in REFUSALS if word in self.path), None)
-        self.send_response(refusal[0] if refusal else 200)
-        self.send_header("X-Error-Code", refusal[1] if refusal else "")
-        self.send_header("X-Repo-Commit", "a" * 40)
-        self.send_header("ETag", '"weights"')
-        self.send_header("Content-Length", str(0 if refusal else len(WEIGHTS)))
-        self.end_headers()
-
-    def do_GET(self):
-        self.do_HEAD()
-        self.wfile.write(WEIGHTS)
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests = 0
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
+    with standing_in(tmp_path, monkeypatch) as hub:
+        (hub.folder("org/model") / "weights").write_bytes(WEIGHTS)
+        yield hub
 
 
 def test_a_file_is_downloaded_with_progress_and_then_needs_no_network(hub):
@@ -60,6 +27,17 @@ def test_a_file_is_downloaded_with_progress_and_then_needs_no_network(hub):
     requests = hub.requests
     assert (files.get("weights").exists(), files.find("absent")) == (True, None)
     assert hub.requests == requests
+
+
+def test_a_file_that_a_mirror_lacks_is_asked_for_again_only_if_the_stage_stopped_there(hub):
+    hub.is_mirror = True
+    files = ModelFiles("org/model")
+    assert (files.find("optional"), files.get("weights").exists()) == (None, True)
+    assert files.find("late") is None
+    (hub.folder("org/model") / "late").write_text("now it is there")
+    assert ModelFiles("org/model").get("late").exists()
+    requests = hub.requests
+    assert (ModelFiles("org/model").find("optional"), hub.requests) == (None, requests)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import typer
 
-from duplex.cli import call, load, replay, serve
+from duplex.cli import call, load, pull, replay, serve
 
 app = typer.Typer(
     help="A server for spoken conversation in which both sides can talk at once.",
@@ -11,6 +11,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(serve.serve)
+app.command()(pull.pull)
 app.command()(call.call)
 app.command()(load.load)
 app.command()(replay.replay)

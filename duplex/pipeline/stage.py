@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 import msgspec
@@ -17,6 +18,10 @@ State = TypeVar("State")
 
 class StageError(Exception):
     """A failure whose message is written for the user, and is shown without a traceback."""
+
+
+class InputError(StageError):
+    """The job cannot be done with the input that it has, so the session does not try it again."""
 
 
 class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -91,6 +96,14 @@ class Stage:
     """It takes a `Prompt` with the caller's turns as audio, and so needs no recogniser."""
     clones: ClassVar[bool] = False
     """It can imitate the clip of a `Voice`."""
+
+    @classmethod
+    def pull(cls, config: Any) -> Sequence[Path]:
+        """Fetch and prepare the files that `__init__` needs to work offline, and return them.
+
+        It may run on a machine that could not hold the model. Files that are there are left alone.
+        """
+        return ()
 
     def __init__(self, config: Any) -> None:
         """Load the model and warm it up. Raise `StageError` to say what the user should do."""

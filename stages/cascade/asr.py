@@ -2,19 +2,16 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Meta
-from msgspec.structs import replace
 
 from duplex.audio.formats import Samples, from_pcm16
 from duplex.pipeline.payloads import LISTEN_RATE_HZ, Transcript, Utterance
 from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
-from stages.options import Device, for_each_width
-
-if TYPE_CHECKING:
-    from stages.cascade.whisper import Whisper
+from stages.options import Device, DType
 
 _LONGEST_PIECE = 26 * LISTEN_RATE_HZ  # leaves the default padding inside Whisper's 30 s
 _SHORTEST_PIECE = 16 * LISTEN_RATE_HZ
@@ -24,7 +21,7 @@ _CUT_FRAME = LISTEN_RATE_HZ // 5
 class WhisperConfig(BatchStageConfig, frozen=True, kw_only=True):
     model: str = "openai/whisper-base"
     device: Device = "cpu"
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    dtype: DType = "float32"
     quantization: Literal["none", "int8"] = "int8"
     threads: Count = 2
     # A CPU gains little from a batch, and its first caller would wait for its last.
@@ -34,6 +31,11 @@ class WhisperConfig(BatchStageConfig, frozen=True, kw_only=True):
     # With less than these, whisper-base starts to repeat itself. whisper-tiny needs all 30 s.
     padding_s: Annotated[float, Meta(ge=0, le=30)] = 4.0
     min_window_s: Annotated[float, Meta(ge=1, le=30)] = 8.0
+
+    @property
+    def compute_type(self) -> str:
+        """As CTranslate2 names it."""
+        return self.dtype if self.quantization == "none" else f"int8_{self.dtype}"
 
 
 class Clip(NamedTuple):
@@ -67,20 +69,20 @@ class WhisperStage(BatchStage[Dictation]):
     takes = (Utterance,)
     gives = (Transcript,)
 
+    @classmethod
+    def pull(cls, config: WhisperConfig) -> Sequence[Path]:
+        from stages.cascade.whisper_conversion import WhisperSources
+
+        return WhisperSources(config.model, config.compute_type).paths
+
     def __init__(self, config: WhisperConfig) -> None:
         from stages.cascade.whisper import Whisper
 
-        # CTranslate2 fixes a model's threads as it loads it.
-        self._whispers = for_each_width(
-            lambda threads: Whisper(replace(config, threads=threads)), config.threads, config.lanes
-        )
+        self._whisper = Whisper(config)
         self._language = self._whisper.language_token(config.language)
-        for whisper in set(self._whispers.values()):
-            whisper.transcribe([Clip(np.zeros(LISTEN_RATE_HZ, np.float32), self._language)])
-
-    @property
-    def _whisper(self) -> "Whisper":
-        return self._whispers[self.alone]
+        for alone in {True, config.lanes == 1}:
+            self._whisper.use_threads(alone=alone)
+            self._whisper.transcribe([Clip(np.zeros(LISTEN_RATE_HZ, np.float32), self._language)])
 
     def open(self, job: Job[Dictation]) -> Dictation:
         utterance: Utterance = job.inbox.popleft()
@@ -94,6 +96,7 @@ class WhisperStage(BatchStage[Dictation]):
         return True
 
     def step(self, jobs: Sequence[Job[Dictation]]) -> None:
+        self._whisper.use_threads(alone=self.alone)
         clips = [job.state.popleft() for job in jobs]
         for job, transcript in zip(jobs, self._whisper.transcribe(clips), strict=True):
             job.emit(transcript)

@@ -17,6 +17,7 @@ from stages.cascade.history import latest_turns, pinned_count
 from stages.cascade.tool_calls import CLOSE_TAG, OPEN_TAG
 from stages.cascade.tool_turns import arguments_of, native_tools, native_turns, plain_turns
 from stages.hub import ModelFiles
+from stages.lru import LruCache
 from stages.nn.shelf import common_length
 
 _TEMPLATE_TOKENS_PER_MESSAGE = 6
@@ -59,7 +60,7 @@ class Chat:
         added = self.tokenizer.get_added_tokens_decoder().values()
         controls = [each.content for each in added if each.special or each.content[0] in "<["]
         self._controls = re.compile("|".join(map(re.escape, [*controls, *_TOOL_TAGS])))
-        self._sizes: dict[int, int] = {}
+        self._sizes = LruCache[int](_MOST_SIZES)
         self._preamble: tuple[bytes, list[int]] = b"", []  # the last: most callers share one
         native = self._native_syntax()
         self.knows_tools = native is not None
@@ -158,11 +159,9 @@ class Chat:
 
     def _size(self, text: str) -> int:
         """Remembered by hash, so that no caller's words are kept."""
-        if (size := self._sizes.pop(hash(text), None)) is None:
+        if (size := self._sizes.find(hash(text))) is None:
             size = len(self.tokenizer.encode(text)) + _TEMPLATE_TOKENS_PER_MESSAGE
-        self._sizes[hash(text)] = size
-        if len(self._sizes) > _MOST_SIZES:
-            del self._sizes[next(iter(self._sizes))]
+            self._sizes.keep(hash(text), size)
         return size
 
     def _as_plain_message(self, message: Message) -> Message:

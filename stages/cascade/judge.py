@@ -1,6 +1,7 @@
 """The `smart-turn` stage: whether a speaker who has paused sounds finished."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -27,6 +28,10 @@ class SmartTurnStage(BatchStage[None]):
     Config = SmartTurnConfig
     takes = (Pause,)
     gives = (Completeness,)
+
+    @classmethod
+    def pull(cls, config: SmartTurnConfig) -> Sequence[Path]:
+        return [ModelFiles(config.model).get(config.file)]
 
     def __init__(self, config: SmartTurnConfig) -> None:
         from stages.onnx_session import open_session

@@ -1,6 +1,7 @@
 """The `decoder` stage: a Llama or Qwen checkpoint on our own batched decoder."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
@@ -8,7 +9,7 @@ from msgspec import Meta
 
 from duplex.pipeline.payloads import Prompt, Say, Text, ToolCall, Usage
 from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
-from stages.options import Device, Ranks, for_each_width
+from stages.options import Device, DType, Ranks, for_each_width
 
 if TYPE_CHECKING:
     from stages.cascade.writer import Draft
@@ -25,7 +26,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 class DecoderConfig(BatchStageConfig, frozen=True, kw_only=True):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     device: Device = "cpu"
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    dtype: DType = "float32"
     quantization: Literal["none", "fp16"] = "none"
     threads: Count = 2
     sampling: Sampling = Sampling()
@@ -52,6 +53,12 @@ class DecoderStage(BatchStage["Draft"]):
     Config = DecoderConfig
     takes = (Prompt,)
     gives = (Say, Text, ToolCall, Usage)
+
+    @classmethod
+    def pull(cls, config: DecoderConfig) -> Sequence[Path]:
+        from stages.cascade.writer import DecoderSources
+
+        return DecoderSources(config.model).files.used
 
     def __init__(self, config: DecoderConfig) -> None:
         from stages.cascade.writer import Writer

@@ -34,9 +34,7 @@ class Clause:
 
 class Piper:
     def __init__(self, files: ModelFiles, name: str, device: str, threads: int) -> None:
-        file = _voice_file(files, name)
-        with files.reading(f"{file}.json") as path:
-            self._config = PiperConfig.from_dict(json.loads(path.read_bytes()))
+        file, self._config = find_voice(files, name)
         with files.reading(file) as path:
             halves = split_voice(path)
             self._planner = open_session(halves.planner, device, threads)
@@ -110,6 +108,13 @@ class Piper:
         ids = 2 + np.rint(shares / shares[-1] * (len(durations) - 3)).astype(np.int64)
         edges: NDArray[np.int64] = frames[ids]
         return edges
+
+
+def find_voice(files: ModelFiles, name: str) -> tuple[str, PiperConfig]:
+    """The file that holds a voice's graph, and its config."""
+    file = _voice_file(files, name)
+    with files.reading(f"{file}.json") as path:
+        return file, PiperConfig.from_dict(json.loads(path.read_bytes()))
 
 
 def _voice_file(files: ModelFiles, name: str) -> str:

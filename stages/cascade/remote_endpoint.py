@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import httpx
 import msgspec
+import structlog
 from msgspec import Meta
 
 from duplex.pipeline.stage import StageConfig, StageError
@@ -80,6 +81,10 @@ class Endpoint:
                     raise
             await asyncio.sleep(_FIRST_BACKOFF_S * 2**attempt)
 
+    def log_error(self, text: str) -> None:
+        """What the server says of a failure is for the operator. Callers are not shown it."""
+        structlog.get_logger().warning("endpoint failed", endpoint=self.name, said=text[:300])
+
     async def _try(
         self, read: Callable[[httpx.Response], AsyncGenerator[Output]], request: dict[str, Any]
     ) -> AsyncGenerator[Output]:
@@ -97,10 +102,10 @@ class Endpoint:
 
     async def _refusal(self, response: httpx.Response) -> StageError:
         status = response.status_code
-        answered = f"{self.name} answered {status}"
-        if status in (401, 403):  # the body may quote the key, and callers see this message
-            return StageError(f"{answered}: set {self._config.api_key_env} to its key")
-        message = f"{answered}: {(await anext(response.aiter_text(), ''))[:300].strip()}"
+        message = f"{self.name} answered {status}"
+        if status in (401, 403):  # the body may quote the key
+            return StageError(f"{message}: set {self._config.api_key_env} to its key")
+        self.log_error(f"{status}: {(await anext(response.aiter_text(), '')).strip()}")
         if status in _PASSING_STATUSES:
             return PassingError(message)
         return BadRequestError(message) if status in (400, 422) else StageError(message)

@@ -139,7 +139,8 @@ class OpenAIChatStage(StreamStage):
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 raise StageError(f"{who} sent what is not a chat chunk: {error}") from error
             if event.error:
-                raise PassingError(f"{who} reported {str(event.error)[:300]}")
+                self._endpoint.log_error(str(event.error))
+                raise PassingError(f"{who} reported an error")
             finished = finished or any(choice.finish_reason for choice in event.choices or ())
             yield event
         if not finished:

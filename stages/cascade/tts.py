@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
@@ -51,6 +52,15 @@ class PiperStage(BatchStage[Recital]):
     Config = PiperConfig
     takes = (Say,)
     gives = (Speech,)
+
+    @classmethod
+    def pull(cls, config: PiperConfig) -> Sequence[Path]:
+        from stages.cascade.piper import find_voice
+
+        files = ModelFiles(config.model)
+        for name in config.voices:
+            find_voice(files, name)
+        return files.used
 
     def __init__(self, config: PiperConfig) -> None:
         from stages.cascade.piper import Piper

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import distribution
+from pathlib import Path
 
 import numpy as np
 
@@ -35,12 +36,14 @@ class SileroStage(BatchStage[Ear]):
     takes = (Audio,)
     gives = (Activity,)
 
+    @classmethod
+    def pull(cls, config: SileroConfig) -> Sequence[Path]:
+        return [_files(config).get(_FILE)]
+
     def __init__(self, config: SileroConfig) -> None:
         from stages.onnx_session import open_session
 
-        # Found, not imported: importing the package would load torch.
-        packaged = distribution("silero-vad").locate_file("silero_vad/data")
-        with ModelFiles(config.model or str(packaged)).reading(_FILE) as path:
+        with _files(config).reading(_FILE) as path:
             self._model = open_session(path, "cpu", config.threads)
         self._listen([Ear(bytearray(_WINDOW_BYTES))])
 
@@ -74,3 +77,9 @@ class SileroStage(BatchStage[Ear]):
             del ear.pcm[: 2 * _FRAME]
             ear.memory = memory[:, index]
         return list(speech[:, 0].tolist())
+
+
+def _files(config: SileroConfig) -> ModelFiles:
+    # Found, not imported: importing the package would load torch.
+    packaged = distribution("silero-vad").locate_file("silero_vad/data")
+    return ModelFiles(config.model or str(packaged))

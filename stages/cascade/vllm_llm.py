@@ -1,8 +1,9 @@
 """The `vllm` stage: a language model on vLLM's engine, which does its own batching."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
@@ -14,7 +15,11 @@ from stages.cascade.tool_calls import CallSplitter
 from stages.cascade.vllm_engine import Engine
 from stages.hub import ModelFiles
 
+if TYPE_CHECKING:
+    from stages.cascade.chat import Chat
+
 _OWN_KEYS = {"model": "model", "max_model_len": "context_tokens"}
+_OTHER_WEIGHTS = (".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".pt", ".pth", ".tflite")
 
 
 class VllmConfig(StageConfig, frozen=True, kw_only=True):
@@ -31,6 +36,8 @@ class VllmConfig(StageConfig, frozen=True, kw_only=True):
         for theirs, ours in _OWN_KEYS.items():
             if theirs in self.engine:
                 raise ValueError(f"engine.{theirs} is set by the stage's own key, {ours}")
+        if "revision" in self.engine:
+            raise ValueError("engine.revision: set model to a folder that holds that revision")
 
 
 class VllmStage(StreamStage):
@@ -38,15 +45,16 @@ class VllmStage(StreamStage):
     takes = (Prompt,)
     gives = (Say, Text, ToolCall, Usage)
 
-    def __init__(self, config: VllmConfig) -> None:
-        from stages.cascade.chat import Chat
+    @classmethod
+    def pull(cls, config: VllmConfig) -> Sequence[Path]:
+        return _sources(config.model).files.used
 
+    def __init__(self, config: VllmConfig) -> None:
         self._config = config
         Engine.require()
-        self._chat = Chat(files := ModelFiles(config.model))
+        _, self._chat, folder = _sources(config.model)
         self._engine = Engine(
-            {"model": str(files.folder or files.name), "max_model_len": config.context_tokens}
-            | config.engine
+            {"model": str(folder), "max_model_len": config.context_tokens} | config.engine
         )
 
     async def serve(
@@ -94,6 +102,25 @@ class VllmStage(StreamStage):
                 f"the language model's context_tokens is {context}"
             )
         return tokens
+
+
+class _Sources(NamedTuple):
+    files: ModelFiles
+    chat: "Chat"
+    folder: Path
+
+
+def _sources(model: str) -> _Sources:
+    """The engine is given a folder. Given a name, it would ask the hub at every start."""
+    from stages.cascade.chat import Chat
+
+    chat = Chat(files := ModelFiles(model))
+    names = files.names()
+    has_safetensors = any(name.endswith(".safetensors") for name in names)
+    for name in names:
+        if not (has_safetensors and name.endswith(_OTHER_WEIGHTS)):
+            files.find(name)
+    return _Sources(files, chat, files.get("config.json").parent)
 
 
 def _is_forced(prompt: Prompt) -> bool:

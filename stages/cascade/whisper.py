@@ -1,6 +1,5 @@
 """Whisper on CTranslate2, reading a window only a little longer than the speech."""
 
-import json
 import math
 import re
 from collections import defaultdict
@@ -10,7 +9,6 @@ from typing import NamedTuple
 
 import ctranslate2
 import numpy as np
-from tokenizers import Tokenizer
 
 from duplex.audio.files import read_audio
 from duplex.audio.formats import Samples
@@ -18,10 +16,9 @@ from duplex.pipeline.payloads import LISTEN_RATE_HZ, Transcript
 from duplex.pipeline.stage import StageError
 from stages.cascade.asr import Clip, WhisperConfig
 from stages.cascade.sound_labels import without_labels
-from stages.cascade.whisper_conversion import converted
-from stages.hub import ModelFiles
+from stages.cascade.whisper_conversion import WhisperSources
 from stages.mel import HOP, log_mel
-from stages.options import device_index
+from stages.options import device_index, for_each_width
 
 _FULL_WINDOW_S = 30
 # Synthesised words. The silence after speech tells the decoder to stop; silence by itself does not.
@@ -56,34 +53,39 @@ class Whisper:
         device = config.device.partition(":")[0]
         if device == "cuda" and device_index(config.device) >= ctranslate2.get_cuda_device_count():
             raise StageError(f'device is "{config.device}", but CTranslate2 finds no such GPU')
-        compute_type = config.dtype if config.quantization == "none" else f"int8_{config.dtype}"
+        compute_type = config.compute_type
         if compute_type not in (supported := ctranslate2.get_supported_compute_types(device)):
             raise StageError(
                 f"dtype and quantization ask for {compute_type}; this {device} has "
                 + ", ".join(sorted(supported))
             )
-        files = ModelFiles(config.model)
-        folder = converted(files, compute_type)
-        try:
-            self._model = ctranslate2.models.Whisper(
-                str(folder),
-                device,
-                device_index=device_index(config.device),
-                compute_type=compute_type,
-                intra_threads=config.threads,
-            )
-        except (RuntimeError, ValueError) as error:
-            raise StageError(
-                f"cannot load {folder} ({error}): delete it to convert anew"
-            ) from error
-        with files.reading("tokenizer.json") as path:
-            self._tokenizer = Tokenizer.from_file(str(path))
-        with files.reading("generation_config.json") as path:
-            self._languages = set(json.loads(path.read_bytes()).get("lang_to_id") or ["<|en|>"])
+        sources = WhisperSources(config.model, compute_type)
+        self._tokenizer, self._languages = sources.tokenizer, sources.languages
+
+        def load(threads: int) -> ctranslate2.models.Whisper:
+            try:
+                return ctranslate2.models.Whisper(
+                    str(sources.converted),
+                    device,
+                    device_index=device_index(config.device),
+                    compute_type=compute_type,
+                    intra_threads=threads,
+                )
+            except (RuntimeError, ValueError) as error:
+                raise StageError(
+                    f"cannot load {sources.converted} ({error}): delete it to convert anew"
+                ) from error
+
+        # CTranslate2 fixes a model's threads as it loads it.
+        self._models = for_each_width(load, config.threads, config.lanes)
+        self.use_threads(alone=True)
         self._silence: Samples | None = None
         if device == "cpu":
             primer = read_audio(_PRIMER, LISTEN_RATE_HZ)
             [self._silence] = np.array(self._encode([primer], _FULL_WINDOW_S))
+
+    def use_threads(self, *, alone: bool) -> None:
+        self._model = self._models[alone]
 
     def language_token(self, language: str) -> str | None:
         """The token for a code such as "de" or "pt-BR". None, for "auto", means to detect it."""

@@ -17,7 +17,8 @@ from stages.cascade.llm import DecoderConfig
 from stages.cascade.tool_calls import CallSplitter
 from stages.hub import ModelFiles
 from stages.nn.batcher import Batcher
-from stages.nn.decoder import Decoder
+from stages.nn.checkpoint import Checkpoint
+from stages.nn.decoder import Decoder, Shape
 from stages.nn.linear import place
 from stages.nn.ranks import Recipe
 from stages.nn.sampling import penalise_, sample
@@ -65,20 +66,30 @@ class Draft:
         return outbox
 
 
+class DecoderSources:
+    """All that the stage reads of a model."""
+
+    def __init__(self, model: str) -> None:
+        self.files = ModelFiles(model)
+        self.shape = Shape.read(self.files)
+        self.chat = Chat(self.files)
+        self.weights = Checkpoint(self.files)
+
+
 class Writer:
     def __init__(self, config: DecoderConfig) -> None:
         self.use_threads(config.threads)
         self._config = config
         placement = place(config.device, config.dtype, config.quantization)
-        files = ModelFiles(config.model)
-        self._decoder = Decoder.load(files, placement)
-        self._chat = Chat(files)
+        sources = DecoderSources(config.model)
+        self._decoder = Decoder.of_checkpoint(sources.shape, sources.weights, placement)
+        self._chat = sources.chat
         if config.context_tokens > (longest := self._decoder.shape.max_position_embeddings):
             raise StageError(f'context_tokens is more than the {longest} of "{config.model}"')
         self._guides = CallGuides(self._chat, self._decoder.shape.vocab_size)
         vocabulary = self._chat.tokenizer.get_vocab().items()
         self._call_openers = [token for text, token in vocabulary if {*"<[{"} & {*text}]
-        recipe = Recipe(partial(Decoder.load, files), config.context_parallel)
+        recipe = Recipe(partial(Decoder.load, sources.files), config.context_parallel)
         self._batcher = Batcher(self._decoder, config.cache_tokens, recipe)
         self._batcher.capture_graphs(config.batch_size, config.context_tokens)
         self._shelf = Shelf(self._batcher.pool)

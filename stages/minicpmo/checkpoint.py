@@ -1,14 +1,12 @@
 """One stage's part of the one checkpoint. Its files are read as data: none of its code is run."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import structlog
 
-from duplex.audio.files import read_audio
-from duplex.audio.formats import Samples
-from duplex.pipeline.payloads import CLIP_RATE_HZ
 from duplex.pipeline.stage import StageError
 from stages.hub import ModelFiles
 from stages.minicpmo import dummy
@@ -46,7 +44,7 @@ class Part:
     """
 
     def __init__(self, config: MiniCPMConfig, role: Role) -> None:
-        self.files = ModelFiles(config.model) if config.random_seed is None else None
+        self.files = ModelFiles(config.model) if config.random_weights_seed is None else None
         self._whose = f'the {role.name} of "{config.model if self.files else "the dummy"}"'
         self._top = _read_config(self.files) if self.files else dummy.CONFIG
         key = role.sub_config if config.sub_config is None else config.sub_config
@@ -61,12 +59,17 @@ class Part:
         self.weights: Dequantized | dummy.DummyWeights
         if self.files is None:
             structlog.get_logger().warning(f"{role.name} has random weights: its output is noise")
-            self.weights = dummy.DummyWeights(config.random_seed or 0)
+            self.weights = dummy.DummyWeights(config.random_weights_seed or 0)
             return
         own = self.table.get("quantization_config") if key else None
         scheme = in_scope(own, self._top.get("quantization_config"), role.prefixes)
         tensors = Checkpoint(self.files, prefixes=role.prefixes)
         self.weights = Dequantized(tensors, scheme if role.prefixes else None, self._whose)
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that have been read so far."""
+        return self.files.used if self.files else []
 
     def read(self, struct: type[T], key: str | None = None, **changes: Any) -> T:
         """The stage's sub-config, or another such as "audio_config", as a struct."""
@@ -111,12 +114,6 @@ class Part:
             raise StageError(
                 f'{self._whose} has {key} "{value}", but this stage runs {" or ".join(supported)}'
             )
-
-
-def default_clip(files: ModelFiles) -> Samples:
-    """The voice of a session that brings none."""
-    with files.reading("assets/HT_ref_audio.wav") as path:
-        return read_audio(path, CLIP_RATE_HZ)
 
 
 def _read_config(files: ModelFiles) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import structlog
@@ -10,6 +11,7 @@ import structlog
 from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.pipeline.payloads import Beat, Briefed, Hush, Speech
 from duplex.pipeline.stage import BatchStage, Job, StageError
+from stages.minicpmo.assets import Asset
 from stages.minicpmo.code2wav.call import Call
 from stages.minicpmo.code2wav.config import Code2WavConfig
 from stages.minicpmo.code2wav.shape import OVERLAP_FRAMES, SILENCE
@@ -32,6 +34,15 @@ class Code2WavStage(BatchStage[Call]):
     takes = (Cast, Codes, Hush)
     gives = (Briefed, Beat, Speech)
     clones = True
+
+    @classmethod
+    def pull(cls, config: Code2WavConfig) -> Sequence[Path]:
+        from stages.minicpmo.checkpoint import CODE2WAV, Part
+
+        if (part := Part(config, CODE2WAV)).files:
+            for asset in Asset:
+                part.files.get(asset)
+        return part.paths
 
     def __init__(self, config: Code2WavConfig) -> None:
         import torch
@@ -61,8 +72,7 @@ class Code2WavStage(BatchStage[Call]):
     def open(self, job: Job[Call]) -> Call:
         if not isinstance(cast := job.inbox.popleft(), Cast):
             raise StageError("Code2Wav was not told the voice at the start of the job")
-        if len(clip := cast.voice.clip) % 2:
-            raise StageError("a voice's clip must be whole 16-bit samples")
+        clip = cast.voice.clip
         voice = self._voices.take(from_pcm16(clip) if clip else self._default_clip)
         self._calls.add(call := Call(job, cast, voice, self._cuts, self._vocoder.shape.vocab_size))
         return call

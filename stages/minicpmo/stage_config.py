@@ -5,13 +5,13 @@ from typing import Annotated
 from msgspec import Meta
 
 from duplex.pipeline.stage import BatchStageConfig, Count
-from stages.options import Device
+from stages.options import Device, Seed
 
 
 class MiniCPMConfig(BatchStageConfig, frozen=True, kw_only=True):
     model: str = "openbmb/MiniCPM-o-4_5"
     # In place of `model`, a tiny one with random weights.
-    random_seed: Annotated[int, Meta(ge=0, lt=2**32)] | None = None
+    random_weights_seed: Seed | None = None
     device: Device = "cpu"
     threads: Count = 2
     # These four come from the checkpoint. Set one if it is repacked, or leaves that one unsaid.

@@ -30,13 +30,13 @@ class TalkerBatch:
             placement = place(config.device, config.dtype, blocked=True)
             self.talker = Talker(Part(config, TALKER), placement)
             trained = self.talker.backbone.shape.max_position_embeddings
-            self._context = min(config.context_positions or trained, trained)
+            self._context = min(config.context_tokens or trained, trained)
             self.batcher = Batcher(self.talker.backbone, config.batch_size * self._context)
             self.batcher.capture_graphs(config.batch_size, self._context)
         except torch.OutOfMemoryError as error:
             raise StageError(
                 f"{config.device} has no room for the Talker and {config.batch_size} turns: lower "
-                "batch_size or context_positions"
+                "batch_size or context_tokens"
             ) from error
         row = Row(self.batcher.pool)
         for codes in ([0, 1], [2]):  # to warm up

@@ -1,6 +1,6 @@
 """The keys of a `minicpmo-talker` stage."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
@@ -8,6 +8,7 @@ from msgspec import Meta
 from duplex.pipeline.payloads import Temperature
 from duplex.pipeline.stage import Count
 from stages.minicpmo.stage_config import MiniCPMConfig
+from stages.options import DType
 
 
 class CodeSampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -22,7 +23,7 @@ class CodeSampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
 
 class TalkerConfig(MiniCPMConfig, frozen=True, kw_only=True):
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    dtype: DType = "float32"
     sampling: CodeSampling = CodeSampling()
     # Codes leave this many at a time, so that Code2Wav need not wait for a whole unit.
     piece_codes: Count = 5
@@ -33,4 +34,4 @@ class TalkerConfig(MiniCPMConfig, frozen=True, kw_only=True):
     # Allowed beyond those, as the speech may be behind the text when the text ends.
     catch_up_codes: Annotated[int, Meta(ge=0, le=1000)] = 100
     # By default the checkpoint's. A longer turn goes on from its last block of text.
-    context_positions: Annotated[int, Meta(ge=128, lt=2**31)] | None = None
+    context_tokens: Annotated[int, Meta(ge=128, lt=2**31)] | None = None

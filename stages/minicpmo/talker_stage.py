@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -32,6 +33,12 @@ class TalkerStage(BatchStage[Speaker]):
     Config = TalkerConfig
     takes = (Cast, Thought, Hush)
     gives = (Cast, Codes, Hush)
+
+    @classmethod
+    def pull(cls, config: TalkerConfig) -> Sequence[Path]:
+        from stages.minicpmo.checkpoint import TALKER, Part
+
+        return Part(config, TALKER).paths
 
     def __init__(self, config: TalkerConfig) -> None:
         from stages.minicpmo.talker_batch import TalkerBatch

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from duplex.audio.formats import from_pcm16
@@ -36,6 +37,12 @@ class ThinkerStage(BatchStage[Call]):
     gives = (Cast, Thought, Hush)
     lead = Lead(LISTEN_RATE_HZ, 1000)
     clones = True
+
+    @classmethod
+    def pull(cls, config: ThinkerConfig) -> Sequence[Path]:
+        from stages.minicpmo.thinker.mind import ThinkerSources
+
+        return ThinkerSources(config).part.paths
 
     def __init__(self, config: ThinkerConfig) -> None:
         from stages.minicpmo.thinker.mind import Mind

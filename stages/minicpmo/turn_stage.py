@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from duplex.pipeline.payloads import Prompt, Text, Usage
@@ -52,6 +53,12 @@ class TurnThinkerStage(BatchStage[Reply]):
     gives = (Cast, Thought, Text, Usage)
     hears = True
     clones = True
+
+    @classmethod
+    def pull(cls, config: TurnThinkerConfig) -> Sequence[Path]:
+        from stages.minicpmo.thinker.mind import ThinkerSources
+
+        return ThinkerSources(config).part.paths
 
     def __init__(self, config: TurnThinkerConfig) -> None:
         from stages.minicpmo.thinker.mind import Mind

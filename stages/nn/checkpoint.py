@@ -1,6 +1,9 @@
-"""Strict reading of safetensors checkpoints: every tensor is taken once, in the expected shape."""
+"""Strict reading of checkpoints: every tensor is taken once, in the expected shape."""
 
 import json
+from abc import ABC, abstractmethod
+from itertools import count
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -22,41 +25,31 @@ class OptionalWeights(Weights, Protocol):
     def __contains__(self, name: str) -> bool: ...
 
 
-class Checkpoint:
-    def __init__(
-        self, files: ModelFiles, file: str = "model.safetensors", prefixes: tuple[str, ...] = ("",)
-    ) -> None:
-        """Open `file`, or the shards that its index names, for the names that begin as given."""
-        self._name = files.name
-        shards = {file} if prefixes else set()
-        if shards and not files.find(file) and files.find(f"{file}.index.json"):
-            with files.reading(f"{file}.index.json") as path:
-                homes = json.loads(path.read_bytes())["weight_map"]
-                shards = {shard for name, shard in homes.items() if name.startswith(prefixes)}
-        self._untaken: dict[str, safe_open] = {}
-        for shard in sorted(shards):
-            with files.reading(shard) as path:
-                opened = safe_open(path, framework="pt")
-                names = opened.keys()
-                self._untaken |= {name: opened for name in names if name.startswith(prefixes)}
+class StrictWeights(ABC):
+    """Raises `StageError` for a tensor that is missing, has another shape, or is left over."""
+
+    def __init__(self, whose: str, shapes: dict[str, tuple[int, ...]]) -> None:
+        self._whose, self._untaken = whose, shapes
 
     def __contains__(self, name: str) -> bool:
         return name in self._untaken
 
     def shape(self, name: str) -> tuple[int, ...]:
         """Of a tensor that has not been taken yet."""
-        return tuple(self._shard(name).get_slice(name).get_shape())
+        if name not in self._untaken:
+            raise StageError(f"{self._whose} lacks the tensor {name}")
+        return self._untaken[name]
+
+    def how_many(self, pattern: str) -> int:
+        """How many tensors are numbered from 0 on, at the `{}` in `pattern`."""
+        return next(index for index in count() if pattern.format(index) not in self)
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
-        """Return a view of the file. Whoever keeps it copies it, so the file can be unmapped."""
-        tensor: torch.Tensor = self._shard(name).get_tensor(name)
+        """It may be a view of the file. Whoever keeps it copies it, so the file can be unmapped."""
+        if (found := self.shape(name)) != shape:
+            raise StageError(f"{name} of {self._whose} has shape {found}, where {shape} is due")
         del self._untaken[name]
-        if tensor.shape != shape:
-            raise StageError(
-                f'{name} of "{self._name}" has shape {tuple(tensor.shape)}, but its config '
-                f"implies {shape}"
-            )
-        return tensor
+        return self._read(name)
 
     def leave_out(self, *prefixes: str) -> None:
         """Pass over a part that the model has no use for: the names that begin as given."""
@@ -66,10 +59,45 @@ class Checkpoint:
     def finish(self, ignoring: tuple[str, ...] = ()) -> None:
         """Refuse a checkpoint with tensors left over, except those whose names end as given."""
         if left := [name for name in self._untaken if not name.endswith(ignoring)]:
-            raise StageError(f'"{self._name}" has tensors that its architecture lacks: {left[:3]}')
+            raise StageError(f"{self._whose} has tensors that its architecture lacks: {left[:3]}")
         self._untaken.clear()
 
-    def _shard(self, name: str) -> safe_open:
-        if name not in self._untaken:
-            raise StageError(f'"{self._name}" lacks the tensor {name}')
-        return self._untaken[name]
+    @abstractmethod
+    def _read(self, name: str) -> torch.Tensor: ...
+
+
+class Checkpoint(StrictWeights):
+    """Safetensors. Until a tensor is taken only headers are read, which needs no memory."""
+
+    def __init__(
+        self, files: ModelFiles, file: str = "model.safetensors", prefixes: tuple[str, ...] = ("",)
+    ) -> None:
+        """Open `file`, or the shards that its index names, for the names that begin as given."""
+        shards = {file} if prefixes else set()
+        if shards and not files.find(file) and files.find(f"{file}.index.json"):
+            with files.reading(f"{file}.index.json") as path:
+                homes = json.loads(path.read_bytes())["weight_map"]
+                shards = {shard for name, shard in homes.items() if name.startswith(prefixes)}
+        self._homes: dict[str, Path] = {}
+        self._mapped: dict[Path, safe_open] = {}
+        shapes = {}
+        for shard in sorted(shards):
+            # For torch the mapping is writable, which Linux refuses if the file exceeds its memory.
+            with files.reading(shard) as path, safe_open(path, framework="numpy") as header:
+                names = header.keys()
+                for name in (name for name in names if name.startswith(prefixes)):
+                    self._homes[name] = path
+                    shapes[name] = tuple(header.get_slice(name).get_shape())
+        super().__init__(f'"{files.name}"', shapes)
+
+    def finish(self, ignoring: tuple[str, ...] = ()) -> None:
+        super().finish(ignoring)
+        self._mapped.clear()
+
+    def _read(self, name: str) -> torch.Tensor:
+        if (path := self._homes.pop(name)) not in self._mapped:
+            self._mapped[path] = safe_open(path, framework="pt")
+        is_last = path not in self._homes.values()  # then the shard can be unmapped
+        shard = self._mapped.pop(path) if is_last else self._mapped[path]
+        tensor: torch.Tensor = shard.get_tensor(name)
+        return tensor

@@ -154,8 +154,10 @@ class Decoder(Backbone):
 
     @classmethod
     def load(cls, files: ModelFiles, placement: Placement) -> Self:
-        shape = Shape.read(files)
-        weights = Checkpoint(files)
+        return cls.of_checkpoint(Shape.read(files), Checkpoint(files), placement)
+
+    @classmethod
+    def of_checkpoint(cls, shape: Shape, weights: Checkpoint, placement: Placement) -> Self:
         decoder = cls(shape, weights, placement)
         weights.finish(ignoring=("lm_head.weight", "rotary_emb.inv_freq"))
         return decoder

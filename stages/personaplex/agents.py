@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stages.lru import LruCache
 from stages.nn.rows import Batch, Rows
 from stages.nn.sampling import DRAW_BITS, sample_each
 from stages.nn.ticker import Ticker
 from stages.personaplex.lm import LanguageModel
 from stages.personaplex.lm_config import Sampling
 from stages.personaplex.mimi_format import CODEBOOKS
-from stages.personaplex.prompt import Prompt, PromptCache
+from stages.personaplex.prompt import Prompt
 from stages.personaplex.streams import AGENT_STREAMS, DELAYS, PADDING, SILENCE, SINE
 
 _FREE = -1
@@ -42,7 +43,7 @@ class Agents:
         self, model: LanguageModel, rows: Rows, *, cache_frames: int = 0, pin_prompt: bool = False
     ) -> None:
         self._model, self._rows, self._pin_prompt = model, rows, pin_prompt
-        self._cache = PromptCache(cache_frames)
+        self._prompt_kvs = LruCache[Tensor](cache_frames, lambda saved: saved.shape[2])
         self._ring = model.temporal.new_ring(rows)
         # The agent's tokens that the last pass chose, then the caller's frame that it heard.
         self._last = rows.state(len(DELAYS), dtype=torch.int64)
@@ -57,7 +58,7 @@ class Agents:
         temperatures = sampling.text_temperature, sampling.audio_temperature
         self._temperatures[agent.slot] = torch.tensor(temperatures)
         self._top_ks[agent.slot] = torch.tensor((sampling.text_top_k, sampling.audio_top_k))
-        if prompt and (saved := self._cache.find(prompt)) is not None:
+        if prompt and (saved := self._prompt_kvs.find(prompt.key)) is not None:
             self._ring.restore(agent.slot, saved)
             self._rows.advance(len(prompt) - 1, agent.slot)
             self._pin(agent, saved)
@@ -140,7 +141,7 @@ class Agents:
     def _shelve_if_read(self, agent: Agent) -> None:
         if agent.prompt and self.unread(agent) == 1:
             saved = self._ring.save(agent.slot)
-            self._cache.keep(agent.prompt, saved)
+            self._prompt_kvs.keep(agent.prompt.key, saved)
             self._pin(agent, saved)
 
     def _pin(self, agent: Agent, saved: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The `mimi-decoder` stage: the agent's codes become sound, a frame for a frame."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from duplex.audio.formats import to_pcm16
 from duplex.pipeline.payloads import Beat, Briefed
@@ -9,6 +10,7 @@ from stages.options import for_each_width
 from stages.personaplex.mimi_config import MimiConfig
 from stages.personaplex.mimi_format import CODEBOOK_SIZE, CODEBOOKS, RATE_HZ
 from stages.personaplex.payloads import Voiced
+from stages.personaplex.streams import are_codes
 
 
 class MimiDecoderStage(BatchStage[int]):
@@ -17,6 +19,10 @@ class MimiDecoderStage(BatchStage[int]):
     Config = MimiConfig
     takes = (Briefed, Voiced)
     gives = (Briefed, Beat)
+
+    @classmethod
+    def pull(cls, config: MimiConfig) -> Sequence[Path]:
+        return config.pull()
 
     def __init__(self, config: MimiConfig) -> None:
         from stages.personaplex.mimi import MimiDecoder
@@ -33,7 +39,7 @@ class MimiDecoderStage(BatchStage[int]):
             match job.inbox.popleft() if job.inbox else None:
                 case None:
                     job.finish()
-                case Voiced(codes) as voiced if _is_frame(codes):
+                case Voiced(codes) as voiced if are_codes(codes):
                     frames.append((job, voiced))
                 case Voiced(codes):
                     job.fail(f"Mimi takes {CODEBOOKS} codes below {CODEBOOK_SIZE}, not {codes}")
@@ -53,8 +59,3 @@ class MimiDecoderStage(BatchStage[int]):
         sounds = self._mimi([job.state for job, _ in frames], codes).cpu().numpy()
         for (job, voiced), samples in zip(frames, sounds, strict=True):
             job.emit(Beat(to_pcm16(samples), RATE_HZ, voiced.text))
-
-
-def _is_frame(codes: Sequence[int]) -> bool:
-    """On a GPU, one code out of range would end the process, and every call with it."""
-    return len(codes) == CODEBOOKS and all(0 <= code < CODEBOOK_SIZE for code in codes)

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,12 +16,15 @@ from msgspec.structs import replace
 from duplex.audio.formats import Samples, from_pcm16
 from duplex.pipeline.payloads import Briefing, Hush, Sound
 from duplex.pipeline.stage import BatchStage, Job, Lead, StageError
+from stages.lru import LruCache
 from stages.options import for_each_width
 from stages.personaplex.gathering import Gathering
 from stages.personaplex.mimi_config import MimiConfig
 from stages.personaplex.mimi_format import FRAME_MS, FRAME_SAMPLES, RATE_HZ
 from stages.personaplex.payloads import Heard, Persona
-from stages.personaplex.voice_clip import ClipCache, VoiceClip
+from stages.personaplex.voice_clip import Codes, VoiceClip
+
+_REMEMBERED_CLIPS = 32
 
 
 @dataclass
@@ -39,13 +43,17 @@ class MimiEncoderStage(BatchStage[Call]):
     gives = (Persona, Heard, Hush)
     lead = Lead(RATE_HZ, FRAME_MS)
 
+    @classmethod
+    def pull(cls, config: MimiConfig) -> Sequence[Path]:
+        return config.pull()
+
     def __init__(self, config: MimiConfig) -> None:
         from stages.personaplex.mimi import MimiEncoder
 
         self._mimi = MimiEncoder(*config.load(), config.batch_size)
         self._threads = for_each_width(int, config.threads, config.lanes)
         self._gathering = Gathering(FRAME_MS / 1000)
-        self._clips = ClipCache()
+        self._clips = LruCache[Codes](_REMEMBERED_CLIPS)
         self._jobs: dict[int, Job[Call]] = {}
         self._asked: set[int] = set()
         self._is_tick = self._has_room = False
@@ -55,7 +63,8 @@ class MimiEncoderStage(BatchStage[Call]):
         briefing = job.inbox.popleft()
         if not isinstance(briefing, Briefing):
             raise StageError(f"a call must begin with a Briefing, not a {type(briefing).__name__}")
-        self._clips.recall(clip := VoiceClip(briefing.voice.clip))
+        clip = VoiceClip(briefing.voice.clip)
+        clip.codes = self._clips.find(clip.digest) or []
         slot = self._mimi.rows.join()
         self._jobs[slot] = job
         self._asked.clear()
@@ -123,7 +132,7 @@ class MimiEncoderStage(BatchStage[Call]):
 
     def _introduce(self, job: Job[Call], clip: VoiceClip) -> None:
         if clip.codes:
-            self._clips.keep(clip)
+            self._clips.keep(clip.digest, clip.codes)
             self._mimi.rows.reset(job.state.slot)
         job.state.clip = None
         job.emit(Persona(job.state.briefing, clip.codes))

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, scaled_dot_product_attention, silu
 
-from stages.hub import ModelFiles
 from stages.nn.checkpoint import Checkpoint, Weights
 from stages.nn.linear import Placement
 from stages.nn.norm import RMSNorm
@@ -135,8 +134,7 @@ class LanguageModel:
         self._text_logits = placement.linear(head)
 
     @classmethod
-    def load(cls, files: ModelFiles, placement: Placement) -> Self:
-        weights = Checkpoint(files)
+    def of_checkpoint(cls, weights: Checkpoint, placement: Placement) -> Self:
         shape = Shape.read(weights)
         for k in range(CODEBOOKS, shape.depformer_steps):
             weights.leave_out(

@@ -1,14 +1,14 @@
 """The keys of a `moshi` stage."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
 
 from duplex.pipeline.payloads import Temperature, TopK
 from duplex.pipeline.stage import BatchStageConfig, Count
-from stages.options import Device
+from stages.options import Device, DType, Seed
 
 _PRESETS = tuple(
     f"{group}{number}"
@@ -29,9 +29,9 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 class MoshiConfig(BatchStageConfig, frozen=True, kw_only=True):
     model: str = "nvidia/personaplex-7b-v1"
     # In place of `model`, a tiny one with random weights.
-    random_seed: Annotated[int, Meta(ge=0, lt=2**32)] | None = None
+    random_weights_seed: Seed | None = None
     device: Device = "cpu"
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    dtype: DType = "float32"
     threads: Count = 2
     sampling: Sampling = Sampling()
     # What a call remembers. The model was trained on 3000; at full size each takes 512 KiB a row.

@@ -8,17 +8,29 @@ import torch
 
 from duplex.pipeline.stage import StageError
 from stages.hub import ModelFiles
+from stages.nn.checkpoint import Checkpoint
 from stages.nn.linear import place
 from stages.nn.random_weights import RandomWeights
 from stages.nn.rows import Rows
 from stages.personaplex.agents import Agents
 from stages.personaplex.lm import LanguageModel
 from stages.personaplex.lm_config import MoshiConfig
-from stages.personaplex.lm_shape import TINY
+from stages.personaplex.lm_shape import TINY, Shape
 from stages.personaplex.prompt import Prompt, Prompter
 from stages.personaplex.streams import FRAME_S, PADDING
 from stages.personaplex.vocabulary import Vocabulary
 from stages.personaplex.voices import from_codes, load_presets, stand_in_preset
+
+
+class MoshiSources:
+    """All that the stage reads of a model."""
+
+    def __init__(self, config: MoshiConfig) -> None:
+        self.files = files = ModelFiles(config.model)
+        self.weights = Checkpoint(files)
+        shape, voices = Shape.read(self.weights), config.voice_names()
+        self.vocabulary = Vocabulary.load(files, shape.text_tokens)
+        self.presets = load_presets(files, voices, shape) if voices else {}
 
 
 class Loaded(NamedTuple):
@@ -40,17 +52,16 @@ def load(config: MoshiConfig) -> Loaded:
 
 
 def _load(config: MoshiConfig) -> Loaded:
-    placement, voices = place(config.device, config.dtype, blocked=True), config.voice_names()
-    if config.random_seed is None:
-        files = ModelFiles(config.model)
-        model = LanguageModel.load(files, placement)
-        vocabulary = Vocabulary.load(files, model.shape.text_tokens)
-        presets = load_presets(files, voices, model.shape) if voices else {}
+    placement = place(config.device, config.dtype, blocked=True)
+    if config.random_weights_seed is None:
+        sources = MoshiSources(config)
+        model = LanguageModel.of_checkpoint(sources.weights, placement)
+        vocabulary, presets = sources.vocabulary, sources.presets
     else:
         structlog.get_logger().warning("the language model has random weights: its output is noise")
-        model = LanguageModel(TINY, RandomWeights(config.random_seed), placement)
+        model = LanguageModel(TINY, RandomWeights(config.random_weights_seed), placement)
         vocabulary = Vocabulary.stand_in(TINY.text_tokens)
-        presets = {name: stand_in_preset(name) for name in voices}
+        presets = {name: stand_in_preset(name) for name in config.voice_names()}
     rows = Rows(config.batch_size, placement.device, config.context_frames)
     agents = Agents(
         model, rows, cache_frames=config.prompt_cache_frames, pin_prompt=config.pin_prompt

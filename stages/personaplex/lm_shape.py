@@ -1,7 +1,6 @@
 """The sizes of the language model. Its repositories do not state them, so the tensors tell."""
 
 from dataclasses import dataclass
-from itertools import count
 from typing import Self
 
 from duplex.pipeline.stage import StageError
@@ -25,23 +24,20 @@ class Shape:
 
     @classmethod
     def read(cls, weights: Checkpoint) -> Self:
-        def how_many(name: str) -> int:
-            return next(index for index in count() if name.format(index) not in weights)
-
         width, hidden = weights.shape("transformer.layers.0.gating.linear_out.weight")
         dep_width, dep_hidden = weights.shape("depformer.layers.0.gating.0.linear_out.weight")
-        if (steps := how_many("linears.{}.weight")) not in (8, 16):
+        if (steps := weights.how_many("linears.{}.weight")) not in (8, 16):
             raise StageError(f"the depformer has {steps} steps: Moshi's has 8, PersonaPlex's 16")
         if width % HEAD_SIZE or dep_width % DEPFORMER_HEAD_SIZE:
             raise StageError(f"widths of {width} and {dep_width} do not divide into Moshi's heads")
         return cls(
             width=width,
             hidden=hidden,
-            layers=how_many("transformer.layers.{}.norm1.alpha"),
+            layers=weights.how_many("transformer.layers.{}.norm1.alpha"),
             text_tokens=weights.shape("text_linear.weight")[0],
             depformer_width=dep_width,
             depformer_hidden=dep_hidden,
-            depformer_layers=how_many("depformer.layers.{}.norm1.alpha"),
+            depformer_layers=weights.how_many("depformer.layers.{}.norm1.alpha"),
             depformer_steps=steps,
         )
 

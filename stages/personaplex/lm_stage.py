@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -40,6 +41,12 @@ class MoshiStage(BatchStage[Call]):
     takes = (Persona, Heard, Hush)
     gives = (Briefed, Voiced)
     clones = True
+
+    @classmethod
+    def pull(cls, config: MoshiConfig) -> Sequence[Path]:
+        from stages.personaplex.lm_loading import MoshiSources
+
+        return MoshiSources(config).files.used if config.random_weights_seed is None else ()
 
     def __init__(self, config: MoshiConfig) -> None:
         from stages.personaplex.lm_loading import load
@@ -116,7 +123,7 @@ class MoshiStage(BatchStage[Call]):
                     job.state.agent.hushed_frames = self._config.hush_ms // FRAME_MS
                 case Heard(codes) if are_codes(codes):
                     return codes
-                case other:  # on a GPU, a code out of range would end every call
+                case other:
                     job.fail(f"the language model expected a frame of eight codes, not {other}")
                     break
         return None

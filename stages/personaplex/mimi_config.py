@@ -1,12 +1,14 @@
 """The config of Mimi's two stages."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import structlog
 
 from duplex.pipeline.stage import BatchStageConfig, Count
 from stages.hub import ModelFiles
-from stages.options import Device
+from stages.options import Device, Seed
 
 if TYPE_CHECKING:
     from stages.nn.linear import Placement
@@ -18,7 +20,7 @@ class MimiConfig(BatchStageConfig, frozen=True, kw_only=True):
 
     model: str = "nvidia/personaplex-7b-v1"
     # In place of the model, a small one with random weights: for load tests.
-    random_seed: int | None = None
+    random_weights_seed: Seed | None = None
     device: Device = "cpu"
     quantization: Literal["none", "fp16"] = "none"
     threads: Count = 2
@@ -27,12 +29,20 @@ class MimiConfig(BatchStageConfig, frozen=True, kw_only=True):
         if self.quantization == "fp16" and self.device != "cpu":
             raise ValueError('quantization "fp16" is for the cpu; set it to "none"')
 
+    def pull(self) -> Sequence[Path]:
+        from stages.personaplex.mimi_weights import find_weights
+
+        if self.random_weights_seed is not None:
+            return ()
+        find_weights(files := ModelFiles(self.model))
+        return files.used
+
     def load(self) -> tuple["MimiWeights", "Placement"]:
         from stages.nn.linear import place
         from stages.personaplex.mimi_weights import random_weights, read_weights
 
         placement = place(self.device, "float32", self.quantization, blocked=True)
-        if self.random_seed is None:
+        if self.random_weights_seed is None:
             return read_weights(ModelFiles(self.model)), placement
         structlog.get_logger().warning("random weights: the output is noise", kind=self.kind)
-        return random_weights(self.random_seed), placement
+        return random_weights(self.random_weights_seed), placement

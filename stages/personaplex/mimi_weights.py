@@ -21,6 +21,7 @@ STRIDES = (4, 5, 6, 8)
 ROPE_BASE = 10_000
 NORM_EPS = 1e-5
 
+_FIRST_CONV = "encoder.model.0.conv.conv.weight"
 _TO_TRANSFORMERS = {
     r"\.model\.": ".layers.",
     r"(\.conv|\.convtr)+\.": ".conv.",
@@ -119,22 +120,28 @@ class MimiWeights(NamedTuple):
     """They may be views of the file. Whoever keeps one copies it."""
 
 
-def read_weights(files: ModelFiles) -> MimiWeights:
-    """Raises `StageError` unless the file has every tensor of Mimi and no other."""
+def find_weights(files: ModelFiles) -> tuple[MimiShape, Checkpoint]:
     if shape := _read_config(files):
-        checkpoint = Checkpoint(files)
-        tensors = {
-            name: _translate(checkpoint, shape, name, size) for name, size in shape.tensors()
-        }
-    elif files.find(KYUTAI_FILE):
-        checkpoint = Checkpoint(files, KYUTAI_FILE)
-        shape = _measure(checkpoint)
-        tensors = {name: checkpoint.take(name, *size) for name, size in shape.tensors()}
-    else:
+        return shape, Checkpoint(files)
+    if not files.find(KYUTAI_FILE):
         raise StageError(
             f'"{files.name}" has neither {KYUTAI_FILE} nor the config.json of a Mimi: is it the '
             "right model for this stage?"
         )
+    checkpoint = Checkpoint(files, KYUTAI_FILE)
+    return _measure(checkpoint), checkpoint
+
+
+def read_weights(files: ModelFiles) -> MimiWeights:
+    """Raises `StageError` unless the file has every tensor of Mimi and no other."""
+    shape, checkpoint = find_weights(files)
+    is_kyutais = _FIRST_CONV in checkpoint
+    tensors = {
+        name: checkpoint.take(name, *size)
+        if is_kyutais
+        else _translate(checkpoint, shape, name, size)
+        for name, size in shape.tensors()
+    }
     checkpoint.finish()
     if shape.num_quantizers < CODEBOOKS or shape.hidden_size % shape.head_dim:
         raise StageError(
@@ -155,19 +162,16 @@ def random_weights(seed: int) -> MimiWeights:
 
 def _measure(checkpoint: Checkpoint) -> MimiShape:
     """Kyutai's file comes with no config. The size of a head and the context leave no trace."""
-
-    def count(name: str) -> int:
-        return next(index for index in range(1, 1000) if name.format(index) not in checkpoint)
-
     layer = "encoder_transformer.transformer.layers.{}.linear1.weight"
+    codebook = "quantizer.rvq_rest.vq.layers.{}._codebook.cluster_usage"
     inner, width = checkpoint.shape(layer.format(0))[:2]
     return MimiShape(
-        num_filters=checkpoint.shape("encoder.model.0.conv.conv.weight")[0],
+        num_filters=checkpoint.shape(_FIRST_CONV)[0],
         hidden_size=width,
         intermediate_size=inner,
-        num_hidden_layers=count(layer),
+        num_hidden_layers=checkpoint.how_many(layer),
         codebook_dim=checkpoint.shape("quantizer.rvq_first.input_proj.weight")[0],
-        num_quantizers=1 + count("quantizer.rvq_rest.vq.layers.{}._codebook.cluster_usage"),
+        num_quantizers=1 + checkpoint.how_many(codebook),
     )
 
 

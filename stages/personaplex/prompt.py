@@ -3,13 +3,12 @@
 All its streams are forced, so its passes can run together, and their KV serves any later call.
 """
 
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from duplex.pipeline.stage import StageError
+from duplex.pipeline.stage import InputError
 from stages.personaplex.lm import Temporal
 from stages.personaplex.payloads import Persona
 from stages.personaplex.vocabulary import Vocabulary
@@ -66,26 +65,7 @@ class Prompter:
             prompt = Prompt(voice, self._vocabulary.encode(text), name)
             if len(prompt) <= self._most_frames:
                 return prompt
-        raise StageError(
+        raise InputError(
             f"the voice and the instructions take more than {self._most_frames} frames (12.5 a "
             "second of voice, one a token): shorten them, or raise max_prompt_frames"
         )
-
-
-class PromptCache:
-    """The KV of the prompts used last, up to a total of `frames`."""
-
-    def __init__(self, frames: int) -> None:
-        self._frames = frames
-        self._saved: OrderedDict[Hashable, Tensor] = OrderedDict()
-
-    def find(self, prompt: Prompt) -> Tensor | None:
-        if prompt.key in self._saved:
-            self._saved.move_to_end(prompt.key)
-        return self._saved.get(prompt.key)
-
-    def keep(self, prompt: Prompt, saved: Tensor) -> None:
-        if saved.shape[2] <= self._frames:
-            self._saved[prompt.key] = saved
-            while sum(each.shape[2] for each in self._saved.values()) > self._frames:
-                self._saved.popitem(last=False)

@@ -18,4 +18,5 @@ SINE = (430, 1268, 381, 1611, 1095, 1495, 56, 472)  # what the caller says durin
 
 
 def are_codes(frame: Sequence[int]) -> bool:
+    """On a GPU, one code out of range would end the process, and every call with it."""
     return len(frame) == CODEBOOKS and all(0 <= code < CODEBOOK_SIZE for code in frame)

@@ -1,27 +1,21 @@
 """A voice's clip on its way to becoming codes, in slices short enough to fit between ticks."""
 
 import hashlib
-from collections import OrderedDict
 from collections.abc import Iterator
 
 import numpy as np
 
 from duplex.audio.formats import Samples, from_pcm16
-from duplex.pipeline.stage import StageError
 from stages.personaplex.loudness import LoudnessMeter
 from stages.personaplex.mimi_format import FRAME_SAMPLES, RATE_HZ
 
 _LOUDNESS_LUFS = -24  # as the model's own voices
-_LONGEST_S = 30
-_REMEMBERED_CLIPS = 32
 
 Codes = list[list[int]]
 
 
 class VoiceClip:
     def __init__(self, pcm: bytes) -> None:
-        if len(pcm) % 2 or len(pcm) > 2 * RATE_HZ * _LONGEST_S:
-            raise StageError(f"a voice's clip must be at most {_LONGEST_S} s of 16-bit samples")
         self.digest = hashlib.sha256(pcm).digest()
         self.codes: Codes = []
         self._frames = -(-len(pcm) // (2 * FRAME_SAMPLES))
@@ -34,22 +28,6 @@ class VoiceClip:
     def advance(self) -> Samples | None:
         """The next frame to encode into `codes`, or None while the loudness is being measured."""
         return next(self._slices)
-
-
-class ClipCache:
-    """The codes of the clips that were used last."""
-
-    def __init__(self) -> None:
-        self._codes: OrderedDict[bytes, Codes] = OrderedDict()
-
-    def recall(self, clip: VoiceClip) -> None:
-        clip.codes = self._codes.get(clip.digest, clip.codes)
-
-    def keep(self, clip: VoiceClip) -> None:
-        self._codes[clip.digest] = clip.codes
-        self._codes.move_to_end(clip.digest)
-        if len(self._codes) > _REMEMBERED_CLIPS:
-            self._codes.popitem(last=False)
 
 
 def _slices(pcm: bytes) -> Iterator[Samples | None]:

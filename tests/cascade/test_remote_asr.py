@@ -96,7 +96,7 @@ async def test_a_model_that_refuses_segments_is_not_asked_for_them_again(endpoin
 
 async def test_a_request_refused_for_another_reason_does_not_change_the_format(endpoint):
     stage = stage_at(endpoint, *[[status(400, "no such language")]] * 2, result("one"))
-    with pytest.raises(StageError, match="answered 400: no such language"):
+    with pytest.raises(StageError, match=r"answered 400$"):
         await hear(stage, language="xx")
     await hear(stage)
     assert endpoint.bodies[-1]["response_format"] == "verbose_json"

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from structlog.testing import capture_logs
 
 from duplex import StageError
 from duplex.pipeline.payloads import Message, Prompt, Text, Tool, ToolCall, Usage
@@ -70,10 +71,10 @@ async def test_passing_failures_are_retried(endpoint):
 @pytest.mark.parametrize(
     ("script", "tries", "message"),
     [
-        ([status(429, "slow down")], 3, "answered 429: slow down"),
+        ([status(429, "slow down")], 3, "answered 429$"),
         ([HANG], 3, "timed out"),
-        ([OK, b'data: {"error": "overloaded"}\n\n'], 3, "reported overloaded"),
-        ([status(404, "no such model")], 1, "answered 404: no such model"),
+        ([OK, b'data: {"error": "overloaded"}\n\n'], 3, "reported an error$"),
+        ([status(404, "no such model")], 1, "answered 404$"),
         ([status(401, "bad key sk-123")], 1, "answered 401: set DUPLEX_LLM_API_KEY to its key$"),
         ([OK, chunk(None, "content_filter")], 1, "content filter"),
         ([OK, chunk("Half a")], 1, "before the reply was complete"),
@@ -86,6 +87,14 @@ async def test_a_failure_is_explained_after_a_bounded_number_of_tries(
     with pytest.raises(StageError, match=message):
         await ask(endpoint, *[script] * 5, read_timeout_s=0.5)
     assert len(endpoint.requests) == tries
+
+
+async def test_what_an_endpoint_says_of_a_failure_is_logged_unless_it_may_quote_the_key(endpoint):
+    with capture_logs() as logs:
+        for refusal in status(404, "no such model"), status(401, "bad key sk-123"):
+            with pytest.raises(StageError):
+                await ask(endpoint, [refusal])
+    assert [line["said"] for line in logs] == ["404: no such model"]
 
 
 async def test_usage_is_asked_for_and_passed_on(endpoint):

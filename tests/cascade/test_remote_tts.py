@@ -92,7 +92,7 @@ async def test_a_clause_is_asked_for_again_only_until_its_audio_starts(endpoint)
     ("script", "message"),
     [
         ([status(403)], "answered 403: set DUPLEX_TTS_API_KEY to its key$"),
-        ([status(400, "no such voice")], "answered 400: no such voice"),
+        ([status(400, "no such voice")], "answered 400$"),
         ([PCM], "sent no audio"),
         ([ok("audio/mpeg"), SECOND], "sent audio/mpeg, not the raw PCM"),
         ([ok("audio/wav"), b"RIFF", SECOND], "sent audio/wav, not the raw PCM"),

@@ -34,7 +34,7 @@ class Job(HandJob):
 
 class Rig:
     def __init__(self, **keys):
-        keys = {"random_seed": 0, "threads": 1, "voice_s": 2, "solver_steps": 2} | keys
+        keys = {"random_weights_seed": 0, "threads": 1, "voice_s": 2, "solver_steps": 2} | keys
         self.stage = Code2WavStage(Code2WavConfig(kind="", **keys))
         self.jobs = []
 

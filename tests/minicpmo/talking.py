@@ -45,7 +45,7 @@ class HandJob:
 
 
 def talker(model=None, **keys):
-    source = {"model": str(model)} if model else {"random_seed": 0}
+    source = {"model": str(model)} if model else {"random_weights_seed": 0}
     return TalkerStage(TalkerConfig(kind="minicpmo-talker", threads=1, **source | keys))
 
 

@@ -25,7 +25,7 @@ def assets(original, tmp_path):
 
 
 def speak(assets, **keys):
-    rig = Rig(model=str(assets.parents[1]), random_seed=None, **keys)
+    rig = Rig(model=str(assets.parents[1]), random_weights_seed=None, **keys)
     job = rig.open(codes(8, last=True))
     rig.run()
     return job.sound

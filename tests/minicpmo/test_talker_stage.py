@@ -72,7 +72,7 @@ def test_a_turns_last_unit_does_not_stop_where_a_unit_is_full(stage):
     ("tokens", "context", "most"), [(2, 4096, 140), (5, 4096, 200), (9, 128, 0)]
 )
 def test_the_most_codes_follow_from_the_text_and_the_context(is_duplex, tokens, context, most):
-    script(stage := talker(context_positions=context), {1: 0})
+    script(stage := talker(context_tokens=context), {1: 0})
     [job] = run(stage, HandJob(stage, cast(is_duplex=is_duplex), thought(tokens, last=True)))
     assert len(job.codes) == (most or context - tokens - (1 if is_duplex else 2))
 
@@ -181,7 +181,7 @@ def test_a_thought_that_does_not_line_up_fails_its_job_alone(stage, bad, cause):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_cuda_the_codes_are_those_of_the_cpu_and_bfloat16_speaks(stage):
     wanted = [job.given for job in run(stage, *mixed_jobs(stage))]
-    stage = talker(device="cuda", batch_size=4, context_positions=512)
+    stage = talker(device="cuda", batch_size=4, context_tokens=512)
     assert [job.given for job in run(stage, *mixed_jobs(stage))] == wanted
-    stage = talker(device="cuda", dtype="bfloat16", batch_size=4, context_positions=512)
+    stage = talker(device="cuda", dtype="bfloat16", batch_size=4, context_tokens=512)
     assert all(len(job.codes) >= 25 and not job.error for job in run(stage, *mixed_jobs(stage)))

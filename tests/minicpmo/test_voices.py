@@ -3,7 +3,6 @@
 import threading
 import weakref
 
-import numpy as np
 import pytest
 
 from duplex.pipeline.payloads import Briefed
@@ -21,25 +20,6 @@ def primed(rig, seed):
     job = rig.open(clip=clip(seed))
     rig.run()
     return job
-
-
-@pytest.mark.parametrize(
-    ("samples", "cause"),
-    [
-        (np.zeros(0), "not 0.00"),
-        (np.zeros(31 * 24000), "not 31.00"),
-        (np.full(24000, np.nan), "not finite"),
-        (np.full(24000, np.inf), "not finite"),
-    ],
-)
-def test_an_empty_overlong_or_infinite_clip_is_refused(rig, samples, cause):
-    with pytest.raises(StageError, match=cause):
-        rig.stage._voices.take(samples.astype(np.float32))
-
-
-def test_half_a_sample_is_refused(rig):
-    with pytest.raises(StageError, match="whole 16-bit samples"):
-        rig.open(clip=clip(0)[1:])
 
 
 def test_a_voice_is_primed_before_any_codes_come_and_all_lengths_give_one_shape(rig):

@@ -23,7 +23,7 @@ DUMMY = ("--config", "minicpmo-dummy", "--set", "server.min_headroom=0")
 
 def taking_turns():
     """The dummy's stages, in `minicpmo-turns`."""
-    keys = {"random_seed": 0, "device": "cpu", "threads": 1}
+    keys = {"random_weights_seed": 0, "device": "cpu", "threads": 1}
     sets = [
         f"stages.{s}.{k}={v}" for s in ("thinker", "talker", "code2wav") for k, v in keys.items()
     ]

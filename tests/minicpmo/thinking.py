@@ -9,7 +9,7 @@ from stages.minicpmo.thinker_stage import ThinkerStage
 from stages.minicpmo.turn_stage import TurnThinkerStage
 from tests.minicpmo.talking import HandJob
 
-DUMMY = {"kind": "thinker", "random_seed": 0, "threads": 1}
+DUMMY = {"kind": "thinker", "random_weights_seed": 0, "threads": 1}
 
 
 class Job(HandJob):

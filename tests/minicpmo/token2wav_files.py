@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from duplex.audio.files import write_wav
 from stages.minicpmo.code2wav import stand_ins
 from stages.minicpmo.code2wav.hift import Hift
-from stages.minicpmo.code2wav.layers import Layers
 from stages.minicpmo.code2wav.shape import (
     RATE_HZ,
     DitShape,
@@ -17,6 +16,7 @@ from stages.minicpmo.code2wav.shape import (
     SolverShape,
 )
 from stages.minicpmo.code2wav.vocoder import Vocoder
+from stages.nn.layers import Layers
 from stages.nn.linear import place
 
 TINY = (

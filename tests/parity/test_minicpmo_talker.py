@@ -77,7 +77,7 @@ def test_every_steps_logits_are_llamas_on_the_whole_turn(reference, is_duplex):
 
 
 def test_a_turn_that_outgrows_the_context_goes_on_from_its_last_unit(reference):
-    stage = talker(reference.model, batch_size=1, context_positions=128)
+    stage = talker(reference.model, batch_size=1, context_tokens=128)
     job, blocks, restarts = HandJob(stage, cast()), [], 0
     for index in range(9):
         said = thought(4, seed=index, width=reference.config["llm_dim"])

@@ -78,14 +78,14 @@ def check(stage, payloads, model, qwen):
 
 
 def test_a_duplex_call_matches_qwen3_and_whisper(model, qwen):
-    stage = thinker(model=model, random_seed=None, opening_units=1, prefill_tokens=16)
+    stage = thinker(model=model, random_weights_seed=None, opening_units=1, prefill_tokens=16)
     sounds = [Sound(to_pcm16(second)) for second in QUESTION.reshape(-1, 16000)]
     job = check(stage, [Briefing("Be brief."), *sounds], model, qwen)
     assert REAL or any(thought.tokens for thought in job.thoughts)  # trained, it may only listen
 
 
 def test_a_turn_based_reply_matches_qwen3_and_whisper(model, qwen):
-    stage = turn_thinker(model=model, random_seed=None)
+    stage = turn_thinker(model=model, random_weights_seed=None)
     messages = [Message("user", "What is this sound?", pcm=to_pcm16(QUESTION))]
     job = check(stage, [Prompt(messages, Voice(), max_tokens=25)], model, qwen)
     assert job.thoughts[0].tokens

@@ -47,6 +47,10 @@ def write_checkpoint(folder, steps=8):
     return ModelFiles(str(folder))
 
 
+def our_model(files, placement):
+    return LanguageModel.of_checkpoint(Checkpoint(files), placement)
+
+
 def their_model(files, device="cpu"):
     shape = dataclasses.replace(Shape.read(Checkpoint(files)), depformer_steps=8)
     tensors = load_file(files.get("model.safetensors"))
@@ -81,7 +85,7 @@ def theirs(model, forced):
 
 
 def ours(files, prompt, device="cpu", slice_frames=1000):
-    model = Watched(LanguageModel.load(files, place(device, "float32", blocked=True)), slots=1)
+    model = Watched(our_model(files, place(device, "float32", blocked=True)), slots=1)
     agents = Agents(model, Rows(1, model.placement.device, CONTEXT))
     agent = agents.join(prompt, GREEDY, seed=0)
     while agents.unread(agent):
@@ -137,9 +141,7 @@ def test_names_and_shapes_at_full_size_are_the_references(tmp_path, monkeypatch,
     (tmp_path / "model.safetensors").touch()
     nowhere = Placement(torch.device("meta"), torch.bfloat16)
     assert len(layout) == count
-    assert LanguageModel.load(ModelFiles(str(tmp_path)), nowhere).shape == Shape(
-        depformer_steps=steps
-    )
+    assert our_model(ModelFiles(str(tmp_path)), nowhere).shape == Shape(depformer_steps=steps)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +158,7 @@ def test_a_file_that_is_not_quite_the_model_is_refused(tmp_path, changes, compla
     tensors = load_file(path := files.get("model.safetensors")) | changes
     save_file({name: each.clone() for name, each in tensors.items() if each is not None}, path)
     with pytest.raises(StageError, match=complaint):
-        LanguageModel.load(files, place("cpu", "float32"))
+        our_model(files, place("cpu", "float32"))
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from stages.nn.rows import Rows
 from stages.personaplex.agents import Agents
 from stages.personaplex.lm_config import Sampling
-from stages.personaplex.prompt import Prompt, PromptCache
+from stages.personaplex.prompt import Prompt
 from stages.personaplex.streams import PADDING, SILENCE
 from stages.personaplex.voices import from_codes
 from tests.personaplex.tiny import GREEDY, Watched, needs_gpu, random_codes, tiny_model
@@ -124,14 +124,6 @@ def test_a_cached_prompt_leaves_one_pass_to_run_and_changes_nothing():
     assert_same(first, stand.call(heard, again))
     other = Prompt(from_codes(random_codes(3, seed=0)), [7, 9])
     assert stand.agents.unread(stand.agents.join(other, GREEDY, 0)) == len(other)
-
-
-def test_the_cache_forgets_the_prompt_that_was_used_longest_ago():
-    cache, prompts = PromptCache(frames=25), [Prompt(from_codes([]), [n]) for n in range(4)]
-    for prompt, size in zip(prompts, [10, 10, 10, 26], strict=True):
-        cache.find(prompts[0])
-        cache.keep(prompt, torch.zeros(1, 1, size, 1))
-    assert [cache.find(prompt) is not None for prompt in prompts] == [True, False, True, False]
 
 
 @pytest.mark.parametrize("pinned", [False, True])

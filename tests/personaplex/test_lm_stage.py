@@ -1,26 +1,19 @@
 """The stage, stepped by hand on a clock that moves only when told to."""
 
 from collections import deque
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-import torch
-from safetensors.torch import save_file
 from structlog.testing import capture_logs
 
 from duplex import load_config
 from duplex.pipeline.payloads import Briefed, Briefing, Hush, Sampling
-from stages.nn.linear import place
-from stages.nn.random_weights import RandomWeights
 from stages.personaplex import lm_loading, lm_stage
-from stages.personaplex.lm import LanguageModel
 from stages.personaplex.lm_config import MoshiConfig
-from stages.personaplex.lm_shape import TINY
 from stages.personaplex.lm_stage import MoshiStage
 from stages.personaplex.payloads import Heard, Persona, Voiced
 from stages.personaplex.streams import SILENCE
-from tests.personaplex.tiny import needs_gpu, random_codes, write_tokenizer, write_voices
+from tests.personaplex.tiny import needs_gpu, random_codes, write_model
 
 HEARD = [Heard(codes) for codes in random_codes(12, seed=0)]
 QUIET = Voiced(list(SILENCE), "")
@@ -46,7 +39,9 @@ class Rig:
         if slice_costs_s is not None:
             monkeypatch.setattr(lm_loading, "_time_slices", lambda *_: slice_costs_s)
         sizes = {"batch_size": 3, "context_frames": 200, "max_prompt_frames": 100, "threads": 1}
-        self.stage = MoshiStage(MoshiConfig(kind="moshi", **{"random_seed": 0} | sizes | keys))
+        self.stage = MoshiStage(
+            MoshiConfig(kind="moshi", **{"random_weights_seed": 0} | sizes | keys)
+        )
 
     def open(self, instructions="", job_seed=0, **sampling):
         job = Job(job_seed, Persona(Briefing(instructions, sampling=Sampling(**sampling)), []))
@@ -90,18 +85,8 @@ def test_a_call_is_briefed_and_then_answered_frame_for_frame(monkeypatch, device
 
 
 def test_a_folder_gives_the_weights_the_vocabulary_and_the_voices(monkeypatch, tmp_path):
-    tensors = {}
-
-    def take(name, *shape):
-        return tensors.setdefault(name, RandomWeights(0).take(name, *shape))
-
-    shape = replace(TINY, text_tokens=271)
-    LanguageModel(shape, SimpleNamespace(take=take), place("cpu", "float32"))
-    save_file(tensors, tmp_path / "model.safetensors")
-    write_tokenizer(tmp_path)
-    embeddings = torch.ones(5, 1, 1, TINY.width).bfloat16()
-    write_voices(tmp_path, OWN={"embeddings": embeddings, "cache": torch.ones(1, 17, 4).long()})
-    rig = Rig(monkeypatch, random_seed=None, model=str(tmp_path), voices=("OWN",))
+    write_model(tmp_path)
+    rig = Rig(monkeypatch, random_weights_seed=None, model=str(tmp_path), voices=("OWN",))
     assert rig.unread(rig.open()) == 5 + 1 + 12
     given = rig.call(HEARD, instructions="it costs five").given
     assert len(given) == 1 + len(HEARD)

@@ -51,7 +51,7 @@ class Rig:
     """Time passes only in `wait`, and by `step_s` in each step of the model."""
 
     def __init__(self, kind, slots=4):
-        self.stage = kind(MimiConfig(kind="", random_seed=0, batch_size=slots, threads=1))
+        self.stage = kind(MimiConfig(kind="", random_weights_seed=0, batch_size=slots, threads=1))
         self.now, self.step_s, self.jobs, self.batches = 100.0, 0.0, [], []
         ticker = self.stage._mimi._ticker
 
@@ -239,8 +239,6 @@ def test_a_call_beyond_the_slots_is_refused_until_one_has_ended(rig):
 
 
 def test_bad_input_fails_only_its_own_call(rig):
-    with pytest.raises(StageError, match="at most 30 s"):
-        rig.call(bytes(2 * 24000 * 31))
     with pytest.raises(StageError, match="begin with a Briefing"):
         rig.open(SOUNDS[0])
     bad, good = rig.call(), rig.call()

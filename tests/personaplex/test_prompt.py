@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from duplex.pipeline.payloads import Briefing, Voice
-from duplex.pipeline.stage import StageError
+from duplex.pipeline.stage import InputError, StageError
 from stages.hub import ModelFiles
 from stages.personaplex.lm_shape import TINY
 from stages.personaplex.payloads import Persona
@@ -40,7 +40,7 @@ def test_a_role_is_tagged_once_and_an_empty_one_not_at_all():
 
 @pytest.mark.parametrize("words", [40, 20_000])
 def test_a_prompt_that_is_too_long_is_refused_by_name(words):
-    with pytest.raises(StageError, match="max_prompt_frames"):
+    with pytest.raises(InputError, match="max_prompt_frames"):
         prompt("word " * words)
 
 

@@ -3,17 +3,20 @@
 import io
 import random
 import tarfile
+from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import sentencepiece
 import torch
+from safetensors.torch import save_file
 
 from stages.nn.linear import place
 from stages.nn.random_weights import RandomWeights
 from stages.personaplex.lm import LanguageModel
 from stages.personaplex.lm_config import Sampling
-from stages.personaplex.lm_shape import Shape
+from stages.personaplex.lm_shape import TINY, Shape
 
 GREEDY = Sampling(text_temperature=0, audio_temperature=0)
 TWO_HEADS = Shape(256, 64, 2, 64, 128, 32, 1)
@@ -49,6 +52,21 @@ def write_voices(folder, **presets):
             member = tarfile.TarInfo(f"voices/{name}.pt")
             member.size = content.tell()
             archive.addfile(member, io.BytesIO(content.getvalue()))
+
+
+def write_model(folder):
+    """All that the language model's stage reads, with the one voice OWN."""
+    tensors = {}
+
+    def take(name, *shape):
+        return tensors.setdefault(name, RandomWeights(0).take(name, *shape))
+
+    shape = replace(TINY, text_tokens=271)
+    LanguageModel(shape, SimpleNamespace(take=take), place("cpu", "float32"))
+    save_file(tensors, folder / "model.safetensors")
+    write_tokenizer(folder)
+    embeddings = torch.ones(5, 1, 1, TINY.width).bfloat16()
+    write_voices(folder, OWN={"embeddings": embeddings, "cache": torch.ones(1, 17, 4).long()})
 
 
 class Watched:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, layer_norm, linear, mish, scaled_dot_product_attention, silu
 
-from stages.minicpmo.code2wav.layers import Layers
 from stages.minicpmo.code2wav.shape import MEL_BINS, DitShape
+from stages.nn.layers import Layers
 from stages.nn.linear import Linear
 
 TAIL_FRAMES = 2

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu, pad, scaled_dot_product_attention, silu
 
-from stages.minicpmo.code2wav.layers import Layers
 from stages.minicpmo.code2wav.shape import MEL_BINS, RECENT_FRAMES, EncoderShape, FlowShape
+from stages.nn.layers import Layers
 
 
 class EncoderPast(NamedTuple):

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from duplex.pipeline.stage import StageError
 from stages.hub import ModelFiles
+from stages.minicpmo.assets import Asset
 from stages.minicpmo.code2wav.shape import FlowShape
+from stages.nn.checkpoint import StrictWeights
 
-FOLDER = "assets/token2wav"
 # How torch names the gain and direction of a normed weight, and how it used to.
 _NORMED = (
     ("parametrizations.weight.original0", "parametrizations.weight.original1"),
@@ -35,7 +36,7 @@ class _FlowFile(msgspec.Struct):
 
 
 def read_flow_shape(files: ModelFiles) -> FlowShape:
-    with files.reading(f"{FOLDER}/flow.yaml") as path:
+    with files.reading(Asset.FLOW_SHAPE) as path:
         tables = yaml.load(path.read_bytes(), _PlainLoader)
     try:
         return msgspec.convert(tables, _FlowFile).flow
@@ -43,12 +44,11 @@ def read_flow_shape(files: ModelFiles) -> FlowShape:
         raise StageError(f'cannot run the flow.yaml of "{files.name}": {error}') from None
 
 
-class TorchFile:
-    """Implements `Weights`, as strictly as a `Checkpoint`. Normed weights are multiplied out."""
+class TorchFile(StrictWeights):
+    """A .pt file. Normed weights are multiplied out."""
 
-    def __init__(self, files: ModelFiles, file: str) -> None:
-        self._name = f'{file} of "{files.name}"'
-        with files.reading(f"{FOLDER}/{file}") as path:
+    def __init__(self, files: ModelFiles, asset: Asset) -> None:
+        with files.reading(asset) as path:
             stored = torch.load(path, map_location="cpu", weights_only=True)
             tensors = {name.removeprefix("generator."): t.float() for name, t in stored.items()}
             for gain, direction in _NORMED:
@@ -56,21 +56,9 @@ class TorchFile:
                     weight = tensors.pop(at + direction)
                     lengths = torch.linalg.vector_norm(weight, dim=(1, 2), keepdim=True)
                     tensors[f"{at}weight"] = weight * (tensors.pop(at + gain) / lengths)
-        self._untaken: dict[str, Tensor] = tensors
+        self._tensors: dict[str, Tensor] = tensors
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        super().__init__(f'{path.name} of "{files.name}"', shapes)
 
-    def length(self, name: str) -> int:
-        return len(self._find(name))
-
-    def take(self, name: str, *shape: int) -> Tensor:
-        if (found := tuple(self._find(name).shape)) != shape:
-            raise StageError(f"{name} in {self._name} has shape {found}, and not {shape}")
-        return self._untaken.pop(name)
-
-    def finish(self) -> None:
-        if left := list(self._untaken):
-            raise StageError(f"{self._name} has tensors that its architecture lacks: {left[:3]}")
-
-    def _find(self, name: str) -> Tensor:
-        if name not in self._untaken:
-            raise StageError(f"{self._name} lacks the tensor {name}")
-        return self._untaken[name]
+    def _read(self, name: str) -> Tensor:
+        return self._tensors.pop(name)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, conv_transpose2d, elu, interpolate, leaky_relu, linear
 
-from stages.minicpmo.code2wav.layers import Layers
 from stages.minicpmo.code2wav.shape import FRAME_SAMPLES, MEL_BINS, RATE_HZ, HiftShape
+from stages.nn.layers import Layers
 from stages.nn.linear import Linear
 
 _HARMONICS = 9

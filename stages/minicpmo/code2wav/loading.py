@@ -7,15 +7,16 @@ import torch
 from duplex.audio.formats import Samples
 from duplex.pipeline.stage import StageError
 from stages.hub import ModelFiles
-from stages.minicpmo.checkpoint import CODE2WAV, Part, default_clip
+from stages.minicpmo.assets import Asset, default_clip
+from stages.minicpmo.checkpoint import CODE2WAV, Part
 from stages.minicpmo.code2wav import stand_ins
 from stages.minicpmo.code2wav.config import Code2WavConfig
 from stages.minicpmo.code2wav.features import Listener
-from stages.minicpmo.code2wav.files import FOLDER, TorchFile, read_flow_shape
+from stages.minicpmo.code2wav.files import TorchFile, read_flow_shape
 from stages.minicpmo.code2wav.hift import Hift
-from stages.minicpmo.code2wav.layers import Layers
 from stages.minicpmo.code2wav.shape import SILENCE, HiftShape
 from stages.minicpmo.code2wav.vocoder import Vocoder
+from stages.nn.layers import Layers
 from stages.nn.linear import Placement, place
 from stages.onnx_session import open_session
 
@@ -45,8 +46,8 @@ def load(config: Code2WavConfig) -> Parts:
 
 def read_vocoder(files: ModelFiles, placement: Placement, solver_steps: int) -> Vocoder:
     shape = read_flow_shape(files)
-    flow, hift = TorchFile(files, "flow.pt"), TorchFile(files, "hift.pt")
-    widths = HiftShape(hift.length("conv_pre.bias"), hift.length("f0_predictor.condnet.0.bias"))
+    flow, hift = TorchFile(files, Asset.FLOW), TorchFile(files, Asset.HIFT)
+    widths = HiftShape(hift.shape("conv_pre.bias")[0], hift.shape("f0_predictor.condnet.0.bias")[0])
     vocoder = Vocoder(
         Layers(flow, placement), shape, Hift(Layers(hift, placement), widths), solver_steps
     )
@@ -58,14 +59,14 @@ def read_vocoder(files: ModelFiles, placement: Placement, solver_steps: int) -> 
 def _read(files: ModelFiles, config: Code2WavConfig, placement: Placement) -> Parts:
     vocoder = read_vocoder(files, placement, config.solver_steps)
     sessions = []
-    for name in ("speech_tokenizer_v2_25hz", "campplus"):
-        with files.reading(f"{FOLDER}/{name}.onnx") as path:
+    for asset in (Asset.SPEECH_TOKENIZER, Asset.SPEAKER_ENCODER):
+        with files.reading(asset) as path:
             sessions.append(open_session(path, "cpu", config.voice_threads))
     return Parts(vocoder, Listener(vocoder.shape, *sessions), default_clip(files))
 
 
 def _invent(config: Code2WavConfig, placement: Placement) -> Parts:
-    seed, shape = config.random_seed or 0, stand_ins.SMALL_FLOW
+    seed, shape = config.random_weights_seed or 0, stand_ins.SMALL_FLOW
     layers = Layers(stand_ins.TameWeights(seed), placement)
     vocoder = Vocoder(layers, shape, Hift(layers, stand_ins.SMALL_HIFT), config.solver_steps)
     graphs = stand_ins.tokenizer(seed, shape), stand_ins.campplus(seed, shape)

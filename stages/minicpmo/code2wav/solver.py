@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from stages.minicpmo.code2wav.dit import TAIL_FRAMES, Dit
-from stages.minicpmo.code2wav.layers import Layers
 from stages.minicpmo.code2wav.shape import MEL_BINS, RECENT_FRAMES, SolverShape
+from stages.nn.layers import Layers
 
 
 class SolverPast(NamedTuple):

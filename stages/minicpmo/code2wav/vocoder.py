@@ -13,7 +13,6 @@ from duplex.audio.formats import Samples
 from stages.minicpmo.code2wav.encoder import Encoder, EncoderPast
 from stages.minicpmo.code2wav.features import Features
 from stages.minicpmo.code2wav.hift import Hift
-from stages.minicpmo.code2wav.layers import Layers
 from stages.minicpmo.code2wav.shape import (
     FRAME_SAMPLES,
     MEL_BINS,
@@ -22,6 +21,7 @@ from stages.minicpmo.code2wav.shape import (
     FlowShape,
 )
 from stages.minicpmo.code2wav.solver import Solver, SolverPast
+from stages.nn.layers import Layers
 
 T = TypeVar("T")
 Seed = tuple[int, ...]

@@ -5,15 +5,11 @@ import time
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
-
 from duplex.audio.formats import Samples
 from duplex.pipeline.stage import StageError
 from stages.minicpmo.code2wav.features import Features, Listener
 from stages.minicpmo.code2wav.shape import RATE_HZ
 from stages.minicpmo.code2wav.vocoder import Stream, Vocoder
-
-_SHORTEST_S, _LONGEST_S = 0.25, 30
 
 
 class CachedVoice:
@@ -49,14 +45,7 @@ class Voices:
         self._voices: dict[bytes, CachedVoice] = {}  # the least lately used first
 
     def take(self, clip: Samples) -> CachedVoice:
-        """The voice stays until it is given back. Raises `StageError` for a bad clip or no room."""
-        if not _SHORTEST_S <= len(clip) / RATE_HZ <= _LONGEST_S:
-            raise StageError(
-                f"a voice's clip must last {_SHORTEST_S} to {_LONGEST_S} s, not "
-                f"{len(clip) / RATE_HZ:.2f}"
-            )
-        if not np.isfinite(clip).all():
-            raise StageError("the voice's clip holds samples that are not finite numbers")
+        """The voice stays until it is given back. Raises `StageError` if there is no room."""
         clip = clip[: self._seconds * RATE_HZ]
         key = hashlib.sha256(clip.tobytes()).digest()
         if key not in self._voices:

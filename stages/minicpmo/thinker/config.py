@@ -1,6 +1,6 @@
 """The keys of the Thinker, whether it leads the call or answers turn by turn."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 import msgspec
 from msgspec import Meta
@@ -8,7 +8,7 @@ from msgspec import Meta
 from duplex.pipeline.payloads import Sampling
 from duplex.pipeline.stage import Count
 from stages.minicpmo.stage_config import MiniCPMConfig
-from stages.options import Ranks, as_wished
+from stages.options import DType, Ranks, as_wished
 
 Factor = Annotated[float, Meta(gt=0)]
 
@@ -39,7 +39,7 @@ class ReplySampling(TextSampling, frozen=True, kw_only=True):
 
 
 class MindConfig(MiniCPMConfig, frozen=True, kw_only=True):
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    dtype: DType = "float32"
     # One conversation's share, with its instructions and voice. The oldest of the rest drops out.
     context_tokens: Annotated[int, Meta(ge=256)] = 4096
     # The KV of all conversations. By default, a whole context for each row of a batch.

@@ -14,8 +14,8 @@ from duplex.audio.formats import Samples
 from stages.minicpmo.thinker.entries import FRAMES_PER_POSITION, POSITIONS_PER_EMBEDDING, Clip
 from stages.minicpmo.thinker.features import MARGIN_FRAMES, MelStream, clip_frames
 from stages.nn.checkpoint import Weights
-from stages.nn.linear import Linear, Placement
-from stages.nn.norm import LayerNorm
+from stages.nn.layers import Layers
+from stages.nn.linear import Placement
 
 _POSITIONS_PER_S = 50
 _MARGIN = MARGIN_FRAMES // FRAMES_PER_POSITION
@@ -43,33 +43,19 @@ class Ear:
     length: int = 0
 
 
-@dataclass(frozen=True)
-class _Parts:
-    weights: Weights
-    placement: Placement
-
-    def linear(self, name: str, outputs: int, *inputs: int) -> Linear:
-        weight = self.weights.take(f"{name}.weight", outputs, *inputs).flatten(1)
-        return self.placement.linear(weight, self.weights.take(f"{name}.bias", outputs))
-
-    def norm(self, name: str, width: int) -> LayerNorm:
-        weight, bias = (self.weights.take(f"{name}.{each}", width) for each in ("weight", "bias"))
-        return LayerNorm(self.placement.tensor(weight), self.placement.tensor(bias), 1e-5)
-
-
 class _Layer:
-    def __init__(self, shape: EncoderShape, parts: _Parts, at: str) -> None:
-        width, inner, take = shape.d_model, shape.encoder_ffn_dim, parts.weights.take
+    def __init__(self, shape: EncoderShape, layers: Layers) -> None:
+        width, inner, attention = shape.d_model, shape.encoder_ffn_dim, layers.under("self_attn")
         self._heads = shape.encoder_attention_heads
-        self._attention_norm = parts.norm(f"{at}.self_attn_layer_norm", width)
-        matrices = [take(f"{at}.self_attn.{name}_proj.weight", width, width) for name in "qkv"]
-        q_bias, v_bias = (take(f"{at}.self_attn.{name}_proj.bias", width) for name in "qv")
+        self._attention_norm = layers.norm("self_attn_layer_norm", width)
+        matrices = [attention.tensor(f"{name}_proj.weight", width, width) for name in "qkv"]
+        q_bias, v_bias = (attention.tensor(f"{name}_proj.bias", width) for name in "qv")
         bias = torch.cat((q_bias, torch.zeros_like(q_bias), v_bias))
-        self._qkv = parts.placement.linear(torch.cat(matrices), bias)
-        self._out = parts.linear(f"{at}.self_attn.out_proj", width, width)
-        self._mlp_norm = parts.norm(f"{at}.final_layer_norm", width)
-        self._up = parts.linear(f"{at}.fc1", inner, width)
-        self._down = parts.linear(f"{at}.fc2", width, inner)
+        self._qkv = layers.placement.linear(torch.cat(matrices), bias)
+        self._out = attention.linear("out_proj", width, width)
+        self._mlp_norm = layers.norm("final_layer_norm", width)
+        self._up = layers.linear("fc1", inner, width)
+        self._down = layers.linear("fc2", width, inner)
 
     def __call__(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
         """x [positions, width]. `attend` takes [3, heads, positions, head size]."""
@@ -83,18 +69,19 @@ class AudioEncoder:
         self, shape: EncoderShape, out_width: int, weights: Weights, placement: Placement
     ) -> None:
         self._shape, self._placement = shape, placement
-        parts, width = _Parts(weights, placement), shape.d_model
-        self._conv1 = parts.linear("apm.conv1", width, shape.num_mel_bins, _KERNEL)
-        self._conv2 = parts.linear("apm.conv2", width, width, _KERNEL)
-        self._places = placement.tensor(
-            weights.take("apm.embed_positions.weight", shape.max_source_positions, width)
+        layers, width = Layers(weights, placement), shape.d_model
+        self._conv1 = layers.linear("apm.conv1", width, shape.num_mel_bins, _KERNEL)
+        self._conv2 = layers.linear("apm.conv2", width, width, _KERNEL)
+        self._places = layers.tensor(
+            "apm.embed_positions.weight", shape.max_source_positions, width
         )
         self._layers = [
-            _Layer(shape, parts, f"apm.layers.{index}") for index in range(shape.encoder_layers)
+            _Layer(shape, layers.under(f"apm.layers.{index}"))
+            for index in range(shape.encoder_layers)
         ]
-        self._norm = parts.norm("apm.layer_norm", width)
-        self._widen = parts.linear("audio_projection_layer.linear1", out_width, width)
-        self._mix = parts.linear("audio_projection_layer.linear2", out_width, out_width)
+        self._norm = layers.norm("apm.layer_norm", width)
+        self._widen = layers.linear("audio_projection_layer.linear1", out_width, width)
+        self._mix = layers.linear("audio_projection_layer.linear2", out_width, out_width)
 
     def new_ear(self) -> Ear:
         heads, (positions, width) = self._shape.encoder_attention_heads, self._places.shape

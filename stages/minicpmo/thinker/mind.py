@@ -13,8 +13,9 @@ from torch import Tensor
 
 from duplex.audio.formats import to_pcm16
 from duplex.pipeline.payloads import LISTEN_RATE_HZ
-from duplex.pipeline.stage import StageError
-from stages.minicpmo.checkpoint import THINKER, Part, default_clip
+from duplex.pipeline.stage import InputError, StageError
+from stages.minicpmo.assets import default_clip
+from stages.minicpmo.checkpoint import THINKER, Part
 from stages.minicpmo.payloads import Place, Thought
 from stages.minicpmo.thinker.config import MindConfig, TextSampling
 from stages.minicpmo.thinker.drawing import Dice, Sampler
@@ -35,6 +36,15 @@ class _Pace(msgspec.Struct):
 
     audio_pool_step: Literal[5] = 5
     audio_chunk_length: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
+
+
+class ThinkerSources:
+    """All that the stage reads of a model."""
+
+    def __init__(self, config: MindConfig) -> None:
+        self.part = part = Part(config, THINKER)
+        self.vocabulary = part.vocabulary()
+        self.default_clip = to_pcm16(default_clip(part.files)) if part.files else b""
 
 
 def _load_backbone(config: MindConfig, placement: Placement) -> Backbone:
@@ -72,14 +82,13 @@ class Mind:
         self._threads = for_each_width(int, config.threads, config.lanes)
         self.use_threads(alone=True)
         placement = place(config.device, config.dtype, blocked=True)
-        part = Part(config, THINKER)
+        sources = ThinkerSources(config)
+        part, self.vocabulary = sources.part, sources.vocabulary
         part.read(_Pace)
         shape, encoder_shape = part.decoder_shape(), part.read(EncoderShape, "audio_config")
         if config.context_tokens > (longest := shape.max_position_embeddings):
             raise StageError(f'context_tokens is more than the {longest} of "{config.model}"')
-        self.vocabulary = part.vocabulary()
-        clip = to_pcm16(default_clip(part.files)) if part.files else b""
-        self.script = Script(self.vocabulary, clip)
+        self.script = Script(self.vocabulary, sources.default_clip)
         self.sampler = Sampler(self.vocabulary, placement.device)
         self.encoder = AudioEncoder(encoder_shape, shape.hidden_size, part.weights, placement)
         self._decoder = Decoder(shape, part.weights, placement, "llm.")
@@ -94,9 +103,9 @@ class Mind:
         torch.set_num_threads(self._threads[alone])
 
     def checked(self, preamble: Passage) -> Passage:
-        """Raises `StageError` if it leaves too little room for the conversation."""
+        """Raises `InputError` if it leaves too little room for the conversation."""
         if len(preamble) > self._config.context_tokens // 2:
-            raise StageError(
+            raise InputError(
                 f"the instructions and the voice take {len(preamble)} tokens, which is more than "
                 f"half of the Thinker's context_tokens, {self._config.context_tokens}"
             )

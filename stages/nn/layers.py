@@ -1,14 +1,13 @@
-"""Small layers that the flow's encoder and DiT both have. Their input is [..., time, width]."""
+"""Layers with a bias, made from a checkpoint by name. Their input is [..., time, width]."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm
 
 from stages.nn.checkpoint import Weights
 from stages.nn.linear import Linear, Placement
+from stages.nn.norm import LayerNorm
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,10 @@ class Layers:
     def affine(self, name: str, *shape: int) -> tuple[Tensor, Tensor]:
         return self.tensor(f"{name}.weight", *shape), self.tensor(f"{name}.bias", shape[0])
 
-    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
-        return self.fused([name], outputs, inputs)
+    def linear(self, name: str, outputs: int, *inputs: int) -> Linear:
+        """With more than one dimension of `inputs`, it takes them flattened."""
+        weight, bias = self.affine(name, outputs, *inputs)
+        return self.placement.linear(weight.flatten(1), bias)
 
     def fused(self, names: list[str], outputs: int, inputs: int) -> Linear:
         """Several layers with the same input, as one product."""
@@ -37,8 +38,7 @@ class Layers:
         return self.placement.linear(torch.cat(weights), torch.cat(biases))
 
     def norm(self, name: str, width: int, eps: float = 1e-5) -> Linear:
-        weight, bias = self.affine(name, width)
-        return partial(layer_norm, normalized_shape=(width,), weight=weight, bias=bias, eps=eps)
+        return LayerNorm(*self.affine(name, width), eps)
 
     def conv(self, name: str, width: int, kernel: int) -> Linear:
         """Unpadded. It is one product over the shifted input, which needs no transposing."""
