@@ -68,6 +68,8 @@ async def _listen(call: Call, player: Player, show: Show) -> None:
                     show("Agent", line.strip())
                     line, shown_chars = "", shown_chars + len(line)
                 line += text
+            case events.Restored():
+                show("Link", "the session was lost, and the call goes on from its history")
             case events.Lagging(dropped_ms):
                 show("Lag", lag_note(dropped_ms))
             case events.Transcribed(text=text) if text:
