@@ -10,6 +10,8 @@ from tests import tones
 from tests.serving import serving
 from tests.turnless_callers import calling_moshi
 
+TWIN = {"seed": 1, "text_prompt": "You sell kites.", "voice_prompt": "NATM1.pt"}
+
 
 @pytest.fixture(scope="module")
 def server():
@@ -18,16 +20,17 @@ def server():
 
 
 async def call(server, **query):
+    """The twins send nothing: Opus leaves a faint noise, and load decides which ticks get it."""
     async with calling_moshi(server.address, query) as caller:
         await caller.until(lambda: caller.kinds)
-        await caller.send_audio(tones.silence(2400, 24000))
+        if query != TWIN:
+            await caller.send_audio(tones.silence(2400, 24000))
         await caller.until(lambda: caller.errors or len(caller.text.split()) >= 4)
         return caller
 
 
 async def test_several_callers_each_get_the_call_that_their_seed_and_prompt_give(server):
-    same = {"seed": 1, "text_prompt": "You sell kites.", "voice_prompt": "NATM1.pt"}
-    queries = same, same, same | {"seed": 2}, {"seed": 1, "text_prompt": ""}
+    queries = TWIN, TWIN, TWIN | {"seed": 2}, {"seed": 1, "text_prompt": ""}
     callers = await asyncio.gather(*(call(server, **query) for query in queries))
     assert [caller.errors for caller in callers] == [[]] * 4
     first, twin, *others = (caller.text.split()[:4] for caller in callers)
