@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,6 +21,9 @@ from huggingface_hub.file_download import repo_folder_name
 from tqdm import tqdm
 
 from duplex.pipeline.stage import StageError
+
+# Or its warnings would be printed twice: by its own handler, as plain text, and in our log.
+logging.getLogger("huggingface_hub").handlers.clear()
 
 
 class ModelFiles:
