@@ -23,6 +23,7 @@ from duplex.session import events
 
 if TYPE_CHECKING:
     from duplex.client import Call, CallError, connect
+    from duplex.cluster.application import create_ray_app
     from duplex.gateway.app import create_app
 else:
     # Every stage's process imports this package, and starts sooner without these.
@@ -31,6 +32,7 @@ else:
         "CallError": "client",
         "connect": "client",
         "create_app": "gateway.app",
+        "create_ray_app": "cluster.application",
     }
 
     def __getattr__(name):
@@ -53,6 +55,7 @@ __all__ = [
     "StreamStage",
     "connect",
     "create_app",
+    "create_ray_app",
     "events",
     "load_config",
     "payloads",

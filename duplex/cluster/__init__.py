@@ -1,0 +1,1 @@
+"""The server on Ray Serve, with one whole pipeline in each replica."""

@@ -1,0 +1,71 @@
+"""One replica: the gateway and its stages, and what Ray asks of them."""
+
+import math
+import os
+import time
+
+import structlog
+from msgspec.structs import replace
+from starlette.applications import Starlette
+
+from duplex.cluster.ingress import take_over_ingress
+from duplex.cluster.presets import SharedPresets
+from duplex.gateway.app import Gateway
+from duplex.logs import configure_logs
+from duplex.pipeline.config import Config
+from duplex.pipeline.supervisor import StartError
+
+# On a thread of its own, the app would send into a queue with no bound.
+ONE_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
+_NEEDED = ONE_LOOP | {"RAY_SERVE_ENABLE_HA_PROXY": "1"}
+_ADVISED = {
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "any change of replicas cuts all calls 120 s later",
+    "RAY_SERVE_HAPROXY_HEALTH_CHECK_INTER": "a full replica is sent callers for another 5 s",
+    "RAY_worker_niceness": "calls run at nice 15, behind all other work",
+}
+
+
+class Replica:
+    def __init__(self, config: Config) -> None:
+        configure_logs()
+        _check_environment()
+        server = replace(config.server, api_key=os.environ.get("DUPLEX_API_KEY") or None)
+        # Callers come from HAProxy, perhaps by loopback, so no address shows who can reach us.
+        if not (server.api_key or server.allow_unauthenticated):
+            raise StartError(
+                "Ray listens on every interface: set DUPLEX_API_KEY on every node, "
+                "or server.allow_unauthenticated if something else guards the cluster"
+            )
+        os.environ.pop("OMP_NUM_THREADS", None)  # Ray set it, and the stages would inherit it
+        self._gateway = Gateway(replace(config, server=server), SharedPresets())
+        take_over_ingress(self._gateway)
+        self._began_at = time.monotonic()
+        self._start_s: float | None = None
+        self._troubled_since = math.inf
+
+    def __serve_build_asgi_app__(self) -> Starlette:
+        return self._gateway.app()
+
+    async def check_health(self) -> None:
+        """Have the replica replaced once trouble has outlasted a restart of its stages."""
+        now = time.monotonic()
+        if self._start_s is None:  # Ray first asks as soon as they are warm
+            self._start_s = now - self._began_at
+        trouble = self._gateway.trouble
+        self._troubled_since = min(now, self._troubled_since) if trouble else math.inf
+        if now - self._troubled_since > 2 * self._start_s:
+            raise RuntimeError(trouble)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {"load": self._gateway.load}
+
+
+def _check_environment() -> None:
+    for name, value in _NEEDED.items():
+        if os.environ.get(name) != value:
+            raise StartError(f"live audio needs {name}={value} on every node, before `ray start`")
+    for name, or_else in _ADVISED.items():
+        if name not in os.environ:
+            structlog.get_logger().warning(
+                "set this before `ray start`", name=name, or_else=or_else
+            )
