@@ -35,7 +35,7 @@ def create_ray_app(args: Mapping[str, Any]) -> Any:
     if config.server.tls_cert:
         raise ConfigError("server.tls_cert: is not used on Ray; end TLS in front of the cluster")
     if not find_spec("ray"):
-        raise ConfigError('Ray is not installed: pip install "duplex-server[ray]"')
+        raise ConfigError("Ray is not installed: run `pip install '.[ray]'` in the checkout")
 
     from ray import serve
 
