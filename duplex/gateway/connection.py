@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from enum import IntEnum
 from typing import Self
 
-from starlette.websockets import WebSocket, WebSocketDisconnect
+from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
 from duplex.session.actor import SessionActor
 from duplex.session.events import AppendAudio, Command, RefusedError
@@ -111,9 +110,7 @@ class Connection:
             self.end(Close.POLICY_VIOLATION, "the client is sending too fast")
         return None if self._ended.is_set() else frame
 
-    async def carry(
-        self, decode: Decode, session: SessionActor, max_idle_s: float = math.inf
-    ) -> None:
+    async def carry(self, decode: Decode, session: SessionActor, max_idle_s: float) -> None:
         """Carry messages both ways until the connection ends."""
         async with asyncio.TaskGroup() as group:
             reader = group.create_task(self._read(decode, session))
@@ -124,14 +121,14 @@ class Connection:
                         Close.POLICY_VIOLATION, f"the client sent nothing for {max_idle_s:g} s"
                     )
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(min(left_s, 86400)):
+                    async with asyncio.timeout(left_s):
                         await self._ended.wait()
             reader.cancel()
             writer.cancel()
 
     async def close(self) -> None:
         """If it was we who ended the connection, send what is left and say why."""
-        if self._reason is not None:
+        if self._reason is not None and self._socket.application_state is WebSocketState.CONNECTED:
             with contextlib.suppress(WebSocketDisconnect, TimeoutError):
                 async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                     await self._send_unsent()

@@ -69,7 +69,7 @@ def parse_override(assignment: str) -> tuple[str, object]:
         raise ConfigError(f'"{assignment}" is not of the form KEY=VALUE')
     try:
         parsed = tomllib.loads(f"value = {text}")
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         return key, text
     return key, parsed["value"] if len(parsed) == 1 else text
 
@@ -79,7 +79,7 @@ def _locate(source: str, beside: Path) -> Path:
     if source in bundled:
         return bundled[source]
     path = beside / os.path.expanduser(source)  # noqa: PTH111 - it does not raise
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110 - nor does this
         hint = "" if path.suffix else nearest(source, bundled)
         raise ConfigError(f'"{path}" is neither a file nor the name of a bundled config{hint}')
     return path
@@ -96,7 +96,7 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> RawTable:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}): save it so") from error
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from error
     match table.pop("extends", None):
         case None:

@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ from msgspec import inspect
 T = TypeVar("T")
 
 _MOST_SHOWN_CHARS = 100  # of a name that is not valid, which a client may have sent
+_type_info: Callable[[type], inspect.Type] = cache(inspect.type_info)
 
 
 class ConfigError(Exception):
@@ -41,11 +42,6 @@ def convert(table: object, struct: type[T], path: str = "") -> T:
         if key == "config" and error.__cause__:  # from a `__post_init__`, which names the key
             raise ConfigError(problem) from None
         raise ConfigError(f"{key}: {problem[0].lower()}{problem[1:500]}") from None
-
-
-@cache
-def _type_info(struct: type) -> inspect.Type:
-    return inspect.type_info(struct)
 
 
 def _check(value: object, expected: inspect.Type, path: str) -> None:

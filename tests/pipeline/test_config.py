@@ -5,6 +5,7 @@ import pytest
 
 from duplex import ConfigError, load_config
 from duplex.pipeline.config_file import parse_override
+from tests.serving import ROOT
 
 EDGES = load_config().pipeline.edges
 
@@ -90,6 +91,14 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
     (tmp_path / "c.toml").write_bytes(content)
     with pytest.raises(ConfigError, match=message):
         load_config(tmp_path / "c.toml")
+
+
+def test_every_key_is_in_the_manual():
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    config = load_config("cpu")
+    tables = set(config.__struct_fields__) - {"stages", "abilities"}
+    keys = [key for table in tables for key in getattr(config, table).__struct_fields__]
+    assert [key for key in keys if f"`{key}`" not in manual and f".{key}`" not in manual] == []
 
 
 def test_an_override_is_toml_or_else_text():

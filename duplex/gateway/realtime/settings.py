@@ -65,11 +65,11 @@ def overrides(options: requests.Options) -> Changes:
             "unsupported_parameter",
             "a voice's clip can be given only in session.update, not in a response or a secret",
         )
-    choice, limit = options.tool_choice, options.max_output_tokens
+    choice = options.tool_choice
     return _without_none(
         instructions=None if options.instructions is UNSET else options.instructions,
         speak=options.output_modalities and "audio" in options.output_modalities,
-        max_tokens=None if limit == "inf" else limit,
+        max_tokens=options.max_output_tokens,
         tools=[*map(_read_tool, options.tools)] if isinstance(options.tools, list) else None,
         tool_choice={"name": choice.name} if isinstance(choice, requests.NamedTool) else choice,
         parallel_tool_calls=options.parallel_tool_calls,
