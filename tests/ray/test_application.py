@@ -40,7 +40,7 @@ def test_enough_replicas_are_wanted_to_leave_a_quarter_free(loads, wanted):
         ({"set": "server.max_sessions=2"}, "args.set"),
         ({"set": {"server.api_key": "sesame"}}, "DUPLEX_API_KEY"),
         ({"set": {"server.tls_cert": "cert.pem"}}, "in front of the cluster"),
-        ({}, r"duplex-server\[ray\]"),
+        ({}, "Ray is not installed"),
     ],
 )
 def test_what_cannot_be_deployed_is_explained(monkeypatch, args, complaint):
