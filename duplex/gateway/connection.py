@@ -74,7 +74,7 @@ class Connection:
     @property
     def dropped(self) -> bool:
         """Whether it ended without either side meaning it to. A failed keepalive closes too."""
-        meant = Close.NORMAL, Close.GOING_AWAY, Close.SERVICE_RESTART
+        meant = Close.NORMAL, Close.GOING_AWAY, Close.TOO_BIG, Close.SERVICE_RESTART
         return self._ended.is_set() and self._reason is None and self._code not in meant
 
     def send(self, frames: Iterable[Frame]) -> None:

@@ -158,6 +158,15 @@ async def test_a_close_that_a_failed_keepalive_sends_does_not_end_the_session(se
         assert answer["type"] == "welcome"
 
 
+async def test_a_message_that_is_too_big_ends_the_session_as_well_as_the_socket(server):
+    async with raw(server) as (socket, _, welcome):
+        socket.transport.write(b"\x82\xff" + (22 << 20).to_bytes(8) + bytes(4))  # only its head
+        await socket.wait_closed()
+        assert socket.close_code == 1009
+    async with raw(server, token=welcome["token"]) as (_, _, answer):
+        assert answer.get("code") == "session_expired"
+
+
 async def test_a_resume_takes_over_from_a_socket_that_still_seems_alive(server):
     async with raw(server) as (old, ask, welcome):
         await ask()
