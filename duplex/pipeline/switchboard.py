@@ -19,6 +19,7 @@ from duplex.pipeline.replicas import Replicas, flatten, replica_of
 from duplex.pipeline.topology import SESSION, Routes, downstream
 
 # A stage this far behind is not reading. Jobs sent its way fail at once instead of queueing.
+# One session may add half of it, since a client's few bytes can ask for a prompt of megabytes.
 _MAX_BACKLOG_BYTES = 64 << 20
 
 Outcome = Payload | End | Failed
@@ -71,6 +72,8 @@ class Switchboard:
             name: Sender(rings[SESSION, name], gather_s=stage.gather_ms / 1000)
             for name, stage in flatten(replicas).items()
         }
+        # By stage, the bytes that each session has added to its backlog since that was last empty.
+        self._queued = {name: Counter[int]() for name in self._senders}
         decoder = chunks.decoder(SESSION_TAKES)
         self._receivers = [
             Receiver(ring, decoder, partial(self._take, by))
@@ -116,10 +119,14 @@ class Switchboard:
         if (job := line.jobs.get(number)) is None:
             return
         sender = self._senders[entry := job.path[0]]
-        if sender.backlog_bytes > _MAX_BACKLOG_BYTES:
+        queued = self._queued[entry]
+        if not (backlog_bytes := sender.backlog_bytes):
+            queued.clear()
+        if max(backlog_bytes, 2 * queued[line.session]) > _MAX_BACKLOG_BYTES:
             self._end(job, Failed(f"stage {entry} is not keeping up"))
             return
         sender.send(Chunk(job.stamp, job.sent, payload))
+        queued[line.session] += sender.backlog_bytes - backlog_bytes
         job.sent += 1
 
     def steer(self, line: Line, number: int, pace: Pace) -> None:

@@ -197,3 +197,15 @@ async def test_a_full_board_fails_the_job_that_does_not_fit(bench):
         bench.start(job, "held", credit_ms=0)
     assert list(bench.got) == [4]
     assert "too many jobs" in bench.got[4][0].message
+
+
+async def test_a_session_that_floods_a_stage_leaves_room_for_another(bench, monkeypatch):
+    monkeypatch.setattr("duplex.pipeline.switchboard._MAX_BACKLOG_BYTES", 20_000)
+    for job in range(30):
+        bench.start(job, "x" * 1000)
+        bench.switchboard.cancel(bench.line, job)
+    assert bench.got[29] == [Failed("stage speller is not keeping up")]
+    bench.start(30, "other", line=bench.connect())
+    assert await bench.outcome(30) == End()
+    bench.start(31, "later")
+    assert await bench.outcome(31) == End()
