@@ -9,7 +9,8 @@ from msgspec import Meta
 
 from duplex.pipeline.payloads import Prompt, Say, Text, ToolCall, Usage
 from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
-from stages.options import Device, DType, Ranks, for_each_width
+from stages.options import Device, DType, Ranks
+from stages.threads import use_torch_threads
 
 if TYPE_CHECKING:
     from stages.cascade.writer import Draft
@@ -63,8 +64,8 @@ class DecoderStage(BatchStage["Draft"]):
     def __init__(self, config: DecoderConfig) -> None:
         from stages.cascade.writer import Writer
 
+        self._config = config
         self._writer = Writer(config)
-        self._threads = for_each_width(int, config.threads, config.lanes)
 
     def open(self, job: Job["Draft"]) -> "Draft":
         return self._writer.begin(job.session, job.inbox.popleft(), job.seed)
@@ -73,7 +74,7 @@ class DecoderStage(BatchStage["Draft"]):
         return True
 
     def step(self, jobs: Sequence[Job["Draft"]]) -> None:
-        self._writer.use_threads(self._threads[self.alone])
+        use_torch_threads(self._config, alone=self.alone)
         for job, given in zip(jobs, self._writer.step([job.state for job in jobs]), strict=True):
             for payload in given:
                 job.emit(payload)

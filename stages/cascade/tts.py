@@ -14,7 +14,8 @@ from duplex.pipeline.payloads import Say, Speech, Voice
 from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
 from stages.cascade.clauses import Clauses
 from stages.hub import ModelFiles
-from stages.options import Device, for_each_width
+from stages.options import Device
+from stages.threads import for_each_width
 
 if TYPE_CHECKING:
     from stages.cascade.piper import Clause
@@ -75,7 +76,7 @@ class PiperStage(BatchStage[Recital]):
             return voices
 
         # ONNX Runtime fixes a session's threads as it opens it.
-        self._pipers = for_each_width(load, config.threads, config.lanes)
+        self._pipers = for_each_width(load, config)
 
     def open(self, job: Job[Recital]) -> Recital:
         voice: Voice = job.inbox[0].voice

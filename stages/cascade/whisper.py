@@ -18,7 +18,8 @@ from stages.cascade.asr import Clip, WhisperConfig
 from stages.cascade.sound_labels import without_labels
 from stages.cascade.whisper_conversion import WhisperSources
 from stages.mel import HOP, log_mel
-from stages.options import device_index, for_each_width
+from stages.options import device_index
+from stages.threads import for_each_width
 
 _FULL_WINDOW_S = 30
 # Synthesised words. The silence after speech tells the decoder to stop; silence by itself does not.
@@ -77,7 +78,7 @@ class Whisper:
                 ) from error
 
         # CTranslate2 fixes a model's threads as it loads it.
-        self._models = for_each_width(load, config.threads, config.lanes)
+        self._models = for_each_width(load, config)
         self.use_threads(alone=True)
         self._silence: Samples | None = None
         if device == "cpu":

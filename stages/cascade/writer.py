@@ -24,6 +24,7 @@ from stages.nn.ranks import Recipe
 from stages.nn.sampling import penalise_, sample
 from stages.nn.shelf import Shelf, common_length
 from stages.nn.slots import Row
+from stages.threads import use_torch_threads
 
 
 @dataclass(eq=False)
@@ -78,7 +79,7 @@ class DecoderSources:
 
 class Writer:
     def __init__(self, config: DecoderConfig) -> None:
-        self.use_threads(config.threads)
+        use_torch_threads(config)
         self._config = config
         placement = place(config.device, config.dtype, config.quantization)
         sources = DecoderSources(config.model)
@@ -98,10 +99,6 @@ class Writer:
         while not warm_up.ended:
             self.step([warm_up])
         warm_up.row.truncate(0)
-
-    @staticmethod
-    def use_threads(count: int) -> None:
-        torch.set_num_threads(count)
 
     def begin(self, session: int, prompt: Prompt, seed: int) -> Draft:
         """Start a reply on the longest prefix whose KV is at hand."""

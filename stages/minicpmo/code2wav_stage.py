@@ -17,7 +17,7 @@ from stages.minicpmo.code2wav.config import Code2WavConfig
 from stages.minicpmo.code2wav.shape import OVERLAP_FRAMES, SILENCE
 from stages.minicpmo.code2wav.turn import Cuts
 from stages.minicpmo.payloads import Cast, Codes
-from stages.options import for_each_width
+from stages.threads import use_torch_threads
 
 _SLICE_S = 0.01
 # While others keep the stage busy, priming gets this much time for each second of theirs.
@@ -45,13 +45,11 @@ class Code2WavStage(BatchStage[Call]):
         return part.paths
 
     def __init__(self, config: Code2WavConfig) -> None:
-        import torch
-
         from stages.minicpmo.code2wav.loading import load
         from stages.minicpmo.code2wav.voices import Voices
 
-        torch.set_num_threads(config.threads)
-        self._threads = for_each_width(int, config.threads, config.lanes)
+        use_torch_threads(config)
+        self._config = config
         self._vocoder, listener, default_clip = load(config)
         encoder = self._vocoder.shape.encoder
         least = OVERLAP_FRAMES // encoder.up_stride + 1
@@ -88,11 +86,9 @@ class Code2WavStage(BatchStage[Call]):
         return time.monotonic() + _SLICE_S if is_waiting else math.inf
 
     def step(self, jobs: Sequence[Job[Call]]) -> None:
-        import torch
-
         if sum(self._read(job) for job in jobs):
             return
-        torch.set_num_threads(self._threads[self.alone])
+        use_torch_threads(self._config, alone=self.alone)
         speaking = [job for job in jobs if job.state.chunk]
         unprimed = [job.state.voice for job in jobs if not job.state.voice.stream]
         began_at = time.monotonic()

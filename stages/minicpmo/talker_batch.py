@@ -15,16 +15,16 @@ from stages.minicpmo.talker_turn import Turn
 from stages.nn.batcher import Batcher
 from stages.nn.linear import place
 from stages.nn.slots import Row
-from stages.options import as_wished, for_each_width
+from stages.options import as_wished
+from stages.threads import use_torch_threads
 
 
 class TalkerBatch:
     """It has KV for `batch_size` turns, each as long as the context."""
 
     def __init__(self, config: TalkerConfig) -> None:
-        torch.set_num_threads(config.threads)
+        use_torch_threads(config)
         self._config = config
-        self._threads = for_each_width(int, config.threads, config.lanes)
         self._turns: set[Turn] = set()
         try:
             placement = place(config.device, config.dtype, blocked=True)
@@ -67,8 +67,7 @@ class TalkerBatch:
         self._turns.remove(turn)
 
     @torch.inference_mode()
-    def read(self, turns: Sequence[Turn], *, alone: bool) -> NDArray[np.float32]:
+    def read(self, turns: Sequence[Turn]) -> NDArray[np.float32]:
         """Feed each turn what it has unread, and return the logits that follow: [turns, codes]."""
-        torch.set_num_threads(self._threads[alone])
         hidden = self.batcher.step([turn.row for turn in turns], [turn.unread for turn in turns])
         return self.talker.logits(torch.stack([each[-1] for each in hidden])).float().cpu().numpy()

@@ -12,6 +12,7 @@ from duplex.pipeline.payloads import Hush
 from duplex.pipeline.stage import BatchStage, Job, StageError
 from stages.minicpmo.payloads import Cast, Codes, Place, Thought
 from stages.minicpmo.talker_config import TalkerConfig
+from stages.threads import use_torch_threads
 
 if TYPE_CHECKING:
     from stages.minicpmo.talker_turn import Turn
@@ -43,7 +44,7 @@ class TalkerStage(BatchStage[Speaker]):
     def __init__(self, config: TalkerConfig) -> None:
         from stages.minicpmo.talker_batch import TalkerBatch
 
-        self._piece_codes = config.piece_codes
+        self._config = config
         self.batch = TalkerBatch(config)
 
     def open(self, job: Job[Speaker]) -> Speaker:
@@ -67,7 +68,8 @@ class TalkerStage(BatchStage[Speaker]):
             if job.state.thought and (turn := job.state.turn) and not job.state.has_failed
         ]
         if speaking:
-            logits = self.batch.read([turn for _, turn in speaking], alone=self.alone)
+            use_torch_threads(self._config, alone=self.alone)
+            logits = self.batch.read([turn for _, turn in speaking])
             for (job, turn), row in zip(speaking, logits, strict=True):
                 with _failing_alone(job):
                     self._hand_on(job, turn, is_over=turn.advance(row))
@@ -115,7 +117,7 @@ class TalkerStage(BatchStage[Speaker]):
         speaker = job.state
         assert speaker.thought
         place, codes = speaker.thought.place, turn.codes[speaker.sent_codes :]
-        if is_over or len(codes) >= self._piece_codes:
+        if is_over or len(codes) >= self._config.piece_codes:
             text = "" if speaker.sent_codes else speaker.thought.text
             job.emit(Codes(place if is_over else Place(place.epoch, place.turn), text, codes))
             speaker.sent_codes += len(codes)

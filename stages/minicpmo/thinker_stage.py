@@ -12,6 +12,7 @@ from stages.minicpmo.payloads import Cast, Thought
 from stages.minicpmo.thinker.config import ThinkerConfig
 from stages.minicpmo.thinker.entries import LIVE, LIVE_SECOND
 from stages.minicpmo.thinker.units import Outcome, Units
+from stages.threads import use_torch_threads
 
 if TYPE_CHECKING:
     from stages.minicpmo.thinker.encoder import Ear
@@ -70,7 +71,7 @@ class ThinkerStage(BatchStage[Call]):
         return job.state.is_busy or super().is_ready(job)
 
     def step(self, jobs: Sequence[Job[Call]]) -> None:
-        self._mind.use_threads(alone=self.alone)
+        use_torch_threads(self._config, alone=self.alone)
         for job in jobs:
             self._pass_on_hushes(job)
         self._begin_units([job for job in jobs if job.inbox and not job.state.is_busy])

@@ -12,6 +12,7 @@ from stages.minicpmo.payloads import Cast, Place, Thought
 from stages.minicpmo.thinker.config import TurnThinkerConfig
 from stages.minicpmo.thinker.entries import Clip, Entry, Heard
 from stages.minicpmo.thinker.script import Passage
+from stages.threads import use_torch_threads
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -100,8 +101,8 @@ class TurnThinkerStage(BatchStage[Reply]):
         return True
 
     def step(self, jobs: Sequence[Job[Reply]]) -> None:
+        use_torch_threads(self._config, alone=self.alone)
         mind = self._mind
-        mind.use_threads(alone=self.alone)
         crowded_out = mind.read([job.state.reading for job in jobs])
         drawing = []
         for job in jobs:

@@ -6,11 +6,11 @@ from pathlib import Path
 from duplex.audio.formats import to_pcm16
 from duplex.pipeline.payloads import Beat, Briefed
 from duplex.pipeline.stage import BatchStage, Job
-from stages.options import for_each_width
 from stages.personaplex.mimi_config import MimiConfig
 from stages.personaplex.mimi_format import CODEBOOK_SIZE, CODEBOOKS, RATE_HZ
 from stages.personaplex.payloads import Voiced
 from stages.personaplex.streams import are_codes
+from stages.threads import use_torch_threads
 
 
 class MimiDecoderStage(BatchStage[int]):
@@ -27,8 +27,8 @@ class MimiDecoderStage(BatchStage[int]):
     def __init__(self, config: MimiConfig) -> None:
         from stages.personaplex.mimi import MimiDecoder
 
+        self._config = config
         self._mimi = MimiDecoder(*config.load(), config.batch_size)
-        self._threads = for_each_width(int, config.threads, config.lanes)
 
     def open(self, job: Job[int]) -> int:
         return self._mimi.rows.join()
@@ -54,7 +54,7 @@ class MimiDecoderStage(BatchStage[int]):
     def _decode(self, frames: Sequence[tuple[Job[int], Voiced]]) -> None:
         import torch
 
-        torch.set_num_threads(self._threads[self.alone])
+        use_torch_threads(self._config, alone=self.alone)
         codes = torch.tensor([voiced.codes for _, voiced in frames])
         sounds = self._mimi([job.state for job, _ in frames], codes).cpu().numpy()
         for (job, voiced), samples in zip(frames, sounds, strict=True):

@@ -17,12 +17,12 @@ from duplex.audio.formats import Samples, from_pcm16
 from duplex.pipeline.payloads import Briefing, Hush, Sound
 from duplex.pipeline.stage import BatchStage, Job, Lead, StageError
 from stages.lru import LruCache
-from stages.options import for_each_width
 from stages.personaplex.gathering import Gathering
 from stages.personaplex.mimi_config import MimiConfig
 from stages.personaplex.mimi_format import FRAME_MS, FRAME_SAMPLES, RATE_HZ
 from stages.personaplex.payloads import Heard, Persona
 from stages.personaplex.voice_clip import Codes, VoiceClip
+from stages.threads import use_torch_threads
 
 _REMEMBERED_CLIPS = 32
 
@@ -50,8 +50,8 @@ class MimiEncoderStage(BatchStage[Call]):
     def __init__(self, config: MimiConfig) -> None:
         from stages.personaplex.mimi import MimiEncoder
 
+        self._config = config
         self._mimi = MimiEncoder(*config.load(), config.batch_size)
-        self._threads = for_each_width(int, config.threads, config.lanes)
         self._gathering = Gathering(FRAME_MS / 1000)
         self._clips = LruCache[Codes](_REMEMBERED_CLIPS)
         self._jobs: dict[int, Job[Call]] = {}
@@ -140,7 +140,7 @@ class MimiEncoderStage(BatchStage[Call]):
     def _encode(self, frames: Sequence[tuple[Job[Call], Samples]]) -> None:
         import torch
 
-        torch.set_num_threads(self._threads[self.alone])
+        use_torch_threads(self._config, alone=self.alone)
         samples = torch.from_numpy(np.stack([frame for _, frame in frames]))
         encoded = self._mimi([job.state.slot for job, _ in frames], samples).tolist()
         for (job, _), codes in zip(frames, encoded, strict=True):

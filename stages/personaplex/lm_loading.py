@@ -20,6 +20,7 @@ from stages.personaplex.prompt import Prompt, Prompter
 from stages.personaplex.streams import FRAME_S, PADDING
 from stages.personaplex.vocabulary import Vocabulary
 from stages.personaplex.voices import from_codes, load_presets, stand_in_preset
+from stages.threads import use_torch_threads
 
 
 class MoshiSources:
@@ -41,7 +42,7 @@ class Loaded(NamedTuple):
 
 
 def load(config: MoshiConfig) -> Loaded:
-    torch.set_num_threads(config.threads)
+    use_torch_threads(config)
     try:
         return _load(config)
     except torch.OutOfMemoryError as error:

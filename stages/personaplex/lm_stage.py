@@ -11,13 +11,14 @@ import msgspec
 
 from duplex.pipeline.payloads import Briefed, Hush
 from duplex.pipeline.stage import BatchStage, Job, StageError
-from stages.options import as_wished, for_each_width
+from stages.options import as_wished
 from stages.personaplex.lm_config import MoshiConfig
 from stages.personaplex.mimi_format import FRAME_MS
 from stages.personaplex.payloads import Heard, Persona, Voiced
 from stages.personaplex.slack import Slack
 from stages.personaplex.streams import are_codes
 from stages.personaplex.vocabulary import Speller
+from stages.threads import use_torch_threads
 
 if TYPE_CHECKING:
     from stages.personaplex.agents import Agent
@@ -54,7 +55,6 @@ class MoshiStage(BatchStage[Call]):
         self._config = config
         self._agents, self._vocabulary, self._prompter, slice_costs_s = load(config)
         self._slack = Slack(slice_costs_s)
-        self._threads = for_each_width(int, config.threads, config.lanes)
         self._jobs: list[Job[Call]] = []
 
     def open(self, job: Job[Call]) -> Call:
@@ -86,9 +86,7 @@ class MoshiStage(BatchStage[Call]):
         return self._slack.changes_at(time.monotonic())
 
     def step(self, jobs: Sequence[Job[Call]]) -> None:
-        import torch
-
-        torch.set_num_threads(self._threads[self.alone])
+        use_torch_threads(self._config, alone=self.alone)
         began_at = time.monotonic()
         reading = [job for job in jobs if self._unread(job)]
         heard = [

@@ -28,7 +28,7 @@ from stages.nn.linear import Placement, place
 from stages.nn.ranks import Recipe
 from stages.nn.shelf import Shelf
 from stages.nn.slots import Row
-from stages.options import for_each_width
+from stages.threads import use_torch_threads
 
 
 class _Pace(msgspec.Struct):
@@ -79,8 +79,7 @@ class Reading:
 class Mind:
     def __init__(self, config: MindConfig) -> None:
         self._config = config
-        self._threads = for_each_width(int, config.threads, config.lanes)
-        self.use_threads(alone=True)
+        use_torch_threads(config)
         placement = place(config.device, config.dtype, blocked=True)
         sources = ThinkerSources(config)
         part, self.vocabulary = sources.part, sources.vocabulary
@@ -98,9 +97,6 @@ class Mind:
         self.batcher.capture_graphs(config.batch_size, config.context_tokens)
         self.shelf = Shelf(self.batcher.pool)
         self._warm_up()
-
-    def use_threads(self, *, alone: bool) -> None:
-        torch.set_num_threads(self._threads[alone])
 
     def checked(self, preamble: Passage) -> Passage:
         """Raises `InputError` if it leaves too little room for the conversation."""

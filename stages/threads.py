@@ -1,0 +1,31 @@
+"""A step that is alone in its process takes all of its stage's threads, and any other a lane's."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Threaded(Protocol):
+    @property
+    def threads(self) -> int: ...
+
+    @property
+    def lanes(self) -> int: ...
+
+
+def use_torch_threads(config: Threaded, *, alone: bool = True) -> None:
+    import torch  # not before: the server imports every stage's module
+
+    torch.set_num_threads(_width(config, alone=alone))
+
+
+def for_each_width(load: Callable[[int], T], config: Threaded) -> dict[bool, T]:
+    """For an engine whose threads are fixed as it loads: what to use, by `BatchStage.alone`."""
+    widths = {alone: _width(config, alone=alone) for alone in (True, False)}
+    loaded = {width: load(width) for width in set(widths.values())}
+    return {alone: loaded[width] for alone, width in widths.items()}
+
+
+def _width(config: Threaded, *, alone: bool) -> int:
+    return config.threads if alone else max(1, config.threads // config.lanes)
