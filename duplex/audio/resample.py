@@ -51,9 +51,8 @@ class Resampler:
         # What `sliding_window_view` gives, without the checks that cost more than the filtering.
         shape = max(0, len(held) - self._taps + 1), self._taps
         windows: Samples = np.ndarray(shape, held.dtype, held.data, strides=held.strides * 2)
-        if (
-            len(places) >= _PER_PHASE * self._up
-        ):  # each filter reads evenly spaced windows, in place
+        if len(places) >= _PER_PHASE * self._up:
+            # Each filter reads evenly spaced windows, in place.
             for first in range(self._up):
                 start, phase = divmod(self._next + first * self._down, self._up)
                 np.vecdot(

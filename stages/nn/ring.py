@@ -59,7 +59,7 @@ class RingAttention:
 
     def __init__(self, ring: Ring, batch: Batch) -> None:
         store, heads, new = ring.store, ring.heads, batch.new
-        self._store, self._heads, self._runs = store, heads, batch.runs
+        self._store = store
         positions = batch.positions[:, None] + torch.arange(new, device=store.device)
         pinned = batch.read(ring.pinned)[:, None]
         turning = ring.capacity - pinned
