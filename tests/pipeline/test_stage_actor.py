@@ -185,6 +185,14 @@ async def test_a_job_that_cannot_be_opened_fails_alone(bench):
     assert await bench.outcome(2) == End()
 
 
+async def test_a_step_that_raises_fails_its_batch_and_the_stage_goes_on(bench):
+    for job, text in enumerate(["", "beside", "after"]):
+        bench.start(job, text, deadline=job)
+    for job in (0, 1):
+        assert "speller raised IndexError" in (await bench.outcome(job)).message
+    assert await bench.outcome(2) == End()
+
+
 async def test_a_gap_in_a_jobs_chunks_fails_it(bench):
     bench.start(1, "never run", credit_ms=0)
     bench.line.jobs[1].sent += 1
