@@ -15,6 +15,7 @@ from tests.fuzz import messages
 from tests.fuzz.messages import typed
 from tests.fuzz.mutation import damaged, examples, mostly, mutated
 from tests.fuzz.wired import Call
+from tests.gateway.test_snapshots import contents_of
 from tests.serving import SCRIPTED, SCRIPTED_LEAD
 from tests.turnless_callers import ogg_page
 
@@ -26,6 +27,7 @@ ODD_MSGPACK = [
     *(msgspec.msgpack.Ext(1, b"a"), datetime(2000, 1, 1, tzinfo=UTC)),
 ]
 pack = msgspec.msgpack.encode
+SNAPSHOT_HELLO = pack(typed("hello", wants_snapshots=True))
 
 
 def as_json(valid):
@@ -42,6 +44,10 @@ def scripts(frames):
     return st.lists(mostly(frames, WAITS) | WAITS | frames, min_size=4, max_size=16)
 
 
+def finished(items):
+    return [(item.id, item.text) for item in items if item.text and item.status != "in_progress"]
+
+
 @examples(60)
 @given(CONFIGS, scripts(as_json(messages.REALTIME)))
 def test_realtime_goes_on_whatever_it_is_sent(config, script):
@@ -53,7 +59,7 @@ def test_realtime_goes_on_whatever_it_is_sent(config, script):
 @examples(60)
 @given(
     CONFIGS,
-    mostly(st.just(pack(typed("hello"))), as_msgpack(messages.NATIVE_HELLOS)),
+    mostly(st.just(SNAPSHOT_HELLO), as_msgpack(messages.NATIVE_HELLOS)),
     scripts(as_msgpack(messages.NATIVE)),
 )
 def test_native_refuses_the_hello_or_goes_on_whatever_it_is_sent(config, hello, script):
@@ -62,6 +68,8 @@ def test_native_refuses_the_hello_or_goes_on_whatever_it_is_sent(config, hello, 
         assert (call.close[0], len(call.refusals), call.session.events) == (1008, 1, [])
     else:
         assert any(b"response_ended" in frame for frame in call.frames)
+        items = call.session.core._dialogue.conversation.items
+        assert finished(contents_of(call.session.events).items) == finished(items)
 
 
 @examples(40)
