@@ -27,7 +27,7 @@ def find_kind(kind: str, key: str = "kind") -> type[Stage]:
         )
     try:
         found = (entry or EntryPoint(kind, kind, GROUP)).load()
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise ConfigError(f'{key}: cannot import "{kind}": {error}') from error
     if not (isinstance(found, type) and issubclass(found, BatchStage | StreamStage)):
         raise ConfigError(f'{key}: "{kind}" is neither a BatchStage nor a StreamStage')

@@ -65,6 +65,7 @@ _CONFIGS = mutated(_TABLES, _ODD, most=3).map(toml_file)
 @example(b"a = " + b"9" * 5000)
 @example(b'extends = "\\u0000"')
 @example(b'extends = "' + b"x" * 600 + b'"')
+@example(b'extends = "cpu"\nstages.vad.kind = ".:b"')
 @example(b"a" + b".a" * 5000 + b" = 1")
 def test_a_config_is_read_or_its_mistake_is_named(path, content):
     path.write_bytes(content)

@@ -70,6 +70,7 @@ def tools(count=1, **fields):
             "text may have 100000",
         ),
         ("realtime", create(say=LONG), "<= 100000"),
+        ("realtime", typed("conversation.item.truncate", item_id="a", audio_end_ms=1 << 64), "<="),
         ("realtime", create(metadata={"a": LONG}), "metadata may have 100000"),
         ("realtime", update(audio={"output": {"voice": LONG}}), "<= 256"),
         ("native", typed("respond", voice=LONG), "voice may have 256"),

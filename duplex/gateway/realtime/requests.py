@@ -178,7 +178,7 @@ class ItemDelete(Request, tag="conversation.item.delete"):
 
 class ItemTruncate(Request, tag="conversation.item.truncate"):
     item_id: str
-    audio_end_ms: Annotated[int, Meta(ge=0)]
+    audio_end_ms: Annotated[int, Meta(ge=0, le=1 << 53)]
 
 
 class ResponseCreate(Request, tag="response.create"):
