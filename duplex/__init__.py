@@ -6,20 +6,20 @@ What this module exports is the public API. Everything else may change.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from duplex.pipeline import payloads
+from duplex import events, payloads
 from duplex.pipeline.config import Config
 from duplex.pipeline.config_file import load_config
 from duplex.pipeline.schema import ConfigError
 from duplex.pipeline.stage import (
     BatchStage,
     BatchStageConfig,
+    InputError,
     Job,
     Lead,
     StageConfig,
     StageError,
     StreamStage,
 )
-from duplex.session import events
 
 if TYPE_CHECKING:
     from duplex.client import Call, CallError, connect
@@ -48,6 +48,7 @@ __all__ = [
     "CallError",
     "Config",
     "ConfigError",
+    "InputError",
     "Job",
     "Lead",
     "StageConfig",

@@ -5,6 +5,34 @@ from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
+__all__ = [
+    "CLIP_RATE_HZ",
+    "LISTEN_RATE_HZ",
+    "Activity",
+    "Audio",
+    "Beat",
+    "Briefed",
+    "Briefing",
+    "Completeness",
+    "Hush",
+    "Message",
+    "Pause",
+    "Payload",
+    "Prompt",
+    "Sampling",
+    "Say",
+    "Sound",
+    "Speech",
+    "Text",
+    "Tool",
+    "ToolCall",
+    "Transcript",
+    "Usage",
+    "Utterance",
+    "Voice",
+    "Word",
+]
+
 LISTEN_RATE_HZ = 16000
 """The rate of the caller's audio inside the pipeline. All audio there is mono 16-bit PCM."""
 CLIP_RATE_HZ = 24000

@@ -1,0 +1,3 @@
+"""What a stage takes and gives."""
+
+from duplex.pipeline.payloads import *  # noqa: F403
