@@ -1,5 +1,6 @@
 """One replica: the gateway and its stages, and what Ray asks of them."""
 
+import gc
 import math
 import os
 import time
@@ -51,6 +52,7 @@ class Replica:
         now = time.monotonic()
         if self._start_s is None:  # Ray first asks as soon as they are warm
             self._start_s = now - self._began_at
+            gc.freeze()  # or a full collection would walk all of Ray's objects in mid-call
         trouble = self._gateway.trouble
         self._troubled_since = min(now, self._troubled_since) if trouble else math.inf
         if now - self._troubled_since > 2 * self._start_s:
