@@ -28,10 +28,10 @@ class Parts(NamedTuple):
 
 
 def load(config: Code2WavConfig) -> Parts:
-    part = Part(config, CODE2WAV)
     placement = place(config.device, "float32", blocked=True)
     if placement.device.type == "cuda":
         torch.backends.cudnn.allow_tf32 = False  # or convolutions keep only 10 bits
+    part = Part(config, CODE2WAV)
     parts = _read(part.files, config, placement) if part.files else _invent(config, placement)
     shape = parts.vocoder.shape
     if shape.code_rate_hz != part.codec_rate_hz:
