@@ -85,7 +85,7 @@ lint: $(READY)
 	.rival/bin/pip install --quiet --no-warn-conflicts --requirement $<
 	touch $@
 
-bench: .venv/.references .rival/.installed
+bench: .venv/.references .venv/.ray .rival/.installed
 	$(BIN)/python -m benchmarks.hop
 	$(BIN)/python -m benchmarks.decoder
 	$(BIN)/python -m benchmarks.context_parallel
@@ -97,3 +97,4 @@ bench: .venv/.references .rival/.installed
 	$(BIN)/python -m benchmarks.runtime
 	$(BIN)/python -m benchmarks.long_call
 	$(BIN)/python -m benchmarks.race --rival .rival/bin/python
+	tests/ray/loopback-only $(BIN)/python -m benchmarks.ray_hop
