@@ -4,14 +4,11 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import ctranslate2
 import numpy as np
 
-from duplex.audio.files import read_audio
-from duplex.audio.formats import Samples
 from duplex.pipeline.payloads import LISTEN_RATE_HZ, Transcript
 from duplex.pipeline.stage import StageError
 from stages.cascade.asr import Clip, WhisperConfig
@@ -22,13 +19,6 @@ from stages.options import device_index
 from stages.threads import for_each_width
 
 _FULL_WINDOW_S = 30
-# Synthesised words. The silence after speech tells the decoder to stop; silence by itself does not.
-_PRIMER = Path(__file__).with_name("primer.flac")
-_STATES_PER_S = 50
-_HEARD_PADDING_S = 1.5
-_LEAST_HEARD_S = 5
-# Turn-taking tells a word from a cough by fine levels of doubt, which the shortcut would shift.
-_A_FEW_WORDS = LISTEN_RATE_HZ * 3 // 2
 _MOST_TOKENS = 224
 _GLANCE_TOKENS = 4
 _MOST_HINT_TOKENS = 200
@@ -80,10 +70,6 @@ class Whisper:
         # CTranslate2 fixes a model's threads as it loads it.
         self._models = for_each_width(load, config)
         self.use_threads(alone=True)
-        self._silence: Samples | None = None
-        if device == "cpu":
-            primer = read_audio(_PRIMER, LISTEN_RATE_HZ)
-            [self._silence] = np.array(self._encode([primer], _FULL_WINDOW_S))
 
     def use_threads(self, *, alone: bool) -> None:
         self._model = self._models[alone]
@@ -104,8 +90,8 @@ class Whisper:
         readings: dict[int, _Reading] = {}
         groups = defaultdict(list)
         for index, clip in enumerate(clips):
-            groups[windows[index], clip.hint, _is_brief(clip)].append(index)
-        for (window_s, *_), group in groups.items():
+            groups[windows[index], clip.hint].append(index)
+        for (window_s, _), group in groups.items():
             readings |= zip(group, self._read([clips[i] for i in group], window_s), strict=True)
         return [self._guard(readings[i], clips[i], windows[i]) for i in range(len(clips))]
 
@@ -126,24 +112,13 @@ class Whisper:
         has_words = any(map(str.isalnum, text)) and not reading.is_invented
         return Transcript(text if has_words else "", reading.confidence, reading.no_speech)
 
-    def _encode_window(self, clips: Sequence[Clip], window_s: int) -> ctranslate2.StorageView:
-        """Only the decoder needs the long silence, so that part was encoded once, at the start."""
-        if self._silence is None or window_s == _FULL_WINDOW_S or _is_brief(clips[0]):
-            return self._encode([clip.samples for clip in clips], window_s)
-        states = np.tile(self._silence[: window_s * _STATES_PER_S], (len(clips), 1, 1))
-        for row, clip in zip(states, clips, strict=True):
-            heard_s = max(len(clip.samples) / LISTEN_RATE_HZ + _HEARD_PADDING_S, _LEAST_HEARD_S)
-            [heard] = np.array(self._encode([clip.samples], min(heard_s, window_s)))
-            row[: len(heard)] = heard
-        return ctranslate2.StorageView.from_array(states)
-
-    def _encode(self, sounds: Sequence[Samples], seconds: float) -> ctranslate2.StorageView:
-        frames = math.ceil(seconds * _STATES_PER_S) * LISTEN_RATE_HZ // _STATES_PER_S // HOP
-        features = np.stack([log_mel(sound, self._model.n_mels, frames) for sound in sounds])
+    def _encode(self, clips: Sequence[Clip], window_s: int) -> ctranslate2.StorageView:
+        frames = window_s * LISTEN_RATE_HZ // HOP
+        features = np.stack([log_mel(clip.samples, self._model.n_mels, frames) for clip in clips])
         return self._model.encode(ctranslate2.StorageView.from_array(features))
 
     def _read(self, clips: Sequence[Clip], window_s: int) -> list[_Reading]:
-        encoded = self._encode_window(clips, window_s)
+        encoded = self._encode(clips, window_s)
         prompts = [["<|startoftranscript|>", "<|notimestamps|>"] for _ in clips]
         if self._model.is_multilingual:
             known = all(clip.language for clip in clips)
@@ -174,10 +149,6 @@ class Whisper:
             )
             for result in results
         ]
-
-
-def _is_brief(clip: Clip) -> bool:
-    return clip.glance or len(clip.samples) < _A_FEW_WORDS
 
 
 def _most_tokens(clip: Clip, window_s: int) -> int:
