@@ -38,10 +38,12 @@ def leading_server():
 
 
 @pytest.fixture(scope="session")
-def question():
+def question(tmp_path_factory):
     """Synthesised speech that asks for the capital of Japan."""
+    path = tmp_path_factory.mktemp("speech") / "question.pcm"
     command = [SERVER_PYTHON, "-m", "tests.interop.synthesise", "What is the capital of Japan?"]
-    return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+    subprocess.run([*command, path], cwd=ROOT, check=True)
+    return path.read_bytes()
 
 
 @pytest.fixture

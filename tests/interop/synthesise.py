@@ -1,8 +1,13 @@
-"""Writes speech as 24 kHz PCM. Run in the server's environment, which has a voice."""
+"""Writes speech to a file as 24 kHz PCM. Run in the server's environment, which has a voice.
+
+Not to standard output: the voice's first download logs its progress there.
+"""
 
 import sys
+from pathlib import Path
 
 from duplex.audio.formats import to_pcm16
 from tests.speech import synthesise
 
-sys.stdout.buffer.write(to_pcm16(synthesise(sys.argv[1])))
+text, path = sys.argv[1:]
+Path(path).write_bytes(to_pcm16(synthesise(text)))
