@@ -13,6 +13,7 @@ from duplex.pipeline.schema import ConfigError
 from duplex.pipeline.stage import (
     BatchStage,
     BatchStageConfig,
+    ContextError,
     InputError,
     Job,
     Lead,
@@ -48,6 +49,7 @@ __all__ = [
     "CallError",
     "Config",
     "ConfigError",
+    "ContextError",
     "InputError",
     "Job",
     "Lead",

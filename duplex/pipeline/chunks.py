@@ -31,6 +31,8 @@ class Failed(Signal, frozen=True):
     message: str
     is_refusal: bool = False
     """The input is at fault, and would fail again."""
+    share_that_fits: float | None = None
+    """Of a prompt that was refused for its length."""
 
 
 class Cancelled(Signal, frozen=True):

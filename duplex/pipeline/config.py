@@ -18,6 +18,7 @@ MOST_NAME_CHARS = 256
 MOST_TOOLS_CHARS = 1_000_000
 UserText = Annotated[str, Meta(max_length=MOST_TEXT_CHARS)]
 Name = Annotated[str, Meta(max_length=MOST_NAME_CHARS)]
+Phrase = Annotated[str, Meta(max_length=500)]
 Language = Annotated[str, Meta(pattern=r"^(auto|[A-Za-z]{2,3}([-_][A-Za-z]{1,8})?)?$")]
 Keyword = Annotated[str, Meta(max_length=200)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
@@ -96,6 +97,12 @@ class Settings(Table, frozen=True, kw_only=True):
     instructions: UserText = ""
     # Spoken word for word as the call opens.
     greeting: UserText = ""
+    # Spoken when a spoken reply fails, so that the line does not go dead. "" turns it off.
+    apology: Phrase = english.APOLOGY
+    # Spoken when the caller has waited `holding_after_ms` for an answer. "" turns it off.
+    holding_phrase: Phrase = english.HOLDING_PHRASE
+    # The phrase takes a second and the answer waits for it, so sooner would slow ordinary turns.
+    holding_after_ms: Annotated[int, Meta(ge=200, le=3_600_000)] = 2500
     tools: Tools = ()
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -125,6 +132,13 @@ class Settings(Table, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         check_tools(self.tools)
+
+    @property
+    def offered_tools(self) -> tuple[Tool, ...]:
+        """The tools that `tool_choice` lets the model see."""
+        if isinstance(choice := self.tool_choice, NamedTool):
+            return tuple(tool for tool in self.tools if tool.name == choice.name)
+        return () if choice == "none" else self.tools
 
 
 class TurnConfig(Table, frozen=True, kw_only=True):

@@ -1,4 +1,7 @@
-"""The default word lists of turn-taking. A config replaces them for another language."""
+"""The default phrases, and the word lists of turn-taking. A config replaces them."""
+
+APOLOGY = "Sorry, something went wrong. Could you say that again?"
+HOLDING_PHRASE = "One moment, please."
 
 INTERRUPTION_HINT = "Mm-hmm. Stop. Uh-huh. Wait. Yeah. No. Okay."
 

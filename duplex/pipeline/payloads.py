@@ -106,11 +106,16 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ToolCall(Payload, frozen=True):
-    """A whole call, with its arguments as one JSON object. The session gives it its `id`."""
+    """A whole call, with its arguments as one JSON object.
+
+    Later prompts bring it back as it was given, with an `id` from the session if it had none.
+    """
 
     name: str
     arguments: str
     id: str = ""
+    extra: str = ""
+    """Whatever else the model wants to see again with the call, such as a signature."""
 
 
 class Message(msgspec.Struct, array_like=True, frozen=True):
@@ -162,6 +167,8 @@ class Prompt(Payload, frozen=True):
     tools: tuple[Tool, ...] = ()
     must_call: bool = False
     sampling: Sampling = Sampling()
+    session: str = ""
+    """The id of its session, with which an engine can keep each caller's prefix cache apart."""
 
     def answer(self, text: str) -> "Say | Text":
         return Text(text) if self.voice is None else Say(text, self.voice)

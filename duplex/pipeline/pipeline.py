@@ -10,8 +10,9 @@ import msgspec
 
 from duplex.ipc.board import BoardWriter
 from duplex.ipc.ring import Ring
-from duplex.pipeline.config import Config
+from duplex.pipeline.config import Config, Settings
 from duplex.pipeline.meter import Meter
+from duplex.pipeline.payloads import Message, Prompt
 from duplex.pipeline.plan import Plan, StagePlan, Wiring
 from duplex.pipeline.replicas import Replicas, flatten, replicate
 from duplex.pipeline.supervisor import Supervisor
@@ -60,7 +61,7 @@ async def run_pipeline(config: Config) -> AsyncIterator[Pipeline]:
 
         supervisors = [
             Supervisor(plan, config.pipeline.hang_timeout_s, switchboard.fail_jobs_at)
-            for plan in _plans(replicas, routes, rings, meters, board.fd)
+            for plan in _plans(replicas, routes, rings, meters, board.fd, _opening(config.session))
         ]
         for supervisor in supervisors:
             stack.push_async_callback(supervisor.stop)
@@ -76,6 +77,11 @@ async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _opening(settings: Settings) -> Prompt:
+    messages = [Message("system", settings.instructions)] if settings.instructions else []
+    return Prompt(messages, max_tokens=0, tools=settings.offered_tools)
 
 
 def _edges(routes: Routes, replicas: Replicas) -> set[tuple[str, str]]:
@@ -96,6 +102,7 @@ def _plans(
     rings: Mapping[tuple[str, str], Ring],
     meters: Mapping[str, Meter],
     board: int,
+    opening: Prompt,
 ) -> Iterator[Plan]:
     plans: dict[str, Plan] = {}
     # Those nearest the listener first: their work is heard sooner.
@@ -107,6 +114,7 @@ def _plans(
                 routes={kind: _names(to, replicas) for kind, to in routes[stop].items()},
                 meter=meters[name].fd,
             )
-            plan = plans.setdefault(stage.process or name, Plan(board, stage.nice, stage.lanes, []))
+            empty = Plan(board, stage.nice, stage.lanes, opening, [])
+            plan = plans.setdefault(stage.process or name, empty)
             plan.stages.append(StagePlan(name, msgspec.to_builtins(stage), wiring))
     yield from plans.values()

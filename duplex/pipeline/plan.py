@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from duplex.ipc.ring import Ring
+from duplex.pipeline.payloads import Prompt
 
 PULSE_S = 0.5
 """After its report, a process that is not stuck writes a byte this often."""
@@ -29,6 +30,7 @@ class Plan(msgspec.Struct, frozen=True):
     board: int
     nice: int
     lanes: int
+    opening: Prompt
     stages: list[StagePlan]
 
 

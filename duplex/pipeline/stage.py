@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 import msgspec
 
-from duplex.pipeline.payloads import Payload
+from duplex.pipeline.payloads import Payload, Prompt
 
 Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 EndReason = Literal["complete", "length"]
@@ -17,11 +17,25 @@ State = TypeVar("State")
 
 
 class StageError(Exception):
-    """A failure whose message is written for the user, and is shown without a traceback."""
+    """A failure whose message is written for the user, and is shown without a traceback.
+
+    When it fails a job, the caller's client reads it, so it must name no address and no key.
+    """
 
 
 class InputError(StageError):
     """The job cannot be done with the input that it has, so the session does not try it again."""
+
+
+class ContextError(InputError):
+    """A `Prompt` is too long. A stage cuts nothing itself: the session does, and asks again.
+
+    `size` is the prompt's and `room` is the most that fits, both in any one unit.
+    """
+
+    def __init__(self, message: str, size: int, room: int) -> None:
+        super().__init__(message)
+        self.share_that_fits = max(0, room) / size
 
 
 class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -107,6 +121,12 @@ class Stage:
 
     def __init__(self, config: Any) -> None:
         """Load the model and warm it up. Raise `StageError` to say what the user should do."""
+
+    async def warm(self, opening: Prompt) -> None:
+        """Get ready for the first call, after `__init__`. A `StageError` stops the server's start.
+
+        `opening` has the instructions and tools that calls begin with, and `max_tokens` 0.
+        """
 
     def leave(self, session: int) -> None:
         """Forget a session. Its jobs have been closed, and it may never have had any here."""

@@ -14,7 +14,7 @@ from duplex.pipeline.chunks import Chunk, End, Failed, Left, Signal, Stamp
 from duplex.pipeline.payloads import Payload
 from duplex.pipeline.plan import Wiring
 from duplex.pipeline.replicas import replica_of
-from duplex.pipeline.stage import EndReason, InputError, Stage, StageError
+from duplex.pipeline.stage import ContextError, EndReason, InputError, Stage, StageError
 from duplex.pipeline.topology import SESSION
 
 
@@ -54,8 +54,11 @@ class RunningJob:
             self._send(receiver, end)
         self.done = True
 
-    def fail(self, message: str, *, is_refusal: bool = False) -> None:
-        self._send(SESSION, Failed(message, is_refusal))
+    def fail(self, message: str) -> None:
+        self.end_in(Failed(message))
+
+    def end_in(self, failure: Failed) -> None:
+        self._send(SESSION, failure)
         self.done = True
 
     def _send(self, receiver: str, body: Payload | Signal) -> None:
@@ -142,11 +145,16 @@ class StageActor(ABC):
         )
 
     def _fail(self, jobs: list[RunningJob], error: Exception) -> None:
-        foreseen = isinstance(error, StageError)
-        if not foreseen:
+        """Callers are told only what was written for them: an exception may quote anyone."""
+        if not isinstance(error, StageError):
             sessions = [job.session for job in jobs]
             log = structlog.get_logger(stage=self._name, sessions=sessions)
             log.error("stage raised", exc_info=error)
+            failure = Failed(f"stage {self._name} raised an error, which is in the server's log")
+        elif len(jobs) == 1:
+            share = error.share_that_fits if isinstance(error, ContextError) else None
+            failure = Failed(str(error), isinstance(error, InputError), share)
+        else:
+            failure = Failed(str(error))
         for job in jobs:
-            message = str(error) if foreseen else f"stage {self._name} raised {error!r}"
-            job.fail(message, is_refusal=isinstance(error, InputError) and len(jobs) == 1)
+            job.end_in(failure)

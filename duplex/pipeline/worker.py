@@ -17,6 +17,7 @@ from duplex.logs import configure_logs
 from duplex.memory import give_back_memory
 from duplex.pipeline.batch_actor import BatchActor
 from duplex.pipeline.kinds import find_kind
+from duplex.pipeline.payloads import Prompt
 from duplex.pipeline.plan import PULSE_S, Plan, Report, StagePlan
 from duplex.pipeline.scheduler import Scheduler
 from duplex.pipeline.stage import BatchStage, StageError, StreamStage
@@ -39,10 +40,13 @@ def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     os._exit(1)
 
 
-def _start(plan: StagePlan, board: Board, scheduler: Scheduler) -> StageActor:
+async def _start(
+    plan: StagePlan, opening: Prompt, board: Board, scheduler: Scheduler
+) -> StageActor:
     kind = find_kind(plan.config["kind"])
     config: Any = msgspec.convert(plan.config, kind.Config)
     stage = kind(config)
+    await stage.warm(opening)
     if isinstance(stage, BatchStage):
         actor = BatchActor(plan.name, stage, plan.wiring, board, config, scheduler.wake)
         scheduler.actors.append(actor)
@@ -60,7 +64,7 @@ async def _serve(plan: Plan, report_fd: int) -> None:
     scheduler, actors = Scheduler(plan.lanes), []
     for stage in plan.stages:
         try:
-            actors.append(_start(stage, board, scheduler))
+            actors.append(await _start(stage, plan.opening, board, scheduler))
         except StageError as error:
             report(f"stage {stage.name}: {error}")
             return

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 
-from duplex.pipeline.config import NamedTool, Settings
+from duplex.pipeline.config import Settings
 from duplex.pipeline.payloads import Message, Prompt, ToolCall, Voice
 from duplex.session.conversation import Item
 
@@ -17,11 +17,7 @@ def prompt_for(
     settings: Settings, clip: bytes, items: Sequence[Item], *next_turn: Message
 ) -> Prompt:
     said = [Message("system", settings.instructions), *_paired(_latest(items)), *next_turn]
-    choice = settings.tool_choice
-    tools = () if choice == "none" else settings.tools
-    if isinstance(choice, NamedTool):
-        tools = tuple(tool for tool in tools if tool.name == choice.name)
-    must_call = choice not in ("auto", "none")
+    tools, must_call = settings.offered_tools, settings.tool_choice not in ("auto", "none")
     voice = voice_for(settings, clip)
     return Prompt(_joined(said), voice, settings.max_tokens, tools, must_call, settings.sampling)
 

@@ -20,6 +20,8 @@ from duplex.pipeline.replicas import replicate
 from duplex.pipeline.scheduler import Scheduler
 from duplex.pipeline.switchboard import Switchboard
 
+RAISED = "stage speller raised an error, which is in the server's log"
+
 
 class Speller(BatchStage):
     """Gives its prompt back a letter a step."""
@@ -181,7 +183,7 @@ async def test_a_cancel_overtakes_queued_work_and_a_running_job_is_closed(bench)
 async def test_a_job_that_cannot_be_opened_fails_alone(bench):
     bench.start(1, "one", "too many")
     bench.start(2, "fine")
-    assert "speller raised ValueError" in (await bench.outcome(1)).message
+    assert (await bench.outcome(1)).message == RAISED
     assert await bench.outcome(2) == End()
 
 
@@ -189,7 +191,7 @@ async def test_a_step_that_raises_fails_its_batch_and_the_stage_goes_on(bench):
     for job, text in enumerate(["", "beside", "after"]):
         bench.start(job, text, deadline=job)
     for job in (0, 1):
-        assert "speller raised IndexError" in (await bench.outcome(job)).message
+        assert (await bench.outcome(job)).message == RAISED
     assert await bench.outcome(2) == End()
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from duplex.pipeline import supervisor
+from duplex.pipeline.payloads import Prompt
 from duplex.pipeline.plan import Plan
 
 
@@ -34,7 +35,7 @@ async def test_the_back_off_doubles_and_a_minute_of_service_ends_it_and_the_cras
     for name, fake in {"asyncio": loop, "time": clock, "_end_of": live}.items():
         monkeypatch.setattr(supervisor, name, fake)
     monkeypatch.setattr(supervisor.os, "killpg", mock.Mock())
-    watcher = supervisor.Supervisor(Plan(0, 0, 1, []), 1, mock.Mock())
+    watcher = supervisor.Supervisor(Plan(0, 0, 1, Prompt([]), []), 1, mock.Mock())
     await watcher.start()
     with pytest.raises(asyncio.CancelledError):
         await watcher.watch()
