@@ -27,7 +27,8 @@ class CallSplitter:
     names none of `tools`. With no tools, all text passes straight through.
     """
 
-    def __init__(self, tools: Sequence[Tool]) -> None:
+    def __init__(self, tools: Sequence[Tool], *, in_reasoning: bool = False) -> None:
+        self._thought: str | None = "" if in_reasoning else None
         self._names = {tool.name for tool in tools}
         self._held = ""
         self._at_start = True
@@ -41,6 +42,9 @@ class CallSplitter:
 
     def feed(self, text: str) -> list[str | ToolCall]:
         """Take the next piece, cut anywhere. Only what may be part of a call is held back."""
+        if self._thought is not None:
+            thought, closed, text = (self._thought + text).partition("</think>")
+            self._thought = None if closed else thought[-8:]
         if not self._names:
             return [text] if text else []
         self._held += text
