@@ -16,8 +16,7 @@ from duplex.pipeline.replicas import flatten, replicate
 from duplex.pipeline.schema import ConfigError, convert, nearest
 from duplex.pipeline.stage import StageConfig
 from duplex.pipeline.topology import SESSION, abilities, route
-
-RawTable = dict[str, Any]
+from duplex.pipeline.tuning import RawTable, tuned
 
 
 def load_config(
@@ -122,7 +121,8 @@ def _stage(name: str, tables: RawTable) -> StageConfig:
     if not (isinstance(table, dict) and isinstance(table.get("kind"), str)):
         hint = nearest(name, others) if (others := tables.keys() - {name}) else ""
         raise ConfigError(f"{path}: a new stage needs a table with a kind{hint}")
-    return convert(table, find_kind(table["kind"], f"{path}.kind").Config, path)
+    struct = find_kind(table["kind"], f"{path}.kind").Config
+    return convert(tuned(table, struct, path), struct, path)
 
 
 def _check_processes(stages: Mapping[str, StageConfig]) -> None:

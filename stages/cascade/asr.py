@@ -16,6 +16,9 @@ from stages.options import Device, DType
 _LONGEST_PIECE = 26 * LISTEN_RATE_HZ  # leaves the default padding inside Whisper's 30 s
 _SHORTEST_PIECE = 16 * LISTEN_RATE_HZ
 _CUT_FRAME = LISTEN_RATE_HZ // 5
+FULL_WINDOW_S = 30
+# The shortest window with which each model was measured not to repeat itself.
+_MIN_WINDOWS_S = {"openai/whisper-base": 8}
 
 
 class WhisperConfig(BatchStageConfig, frozen=True, kw_only=True):
@@ -28,9 +31,14 @@ class WhisperConfig(BatchStageConfig, frozen=True, kw_only=True):
     batch_size: Count = 1
     language: str = "auto"
     # The decoder sees the speech and this much silence, not the 30 s that it was trained on.
-    # With less than these, whisper-base starts to repeat itself. whisper-tiny needs all 30 s.
+    # With less, whisper-base starts to repeat itself.
     padding_s: Annotated[float, Meta(ge=0, le=30)] = 4.0
-    min_window_s: Annotated[float, Meta(ge=1, le=30)] = 8.0
+    # By default a model gets all 30 s, unless it was measured with less. whisper-tiny needs them.
+    min_window_s: Annotated[float, Meta(ge=1, le=30)] | None = None
+
+    @property
+    def shortest_window_s(self) -> float:
+        return self.min_window_s or _MIN_WINDOWS_S.get(self.model, FULL_WINDOW_S)
 
     @property
     def compute_type(self) -> str:

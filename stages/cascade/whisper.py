@@ -11,14 +11,13 @@ import numpy as np
 
 from duplex.pipeline.payloads import LISTEN_RATE_HZ, Transcript
 from duplex.pipeline.stage import StageError
-from stages.cascade.asr import Clip, WhisperConfig
+from stages.cascade.asr import FULL_WINDOW_S, Clip, WhisperConfig
 from stages.cascade.sound_labels import without_labels
 from stages.cascade.whisper_conversion import WhisperSources
 from stages.mel import HOP, log_mel
 from stages.options import device_index
 from stages.threads import for_each_width
 
-_FULL_WINDOW_S = 30
 _MOST_TOKENS = 224
 _GLANCE_TOKENS = 4
 _MOST_HINT_TOKENS = 200
@@ -97,16 +96,16 @@ class Whisper:
 
     def _window_s(self, clip: Clip) -> int:
         clip_s = len(clip.samples) / LISTEN_RATE_HZ
-        window_s = max(clip_s + self._config.padding_s, self._config.min_window_s)
+        window_s = max(clip_s + self._config.padding_s, self._config.shortest_window_s)
         if clip.glance:  # it ends before the repeating would start, so it needs less
-            window_s = max(clip_s + 1, self._config.min_window_s / 2)
-        return min(math.ceil(window_s), _FULL_WINDOW_S)
+            window_s = max(clip_s + 1, self._config.shortest_window_s / 2)
+        return min(math.ceil(window_s), FULL_WINDOW_S)
 
     def _guard(self, reading: _Reading, clip: Clip, window_s: int) -> Transcript:
         """A short window can make Whisper repeat itself. The full one tells if the speaker did."""
         doubtful = reading.ran_on or _REPEATED.search(reading.text)
-        if doubtful and window_s < _FULL_WINDOW_S and not (clip.glance or reading.is_invented):
-            [reading] = self._read([clip], _FULL_WINDOW_S)
+        if doubtful and window_s < FULL_WINDOW_S and not (clip.glance or reading.is_invented):
+            [reading] = self._read([clip], FULL_WINDOW_S)
         text = _REPEATED.sub(r"\1\2", reading.text) if reading.ran_on else reading.text
         text = without_labels(text)
         has_words = any(map(str.isalnum, text)) and not reading.is_invented
@@ -154,6 +153,6 @@ class Whisper:
 def _most_tokens(clip: Clip, window_s: int) -> int:
     if clip.glance:
         return _GLANCE_TOKENS
-    if window_s == _FULL_WINDOW_S:  # it has the last word, so it gets room for any script
+    if window_s == FULL_WINDOW_S:  # it has the last word, so it gets room for any script
         return _MOST_TOKENS
     return min(_MOST_TOKENS, 16 + _TOKENS_PER_S * len(clip.samples) // LISTEN_RATE_HZ)
