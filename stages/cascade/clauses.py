@@ -3,6 +3,10 @@
 import re
 import unicodedata
 from collections import deque
+from collections.abc import AsyncIterator
+
+from duplex.pipeline.payloads import Say, Voice
+from stages.cascade.spoken import Pronouncer, SpokenWord
 
 _LONGEST_CHARS = 160
 _GROWTH = 2  # each clause may grow by this much of the last, while that one is being played
@@ -87,3 +91,18 @@ class Clauses:
             self.ready.append(self._words)
             self._limit = min(self._limit + _GROWTH * sum(map(len, self._words)), _LONGEST_CHARS)
             self._words = []
+
+
+async def stream_clauses(
+    inputs: AsyncIterator[Say], first_chars: int, pronouncer: Pronouncer
+) -> AsyncIterator[tuple[list[SpokenWord], Voice]]:
+    """Yield each clause of a job's text as soon as it is whole, with the voice to say it in."""
+    clauses, voice = Clauses(first_chars), Voice()
+    async for say in inputs:
+        voice = say.voice
+        clauses.push(say.text)
+        while clauses.ready:
+            yield [SpokenWord(word, word) for word in clauses.ready.popleft()], voice
+    clauses.flush()
+    for words in clauses.ready:
+        yield [SpokenWord(word, word) for word in words], voice

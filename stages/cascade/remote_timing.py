@@ -1,16 +1,17 @@
-"""Guessing when each word of a clause is spoken, for a synthesiser that does not say."""
+"""This module estimates when each word is spoken, for a synthesiser that does not say."""
 
 import unicodedata
 from collections import deque
 from collections.abc import Sequence
 
 from duplex.pipeline.payloads import Word
+from stages.cascade.spoken import SpokenWord
 
 
-def letters(word: str) -> int:
+def letters(word: SpokenWord) -> int:
     """How long a word takes, in letters. A digit or a Chinese character is a syllable or more."""
-    slow = sum(char.isdigit() or unicodedata.east_asian_width(char) == "W" for char in word)
-    return len(word) + 3 * slow
+    slow = sum(char.isdigit() or unicodedata.east_asian_width(char) == "W" for char in word.spoken)
+    return max(1, len(word.spoken) + 3 * slow)
 
 
 class Timing:
@@ -20,7 +21,7 @@ class Timing:
     are left share the audio that is left, so no error carries over to the next clause.
     """
 
-    def __init__(self, words: Sequence[str], samples_per_letter: float) -> None:
+    def __init__(self, words: Sequence[SpokenWord], samples_per_letter: float) -> None:
         self._words = deque(words)
         self._samples_per_letter = samples_per_letter
         self._next_start = 0.0
@@ -33,8 +34,8 @@ class Timing:
             self._samples_per_letter = (received - self._next_start) / left
         words = []
         while self._words and (self._next_start < end or (complete and end == received)):
-            text, begins = self._words.popleft(), self._next_start
-            self._next_start += letters(text) * self._samples_per_letter
+            word, begins = self._words.popleft(), self._next_start
+            self._next_start += letters(word) * self._samples_per_letter
             ends = min(self._next_start, received)
-            words.append(Word(text, int(begins) - start, round(ends) - start))
+            words.append(Word(word.written, int(begins) - start, round(ends) - start))
         return words

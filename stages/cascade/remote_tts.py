@@ -5,16 +5,18 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 import httpx
+import msgspec
 from msgspec import Meta
 
 from duplex.pipeline.payloads import Say, Speech, Voice
 from duplex.pipeline.stage import Count, StageError, StreamStage
-from stages.cascade.clauses import Clauses
+from stages.cascade.clauses import stream_clauses
 from stages.cascade.remote_endpoint import Endpoint, EndpointConfig, PassingError
 from stages.cascade.remote_timing import Timing, letters
+from stages.cascade.spoken import Language, Pronouncer, SpokenWord, check_lexicon, spoken_text
 
 _LONGEST_SLICE_S = 1
 _USUAL_LETTERS_PER_S = 15.0  # English at 150 words a minute
@@ -34,6 +36,13 @@ class OpenAISpeechConfig(EndpointConfig, frozen=True, kw_only=True):
     # More than Piper's: a request takes about as long however little it says, and the first
     # clause must play for as long as the second takes to come.
     first_clause_chars: Count = 24
+    # With "auto", English rules apply only to a reply whose words show it to be English.
+    language: Language = "auto"
+    lexicon: dict[str, Any] = msgspec.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_lexicon(self.lexicon)
 
     def voice_names(self) -> Sequence[str]:
         return self.voices
@@ -43,7 +52,7 @@ class OpenAISpeechConfig(EndpointConfig, frozen=True, kw_only=True):
 class _Recording:
     """A clause and as much of its audio as has come. With no words, the text has ended."""
 
-    words: list[str] = field(default_factory=list)
+    words: list[SpokenWord] = field(default_factory=list)
     samples_per_letter: float = 0.0
     pcm: bytearray = field(default_factory=bytearray)
     waited_ms: int = 0
@@ -70,13 +79,14 @@ class OpenAISpeechStage(StreamStage):
     def __init__(self, config: OpenAISpeechConfig) -> None:
         self._config = config
         self._endpoint = Endpoint(config, "/audio/speech", "synthesiser")
+        self._pronouncer = Pronouncer(config.language, config.lexicon)
         # At speed 1, as each voice has lately been heard to speak.
         self._samples_per_letter = dict.fromkeys(
             config.voices, config.rate_hz / _USUAL_LETTERS_PER_S
         )
 
     async def serve(self, inputs: AsyncIterator[Say], seed: int) -> AsyncGenerator[Speech]:
-        clauses = self._clauses(inputs)
+        clauses = stream_clauses(inputs, self._config.first_clause_chars, self._pronouncer)
         tasks: list[asyncio.Task[None]] = []
 
         def record_next() -> _Recording:
@@ -95,19 +105,8 @@ class OpenAISpeechStage(StreamStage):
             for task in tasks:
                 task.cancel()
 
-    async def _clauses(self, inputs: AsyncIterator[Say]) -> AsyncIterator[tuple[list[str], Voice]]:
-        clauses, voice = Clauses(self._config.first_clause_chars), Voice()
-        async for say in inputs:
-            voice = say.voice
-            clauses.push(say.text)
-            while clauses.ready:
-                yield clauses.ready.popleft(), voice
-        clauses.flush()
-        for words in clauses.ready:
-            yield words, voice
-
     async def _record(
-        self, clauses: AsyncIterator[tuple[list[str], Voice]], recording: _Recording
+        self, clauses: AsyncIterator[tuple[list[SpokenWord], Voice]], recording: _Recording
     ) -> None:
         try:
             if clause := await anext(clauses, None):
@@ -124,7 +123,7 @@ class OpenAISpeechStage(StreamStage):
         recording.samples_per_letter = self._samples_per_letter[name] / voice.speed
         body = {
             "model": config.model,
-            "input": "".join(recording.words).strip(),
+            "input": spoken_text(recording.words),
             "voice": name,
             "response_format": "pcm",
             **({"speed": voice.speed} if voice.speed != 1 else {}),

@@ -10,6 +10,7 @@ from duplex import StageError
 from duplex.pipeline.payloads import Say, Voice
 from stages.cascade.remote_timing import Timing
 from stages.cascade.remote_tts import OpenAISpeechConfig, OpenAISpeechStage
+from stages.cascade.spoken import SpokenWord
 from tests.cascade.remote_mock import HANG, listening, ok, status
 from tests.scripted import arriving
 
@@ -106,14 +107,15 @@ async def test_a_failure_is_explained(endpoint, script, message):
 
 
 def test_words_share_a_whole_clause_by_their_length():
-    words = Timing(["abcd", " 1", " abcdefghij"], 1).words_in(0, 2000, 2000, complete=True)
+    clause = [SpokenWord("x", spoken) for spoken in ("abcd", " 1", " abcdefghij")]
+    words = Timing(clause, 1).words_in(0, 2000, 2000, complete=True)
     assert [(word.start, word.end) for word in words] == [(0, 400), (400, 900), (900, 2000)]
 
 
 @given(st.lists(st.integers(1, 3000), min_size=1), st.floats(1, 3000), st.integers(0, 5))
 def test_however_wrong_the_guess_every_word_comes_in_order_within_the_audio(sizes, guess, late):
     texts = ["One", " two", " 3000", " four."]
-    timing, timed, start = Timing(texts, guess), [], 0
+    timing, timed, start = Timing([SpokenWord(text, text) for text in texts], guess), [], 0
     for index, size in enumerate([*sizes, 0]):
         complete = index >= min(late, len(sizes))
         received = sum(sizes) if complete else start + size
