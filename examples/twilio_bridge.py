@@ -14,7 +14,7 @@ import json
 import logging
 import os
 import secrets
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, urlsplit
 from xml.sax.saxutils import quoteattr
 
 import uvicorn
@@ -108,6 +108,14 @@ def signature(auth_token: str, url: str, form: list[tuple[str, str]]) -> bytes:
     return base64.b64encode(hmac.digest(auth_token.encode(), signed.encode(), "sha1"))
 
 
+def spellings(url: str) -> set[str]:
+    """Twilio may have signed a URL with its port or without it, whichever way it was given."""
+    parts = urlsplit(url)
+    host = parts.netloc.rpartition(":")[0] if parts.port else parts.netloc
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    return {parts._replace(netloc=netloc).geturl() for netloc in (host, f"{host}:{port}")}
+
+
 def create_bridge(
     public_url: str, auth_token: str, duplex_url: str, api_key: str | None = None
 ) -> Starlette:
@@ -115,12 +123,14 @@ def create_bridge(
     public_url = public_url.rstrip("/")
     stream_url = quoteattr(f"{public_url.replace('http', 'ws', 1)}/stream")
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else None
+    signed_urls = spellings(f"{public_url}/answer")
     tickets: set[str] = set()
 
     async def answer(request: Request) -> Response:
         form = parse_qsl((await request.body()).decode(errors="replace"), keep_blank_values=True)
         given = request.headers.get("x-twilio-signature", "").encode()
-        if not hmac.compare_digest(given, signature(auth_token, f"{public_url}/answer", form)):
+        valid = [signature(auth_token, url, form) for url in signed_urls]
+        if not any(hmac.compare_digest(given, each) for each in valid):
             return Response(f"not signed by Twilio for {public_url}/answer", 403)
         tickets.add(ticket := secrets.token_urlsafe())
         asyncio.get_running_loop().call_later(TICKET_LIFE_S, tickets.discard, ticket)

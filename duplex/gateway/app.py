@@ -24,12 +24,14 @@ from duplex.gateway.live.call import LiveCall
 from duplex.gateway.metrics import Metrics
 from duplex.gateway.moshi import MoshiCall
 from duplex.gateway.native import NativeCalls
+from duplex.gateway.realtime.beta import beta_refusal
 from duplex.gateway.realtime.minting import error_response, mint_secret
-from duplex.gateway.realtime.route import beta_refusal, serve_realtime
+from duplex.gateway.realtime.route import serve_realtime
 from duplex.gateway.turnless import TurnlessCall
 from duplex.pipeline.config import Config
 from duplex.pipeline.pipeline import Pipeline, run_pipeline
 from duplex.recording.writer import recorders
+from duplex.session.events import RefusedError
 from duplex.session.observer import Observe, SessionLog
 from duplex.session.roster import Roster
 
@@ -66,6 +68,8 @@ class Gateway:
             WebSocketRoute("/v1/live/sessions", partial(self.turnless, LiveCall)),
             WebSocketRoute("/api/chat", partial(self.turnless, MoshiCall)),
             WebSocketRoute("/{path:path}", _no_such_route),
+            Route("/v1/{path:path}", _unknown_url),
+            Route("/{path:path}", _unknown_url, methods=["POST", "PUT", "PATCH", "DELETE"]),
             Mount("/", StaticFiles(directory=asset_folder("web"), html=True)),
         ]
         crowd_limit = Middleware(CrowdLimit, self._config.server.max_sessions)
@@ -127,7 +131,7 @@ class Gateway:
         return self._running.metrics.response() if self._running else self._not_running()
 
     async def client_secrets(self, request: Request) -> Response:
-        return await mint_secret(request, self._config.session, self._access, self._secrets)
+        return await mint_secret(request, self._config, self._access, self._secrets)
 
     async def realtime(self, socket: WebSocket) -> None:
         if self._running:
@@ -158,6 +162,11 @@ class Gateway:
 
 async def _beta_sessions(_: Request) -> Response:
     return error_response(beta_refusal())
+
+
+async def _unknown_url(request: Request) -> Response:
+    asked = f"{request.method} {request.scope['path'][:200]}"
+    return error_response(RefusedError("unknown_url", f"this server has no route for {asked}"))
 
 
 async def _no_such_route(socket: WebSocket) -> None:

@@ -19,7 +19,7 @@ MOST_TOOLS_CHARS = 1_000_000
 UserText = Annotated[str, Meta(max_length=MOST_TEXT_CHARS)]
 Name = Annotated[str, Meta(max_length=MOST_NAME_CHARS)]
 Phrase = Annotated[str, Meta(max_length=500)]
-Language = Annotated[str, Meta(pattern=r"^(auto|[A-Za-z]{2,3}([-_][A-Za-z]{1,8})?)?$")]
+Language = Annotated[str, Meta(pattern=r"^(auto|[A-Za-z]{2,3}([-_][A-Za-z0-9]{1,8}){0,3})?$")]
 Keyword = Annotated[str, Meta(max_length=200)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 
@@ -211,6 +211,8 @@ class Abilities(Table, frozen=True, kw_only=True):
     transcribes: bool = True
     hears: bool = False
     clones: bool = False
+    # Where the language model ends a reply if the session sets no limit.
+    max_reply_tokens: int | None = None
 
 
 class PipelineConfig(Table, frozen=True, kw_only=True):

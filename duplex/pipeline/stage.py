@@ -61,6 +61,10 @@ class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         """False if, with these keys, a stage that `clones` would ignore a voice's clip."""
         return True
 
+    def max_reply_tokens(self) -> int | None:
+        """Where the stage ends a reply if its `Prompt` sets no limit. Clients are told of it."""
+        return None
+
 
 class BatchStageConfig(StageConfig, frozen=True, kw_only=True):
     batch_size: Count = 8

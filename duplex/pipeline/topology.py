@@ -68,6 +68,7 @@ def route(config: Config) -> Routes:
 def abilities(config: Config, routes: Routes) -> Abilities:
     kinds = {name: find_kind(stage.kind) for name, stage in config.stages.items()}
     entries = routes[SESSION]
+    writer = config.stages[entries["Prompt"]] if "Prompt" in entries else None
     return Abilities(
         lead=kinds[entries["Sound"]].lead if "Sound" in entries else None,
         detects_speech="Audio" in entries,
@@ -76,6 +77,7 @@ def abilities(config: Config, routes: Routes) -> Abilities:
         clones=any(
             kinds[name].clones and each.allows_clips() for name, each in config.stages.items()
         ),
+        max_reply_tokens=writer.max_reply_tokens() if writer else None,
     )
 
 

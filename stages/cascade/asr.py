@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
+import structlog
 from msgspec import Meta
 
 from duplex.audio.formats import Samples, from_pcm16
 from duplex.pipeline.payloads import LISTEN_RATE_HZ, Transcript, Utterance
-from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
+from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job, StageError
 from stages.options import Device, DType
 
 _LONGEST_PIECE = 26 * LISTEN_RATE_HZ  # leaves the default padding inside Whisper's 30 s
@@ -88,6 +89,7 @@ class WhisperStage(BatchStage[Dictation]):
 
         self._whisper = Whisper(config)
         self._language = self._whisper.language_token(config.language)
+        self._warned_sessions: set[int] = set()
         for alone in {True, config.lanes == 1}:
             self._whisper.use_threads(alone=alone)
             self._whisper.transcribe([Clip(np.zeros(LISTEN_RATE_HZ, np.float32), self._language)])
@@ -96,7 +98,7 @@ class WhisperStage(BatchStage[Dictation]):
         utterance: Utterance = job.inbox.popleft()
         language = self._language
         if utterance.language:
-            language = self._whisper.language_token(utterance.language)
+            language = self._hinted_language(utterance.language, job.session)
         pieces = split_at_pauses(from_pcm16(utterance.pcm))
         return deque(Clip(piece, language, utterance.glance, utterance.hint) for piece in pieces)
 
@@ -110,3 +112,16 @@ class WhisperStage(BatchStage[Dictation]):
             job.emit(transcript)
             if not job.state:
                 job.finish()
+
+    def leave(self, session: int) -> None:
+        self._warned_sessions.discard(session)
+
+    def _hinted_language(self, hint: str, session: int) -> str | None:
+        """A session's language is only a hint: if the model does not know it, it detects one."""
+        try:
+            return self._whisper.language_token(hint)
+        except StageError:
+            if session not in self._warned_sessions:
+                self._warned_sessions.add(session)
+                structlog.get_logger().warning("unknown language is ignored", language=hint)
+            return None

@@ -21,6 +21,8 @@ from tests import speech, tones
 
 
 class FakeJob:
+    session = 0
+
     def __init__(self, payloads, seed):
         self.inbox, self.seed = deque(payloads), seed
         self.outputs, self.input_ended, self.done = [], True, False
@@ -113,8 +115,14 @@ def test_the_language_can_be_set_or_detected(asr):
         asr, *([Utterance(pcm, code)] for code in ("en-GB", "auto", "ru"))
     )
     assert english[0].text == detected[0].text != russian[0].text
+
+
+def test_an_unknown_language_is_ignored_in_a_session_and_refused_in_the_config(asr):
+    pcm = to_pcm16(speech.synthesise(speech.SENTENCES[1], 16000))
+    hinted, detected = run(asr, [Utterance(pcm, "tlh")], [Utterance(pcm, "auto")])
+    assert hinted[0].text == detected[0].text != ""
     with pytest.raises(StageError, match=r"'klingon' is not auto or one of: af .* de "):
-        run(asr, [Utterance(pcm, "klingon")])
+        WhisperStage(WhisperConfig(kind="whisper", language="klingon"))
 
 
 def test_a_clause_voiced_in_slices_is_the_clause_voiced_whole():

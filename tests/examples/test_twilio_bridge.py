@@ -166,3 +166,24 @@ async def test_a_refusal_by_the_server_is_logged_and_ends_the_call(server, caplo
     async with bridging(server, "wrong") as at, streaming(at, await ticket_from(at)) as twilio:
         await twilio.socket.wait_closed()
     assert caplog.messages == ["duplex: this server needs its API key"]
+
+
+@pytest.mark.parametrize(
+    ("public", "signed", "status"),
+    [
+        ("https://calls.example", "https://calls.example:443", 200),
+        ("https://calls.example:443", "https://calls.example", 200),
+        ("https://calls.example:8443", "https://calls.example", 200),
+        ("https://calls.example:8443", "https://calls.example:8443", 200),
+        ("http://[::1]", "http://[::1]:80", 200),
+        ("https://calls.example", "https://calls.example:8443", 403),
+        ("https://calls.example", "https://other.example", 403),
+    ],
+)
+async def test_a_signature_may_be_over_the_url_with_or_without_its_port(public, signed, status):
+    bridge = twilio_bridge.create_bridge(public, "token", "unused")
+    signature = twilio_bridge.signature("token", f"{signed}/answer", list(FORM.items()))
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(bridge)) as http:
+        headers = {"X-Twilio-Signature": signature}
+        response = await http.post("http://bridge/answer", data=FORM, headers=headers)
+    assert response.status_code == status

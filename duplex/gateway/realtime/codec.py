@@ -25,8 +25,9 @@ _DECODER: msgspec.json.Decoder[requests.AnyRequest] = msgspec.json.Decoder(reque
 
 
 class RealtimeCodec:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, max_reply_tokens: int | None = None) -> None:
         self._model = model
+        self._max_reply_tokens = max_reply_tokens
         self._session_id = ""
         self._current = Settings()
         self._model_leads = self._clones_voices = False
@@ -47,7 +48,8 @@ class RealtimeCodec:
 
     def describe(self, current: Settings) -> dict[str, object]:
         """The session object."""
-        return {"model": self._model} | settings.describe(current, self._transcription)
+        fields = settings.describe(current, self._transcription, self._max_reply_tokens)
+        return {"model": self._model} | fields
 
     async def decode(self, frame: Frame) -> Iterable[Command | Rejected]:
         """It waits only for a voice's clip."""

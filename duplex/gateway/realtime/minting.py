@@ -14,7 +14,7 @@ from duplex.gateway.client_secrets import ClientSecrets
 from duplex.gateway.realtime.codec import RealtimeCodec
 from duplex.gateway.realtime.requests import Session
 from duplex.gateway.shape import check_json
-from duplex.pipeline.config import Settings
+from duplex.pipeline.config import Config
 from duplex.session.events import RefusedError
 
 _MAX_BODY_BYTES = 1 << 20  # room for the longest instructions, escaped, and many tools
@@ -23,6 +23,7 @@ _STATUS = {
     "invalid_api_key": 401,
     "network_not_allowed": 403,
     "origin_not_allowed": 403,
+    "unknown_url": 404,
     "request_timeout": 408,
     "request_too_large": 413,
     "rate_limit_exceeded": 429,
@@ -41,15 +42,16 @@ class _Order(msgspec.Struct):
 
 
 async def mint_secret(
-    request: Request, defaults: Settings, access: Access, secrets: ClientSecrets
+    request: Request, config: Config, access: Access, secrets: ClientSecrets
 ) -> Response:
     try:
         access.check_key(request)
         order = await _read_order(request)
         preset = order.session or Session()
         # A preset that no session could start with is refused now, not in the browser.
-        codec = RealtimeCodec("duplex")
-        session = codec.describe(codec.open(defaults, preset)) | {"id": f"sess_{token_hex(6)}"}
+        codec = RealtimeCodec("duplex", config.abilities.max_reply_tokens)
+        settings = codec.open(config.session, preset)
+        session = codec.describe(settings) | {"id": f"sess_{token_hex(6)}"}
         now = time.time()
         expires_at = int(now) + (order.expires_after or _Lifetime()).seconds
         value = secrets.mint(preset, now, expires_at)

@@ -92,8 +92,17 @@ class Options(msgspec.Struct, kw_only=True):
     parallel_tool_calls: bool | None = None
     # These are refused: they would change what the agent does, so they cannot be passed over.
     prompt: Any = None
-    modalities: Any = None
-    input_audio_format: Any = None
+    # So are these, which the retired beta protocol had here.
+    modalities: Any = UNSET
+    input_audio_format: Any = UNSET
+    input_audio_noise_reduction: Any = UNSET
+    input_audio_transcription: Any = UNSET
+    max_response_output_tokens: Any = UNSET
+    output_audio_format: Any = UNSET
+    speed: Any = UNSET
+    temperature: Any = UNSET
+    turn_detection: Any = UNSET
+    voice: Any = UNSET
 
 
 class Session(Options, kw_only=True):

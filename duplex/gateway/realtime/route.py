@@ -7,6 +7,7 @@ from starlette.websockets import WebSocket
 
 from duplex.gateway.access import Access
 from duplex.gateway.connection import Connection, Frame
+from duplex.gateway.realtime.beta import asks_for_beta, beta_refusal
 from duplex.gateway.realtime.codec import RealtimeCodec
 from duplex.pipeline.config import Config
 from duplex.session.core import Open
@@ -16,7 +17,8 @@ from duplex.session.roster import Roster
 
 async def serve_realtime(socket: WebSocket, config: Config, access: Access, roster: Roster) -> None:
     connection = await Connection.accept(socket)
-    codec = RealtimeCodec(socket.query_params.get("model", "duplex"))
+    model = socket.query_params.get("model", "duplex")
+    codec = RealtimeCodec(model, config.abilities.max_reply_tokens)
 
     def tell(event: Event) -> None:
         connection.send(codec.encode(event))
@@ -32,7 +34,7 @@ async def serve_realtime(socket: WebSocket, config: Config, access: Access, rost
         return commands(await codec.decode(frame))
 
     try:
-        if _asks_for_beta(socket):
+        if asks_for_beta(socket):
             raise beta_refusal()
         preset = access.admit(socket)
         if socket.query_params.get("intent") == "transcription":
@@ -49,16 +51,3 @@ async def serve_realtime(socket: WebSocket, config: Config, access: Access, rost
         finally:
             roster.release(session)
     await connection.close()
-
-
-def beta_refusal() -> RefusedError:
-    return RefusedError(
-        "beta_api_shape_disabled",
-        "the Realtime beta is retired: send no OpenAI-Beta header or openai-beta subprotocol, and "
-        "in the openai SDK use client.realtime instead of client.beta.realtime",
-    )
-
-
-def _asks_for_beta(socket: WebSocket) -> bool:
-    in_header = any("realtime=v1" in value for value in socket.headers.getlist("openai-beta"))
-    return in_header or "openai-beta.realtime-v1" in socket.scope.get("subprotocols", ())

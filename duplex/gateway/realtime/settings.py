@@ -6,7 +6,7 @@ from msgspec import UNSET
 from msgspec.structs import astuple, replace
 
 from duplex.audio.formats import AudioFormat
-from duplex.gateway.realtime import requests
+from duplex.gateway.realtime import beta, requests
 from duplex.pipeline.config import Settings
 from duplex.session.events import RefusedError
 
@@ -55,10 +55,7 @@ def overrides(options: requests.Options) -> Changes:
         raise RefusedError(
             "unsupported_parameter", "there are no stored prompts: send instructions"
         )
-    for name in ("modalities", "input_audio_format"):
-        if getattr(options, name):
-            message = f"`{name}` is not supported: it belongs to the retired beta protocol"
-            raise RefusedError("unsupported_parameter", message)
+    beta.check_fields(options)
     spoken = (options.audio and options.audio.output) or requests.AudioOutput()
     if isinstance(spoken.voice, requests.CustomVoice) and spoken.voice.audio is not None:
         raise RefusedError(
@@ -78,7 +75,9 @@ def overrides(options: requests.Options) -> Changes:
     )
 
 
-def describe(settings: Settings, transcription: requests.Transcription | None) -> dict[str, Any]:
+def describe(
+    settings: Settings, transcription: requests.Transcription | None, max_reply_tokens: int | None
+) -> dict[str, Any]:
     """The fields of a session object. Strict clients choke on nulls, so unset ones are left out."""
     heard = {
         "format": _describe_format(settings.input_format),
@@ -97,7 +96,7 @@ def describe(settings: Settings, transcription: requests.Transcription | None) -
         "object": "realtime.session",
         "instructions": settings.instructions,
         "output_modalities": modalities(settings.speak),
-        "max_output_tokens": settings.max_tokens or "inf",
+        "max_output_tokens": settings.max_tokens or max_reply_tokens or "inf",
         "tools": [requests.Tool("function", *astuple(tool)) for tool in settings.tools],
         "tool_choice": choice if isinstance(choice, str) else requests.NamedTool(choice.name),
         "parallel_tool_calls": settings.parallel_tool_calls,
