@@ -49,6 +49,9 @@ class DecoderConfig(BatchStageConfig, frozen=True, kw_only=True):
         if self.cache_tokens < self.context_tokens:
             raise ValueError("cache_tokens must be at least context_tokens")
 
+    def max_reply_tokens(self) -> int | None:
+        return self.sampling.max_tokens
+
 
 class DecoderStage(BatchStage["Draft"]):
     Config = DecoderConfig

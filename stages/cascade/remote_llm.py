@@ -36,6 +36,9 @@ class OpenAIChatConfig(EndpointConfig, frozen=True, kw_only=True):
     # Off for a server that refuses `stream_options`.
     include_usage: bool = True
 
+    def max_reply_tokens(self) -> int | None:
+        return self.sampling.max_tokens
+
 
 class _Delta(msgspec.Struct):
     content: str | None = None

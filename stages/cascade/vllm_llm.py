@@ -39,6 +39,9 @@ class VllmConfig(StageConfig, frozen=True, kw_only=True):
         if "revision" in self.engine:
             raise ValueError("engine.revision: set model to a folder that holds that revision")
 
+    def max_reply_tokens(self) -> int | None:
+        return self.sampling.max_tokens
+
 
 class VllmStage(StreamStage):
     Config = VllmConfig

@@ -73,3 +73,6 @@ class TurnThinkerConfig(MindConfig, frozen=True, kw_only=True):
         super().__post_init__()
         if self.context_tokens < 2 * self.sampling.max_tokens:
             raise ValueError("context_tokens must be at least twice sampling.max_tokens")
+
+    def max_reply_tokens(self) -> int | None:
+        return self.sampling.max_tokens
