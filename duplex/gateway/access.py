@@ -6,16 +6,25 @@ import hmac
 import ipaddress
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
 
-from duplex.gateway.client_secrets import SECRET_PREFIX, ClientSecrets
+from duplex.gateway.client_secrets import SECRET_PREFIX, ClientSecrets, secret_id
 from duplex.gateway.realtime.requests import Session
+from duplex.gateway.refusal_log import RefusalLog
 from duplex.pipeline.config import ServerConfig
 from duplex.session.events import RefusedError
 
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."
+
+
+class Grant(NamedTuple):
+    """A grant is what a client may open a session with: a preset, and the secret that held it."""
+
+    preset: Session
+    secret_id: str | None = None
 
 
 class Access:
@@ -24,22 +33,23 @@ class Access:
     def __init__(self, config: ServerConfig, secrets: ClientSecrets) -> None:
         self._config = config
         self._secrets = secrets
+        self.refusals = RefusalLog()
 
-    def admit(self, client: HTTPConnection, key_in_hello: str | None = None) -> Session:
-        """Let a client open a session. Return its secret's preset, or an empty one."""
+    def admit(self, client: HTTPConnection, key_in_hello: str | None = None) -> Grant:
+        """Let a client open a session. With no secret, its preset is empty."""
         self.check_source(client)
         presented = [key for key in (key_in_hello, *_keys_of(client)) if key]
         for key in presented:
             if (preset := self._secrets.preset_of(key, time.time())) is not None:
-                return preset
+                return Grant(preset, secret_id(key))
         if any(map(self._is_the_key, presented)):
-            return Session()
+            return Grant(Session())
         # Even a server with no key says so, or the session would silently lack its preset.
         if any(key.startswith(SECRET_PREFIX) for key in presented):
             raise RefusedError("invalid_api_key", "this client secret has expired or is unknown")
         if self._config.api_key:
             raise RefusedError("invalid_api_key", "this server needs its API key")
-        return Session()
+        return Grant(Session())
 
     def check_key(self, client: HTTPConnection) -> None:
         """For what a client secret may not do."""

@@ -72,7 +72,9 @@ class Gateway:
             Route("/{path:path}", _unknown_url, methods=["POST", "PUT", "PATCH", "DELETE"]),
             Mount("/", StaticFiles(directory=asset_folder("web"), html=True)),
         ]
-        crowd_limit = Middleware(CrowdLimit, self._config.server.max_sessions)
+        crowd_limit = Middleware(
+            CrowdLimit, self._config.server.max_sessions, self._access.refusals
+        )
         return Starlette(routes=routes, middleware=[crowd_limit], lifespan=self.lifespan)
 
     @property
@@ -96,10 +98,14 @@ class Gateway:
     async def lifespan(self, _: Any) -> AsyncIterator[None]:
         self._in_lifespan = True
         try:
-            async with recorders(self._config) as recorded, run_pipeline(self._config) as pipeline:
-                metrics = Metrics()
+            metrics = Metrics()
+            async with (
+                recorders(self._config, metrics.recordings_stopped.inc) as recorded,
+                run_pipeline(self._config) as pipeline,
+            ):
                 observe: list[Observe] = [SessionLog, lambda *_: metrics, *recorded]
-                roster = Roster(self._config, pipeline, observe, metrics.loop_lag.observe)
+                brakes = [recorder.make_room for recorder in recorded]
+                roster = Roster(self._config, pipeline, observe, metrics.loop_lag.observe, brakes)
                 metrics.watch(pipeline, roster)
                 with closing(NativeCalls(self._config, self._access, roster)) as native_calls:
                     self._running = _Running(pipeline, roster, native_calls, metrics)
@@ -109,6 +115,7 @@ class Gateway:
                         self._running = None
         finally:
             self._in_lifespan = False
+            self._access.refusals.flush()
 
     async def drain(self) -> None:
         """Take no new calls, and return when the others have ended or `server.drain_s` is up."""
@@ -127,7 +134,13 @@ class Gateway:
         sessions, most = len(self._running.roster), self._config.server.max_sessions
         return JSONResponse({"status": "ok", "sessions": sessions, "max_sessions": most})
 
-    async def metrics(self, _: Request) -> Response:
+    async def metrics(self, request: Request) -> Response:
+        if self._config.server.api_key and not self._config.server.open_metrics:
+            try:
+                self._access.check_key(request)
+            except RefusedError as refusal:
+                self._access.refusals.note(request, refusal)
+                return error_response(refusal)
         return self._running.metrics.response() if self._running else self._not_running()
 
     async def client_secrets(self, request: Request) -> Response:
@@ -137,20 +150,25 @@ class Gateway:
         if self._running:
             await serve_realtime(socket, self._config, self._access, self._running.roster)
         else:
-            await socket.send_denial_response(self._not_running())
+            await self._turn_away(socket)
 
     async def native(self, socket: WebSocket) -> None:
         if self._running:
             await self._running.native_calls.serve(socket)
         else:
-            await socket.send_denial_response(self._not_running())
+            await self._turn_away(socket)
 
     async def turnless(self, protocol: type[TurnlessCall], socket: WebSocket) -> None:
         if running := self._running:
             connection = await Connection.accept(socket)
             await protocol(socket, connection, self._config, self._access).serve(running.roster)
         else:
-            await socket.send_denial_response(self._not_running())
+            await self._turn_away(socket)
+
+    async def _turn_away(self, socket: WebSocket) -> None:
+        if self._in_lifespan:
+            self._access.refusals.note(socket, RefusedError("server_starting", ""))
+        await socket.send_denial_response(self._not_running())
 
     def _not_running(self) -> JSONResponse:
         if self._in_lifespan:

@@ -90,8 +90,7 @@ class ClientSecrets:
         if not secret.startswith(SECRET_PREFIX) or len(secret) > _LONGEST_SECRET:
             return None
         try:
-            signed = base64.urlsafe_b64decode(secret.removeprefix(SECRET_PREFIX) + "==")
-            claim = msgspec.msgpack.decode(self._signer.verify(signed) or b"", type=_Claim)
+            claim = msgspec.msgpack.decode(self._signer.verify(_signed(secret)) or b"", type=_Claim)
             if claim.expires_at <= now:
                 return None
             if preset := self._presets.find(claim.preset) if claim.is_stored else claim.preset:
@@ -102,3 +101,12 @@ class ClientSecrets:
             "invalid_api_key",
             "this client secret's preset was too long to carry, and is not held here; mint another",
         )
+
+
+def secret_id(secret: str) -> str:
+    """Name a valid secret without revealing it. Base64 has many spellings, and all get one name."""
+    return hashlib.sha256(_signed(secret)).hexdigest()[:16]
+
+
+def _signed(secret: str) -> bytes:
+    return base64.urlsafe_b64decode(secret.removeprefix(SECRET_PREFIX) + "==")

@@ -12,6 +12,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
 from duplex.session.actor import SessionActor
 from duplex.session.events import AppendAudio, Command, RefusedError
+from duplex.session.roster import Roster
 
 Frame = str | bytes
 Decode = Callable[[Frame], Iterable[Command] | Awaitable[Iterable[Command]]]
@@ -27,6 +28,7 @@ _BYTES_PER_S = 2 << 20
 _LEAST_CHARGE_BYTES = 1 << 10
 _CLOSE_TIMEOUT_S = 2
 _WORK_SLICE_S = 0.005
+_MAX_REST_S = 0.1
 _SUBPROTOCOLS = ("realtime", "duplex")
 
 
@@ -57,6 +59,7 @@ class Connection:
         self._ended = asyncio.Event()
         self._heard_at = time.monotonic()
         self._allowance_bytes: float = _BURST_BYTES
+        self._worked_s = 0.0  # since it last gave way
         self._code = 0
         self._reason: str | None = None  # None if it was the client that ended it
 
@@ -110,10 +113,12 @@ class Connection:
             self.end(Close.POLICY_VIOLATION, "the client is sending too fast")
         return None if self._ended.is_set() else frame
 
-    async def carry(self, decode: Decode, session: SessionActor, max_idle_s: float) -> None:
+    async def carry(
+        self, decode: Decode, session: SessionActor, roster: Roster, max_idle_s: float
+    ) -> None:
         """Carry messages both ways until the connection ends."""
         async with asyncio.TaskGroup() as group:
-            reader = group.create_task(self._read(decode, session))
+            reader = group.create_task(self._read(decode, session, roster))
             writer = group.create_task(self._write())
             while not self.has_ended:
                 if (left_s := self._heard_at + max_idle_s - time.monotonic()) <= 0:
@@ -140,20 +145,26 @@ class Connection:
         self._heard_at, self._allowance_bytes = now, saved - max(len(frame), _LEAST_CHARGE_BYTES)
         return self._allowance_bytes >= 0
 
-    async def _read(self, decode: Decode, session: SessionActor) -> None:
+    async def _read(self, decode: Decode, session: SessionActor, roster: Roster) -> None:
         """A huge message lets other sessions in between. So does a flood of small ones."""
-        worked_s = 0.0
         while (frame := await self.receive()) is not None:
-            began_at = time.monotonic() - worked_s
+            await roster.make_room(session, len(frame))
+            began_at = time.monotonic()
             commands = decode(frame)
             for command in await commands if isinstance(commands, Awaitable) else commands:
                 session.post(command)
-                if len(frame) > AUDIO_PIECE_BYTES or time.monotonic() - began_at > _WORK_SLICE_S:
-                    await asyncio.sleep(0)
-                    began_at = time.monotonic()
-            if (worked_s := time.monotonic() - began_at) > _WORK_SLICE_S:  # on what was refused
-                await asyncio.sleep(0)
-                worked_s = 0.0
+                await self._give_way(began_at, always=len(frame) > AUDIO_PIECE_BYTES)
+                await roster.make_room(session, 0)
+                began_at = time.monotonic()
+            await self._give_way(began_at)  # a message that was refused took time too
+
+    async def _give_way(self, began_at: float, *, always: bool = False) -> None:
+        """Serving another caller takes several turns of the loop, so a long step earns a rest."""
+        step_s = time.monotonic() - began_at
+        self._worked_s += step_s
+        if always or self._worked_s > _WORK_SLICE_S:
+            self._worked_s = 0.0
+            await asyncio.sleep(min(step_s, _MAX_REST_S) if step_s > _WORK_SLICE_S else 0)
 
     async def _write(self) -> None:
         # It is left to the reader to notice that the client has gone, since it learns the code.

@@ -4,9 +4,13 @@ import asyncio
 from operator import attrgetter
 
 import h11
+from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from duplex.gateway.refusal_log import RefusalLog
+from duplex.session.events import RefusedError
 
 # Together they stay under the 1024 descriptors that a process often has.
 _MOST_WAITING = 256
@@ -17,15 +21,18 @@ _REQUEST_TIMEOUT_S = 30
 class CrowdLimit:
     """Middleware that counts WebSockets and POSTs. A GET, as of /health, always gets through."""
 
-    def __init__(self, app: ASGIApp, max_sessions: int) -> None:
+    def __init__(self, app: ASGIApp, max_sessions: int, refusals: RefusalLog) -> None:
         self._app = app
+        self._refusals = refusals
         self._room = max_sessions + _MOST_WAITING
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "websocket" and scope.get("method") != "POST":
             await self._app(scope, receive, send)
         elif not self._room:
-            error = {"code": "server_full", "message": "too many connections; try again later"}
+            refusal = RefusedError("server_full", "too many connections; try again later")
+            self._refusals.note(HTTPConnection(scope), refusal)
+            error = {"code": refusal.code, "message": str(refusal)}
             await JSONResponse({"error": error}, 503)(scope, receive, send)
         else:
             self._room -= 1

@@ -60,6 +60,7 @@ class Metrics:
         self._unheard = self._counter("unheard_seconds", "Audio dropped for a model that lags")
         self._guesses = self._counter("speculations", "Answers begun before their turn had ended")
         self._hits = self._counter("speculation_hits", "Those of them that were heard")
+        self.recordings_stopped = self._counter("recordings_stopped", "Recordings that ended early")
 
     def watch(self, pipeline: Pipeline, roster: Roster) -> None:
         self._registry.register(_Readings(pipeline, roster))
@@ -120,7 +121,7 @@ class _Readings(Collector):
         yield GaugeMetricFamily("duplex_sessions", "Open sessions", len(roster))
         yield GaugeMetricFamily("duplex_headroom", "What is to spare, 0 to 1", roster.headroom())
         refusals = CounterMetricFamily("duplex_refusals", "Callers turned away", labels=["limit"])
-        for limit in ("sessions", "headroom", "draining"):
+        for limit in ("sessions", "headroom", "draining", "secret"):
             refusals.add_metric([limit], roster.refusals[limit])
         rings = GaugeMetricFamily("duplex_ring_bytes", "Unread data", labels=["from", "to"])
         for edge, ring in pipeline.rings.items():

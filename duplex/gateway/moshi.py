@@ -54,7 +54,7 @@ class MoshiCall(TurnlessCall):
     async def _negotiate(self) -> tuple[Settings, Iterable[Command]]:
         query = self._socket.query_params
         voice = query.get("voice_prompt", "").removesuffix(".pt")
-        defaults = self._defaults(self._access.admit(self._socket), voice)
+        defaults = self._defaults(self._admit(), voice)
         changes = {
             "instructions": query.get("text_prompt", "").strip() or defaults.instructions,
             "sampling": chosen_sampling(defaults.sampling, query),

@@ -25,6 +25,7 @@ from duplex.gateway.snapshots.seal import Origin, unseal
 from duplex.pipeline.config import Config, Settings
 from duplex.session.core import Link, Open, Past, changed_settings
 from duplex.session.events import AppendAudio, Command, Event, Message, RefusedError, Rejected
+from duplex.session.guest import Guest
 from duplex.session.roster import Roster
 from duplex.session.wire import FROM_CLIENT, Ack, Envelope, Hello, Stream, Welcome
 
@@ -39,7 +40,13 @@ _UNREADABLE = (msgspec.DecodeError, RecursionError, TypeError, UnicodeError)
 
 class _Call:
     def __init__(
-        self, roster: Roster, origin: Origin, past: Past | None, on_crash: Callable[["_Call"], None]
+        self,
+        config: Config,
+        roster: Roster,
+        origin: Origin,
+        past: Past | None,
+        silent_s: float,
+        end: Callable[["_Call"], None],
     ) -> None:
         self.token = secrets.token_urlsafe(24)
         self.origin = origin
@@ -51,7 +58,10 @@ class _Call:
         self._turn, self._epoch = (past.turn, past.epoch) if past else (0, 0)
         self.unposted: Iterator[Command] = iter(())
         """What is left of the last message, if its connection ended in the middle of it."""
-        self.session = roster.admit(self._on_event, lambda: on_crash(self))
+        self._end = end
+        secret_id = origin.secret_id
+        self.guest = Guest(secret_id, config, self._hang_up, silent_s) if secret_id else None
+        self.session = roster.admit(self._on_event, lambda: end(self), self.guest)
 
     def tell(self, message: Message) -> None:
         """Send a message of the gateway's own."""
@@ -71,6 +81,12 @@ class _Call:
                 yield from self.unposted
             else:
                 yield message
+
+    def _hang_up(self, refusal: RefusedError) -> None:
+        self.tell(refusal.event())
+        if self.connection:
+            self.connection.refuse(refusal)
+        self._end(self)
 
     def _is_new(self, seq: int) -> bool:
         expected = self.stream.received + 1
@@ -116,11 +132,13 @@ class NativeCalls:
         try:
             call = self._answer(await _hello(connection), socket, connection)
         except RefusedError as refusal:
+            self._access.refusals.note(socket, refusal)
             connection.send([msgspec.msgpack.encode(refusal.event())])
             connection.refuse(refusal)
         else:
             try:
-                await connection.carry(call.decode, call.session, self._config.server.max_idle_s)
+                max_idle_s = self._config.server.max_idle_s
+                await connection.carry(call.decode, call.session, self._roster, max_idle_s)
             finally:
                 if call.connection is connection:
                     self._detach(call, dropped=connection.dropped)
@@ -134,10 +152,10 @@ class NativeCalls:
 
     def _answer(self, hello: Hello, socket: WebSocket, connection: Connection) -> _Call:
         if not (hello.token or hello.snapshot):
-            preset = self._access.admit(socket, hello.api_key)
+            preset, secret_id = self._access.admit(socket, hello.api_key)
             defaults = RealtimeCodec("duplex").open(self._config.session, preset)
             settings = changed_settings(defaults, hello.settings)
-            origin = Origin(secrets.token_hex(8), time.time())
+            origin = Origin(secrets.token_hex(8), time.time(), secret_id)
             return self._open(origin, settings, None, hello, connection)
         # Either is proof enough: the secret that opened the call may have expired.
         self._access.check_source(socket)
@@ -157,12 +175,13 @@ class NativeCalls:
         past: Past | None,
         hello: Hello,
         connection: Connection,
+        silent_s: float = 0,
     ) -> _Call:
-        call = _Call(self._roster, origin, past, self._end)
+        call = _Call(self._config, self._roster, origin, past, silent_s, self._end)
         self._calls[call.token] = call
         if hello.wants_snapshots:
             grace_s = self._config.server.resume_grace_s
-            call.courier = Courier(self._signer, origin, grace_s, call.tell)
+            call.courier = Courier(self._signer, origin, grace_s, call.tell, call.guest)
         self._attach(call, connection, restored=past is not None)
         call.session.post(Open(settings, client_can_pause=True, past=past))
         return call
@@ -174,13 +193,16 @@ class NativeCalls:
         standing, settings, items = unseal(self._signer, snapshot, self._config.session, now)
         if now > standing.origin.admitted_at + _SNAPSHOT_ADMITS_FOR_S:
             self._access.admit(socket, hello.api_key)
+        silent_s = now - (standing.spoke_at or now)
+        if silent_s > self._config.server.max_secret_silence_s:
+            raise RefusedError("session_expired", "nobody has spoken for too long; start a new one")
         # One call holds one place here, however often its snapshots are presented.
         for call in [call for call in self._calls.values() if call.origin == standing.origin]:
             if call.connection:
                 call.connection.end(Close.POLICY_VIOLATION, "the session was resumed elsewhere")
             self._end(call)
         past = Past(items, _latest(standing.turn, hello.turn), _latest(standing.epoch, hello.epoch))
-        return self._open(standing.origin, settings, past, hello, connection)
+        return self._open(standing.origin, settings, past, hello, connection, silent_s)
 
     def _resume(self, call: _Call, missed: list[bytes], connection: Connection) -> _Call:
         if call.connection:  # it dropped in a way that only the client has noticed

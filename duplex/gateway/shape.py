@@ -4,15 +4,15 @@ Two bytes of a message can become a list of sixty, so its size says little about
 checks raise what a decoder would, and leave a message that is malformed for the decoder to name.
 """
 
-import re
-from itertools import accumulate
-
 import msgspec
+import numpy as np
 
 MOST_DEPTH = 64  # a tool's schema takes two levels for each of its own, and OpenAI allows ten
 MOST_VALUES = 100_000
 
-_BRACKET = re.compile(r"[][{}]")
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as int8, one level in or out
+_NOT_MARKS = bytes(set(range(256)) - set(b"[{]},:"))
+_FEW_STRINGS = 64
 # By a MessagePack value's first byte: the bytes of its length, the bytes besides those that the
 # length counts, and the values that each unit of the length stands for, if it is a container.
 _HEADS = (
@@ -31,14 +31,25 @@ def check_json(frame: str | bytes | bytearray) -> None:
     text = frame if isinstance(frame, str) else frame.decode("latin-1")
     if len(text) < MOST_VALUES and text.count("[") + text.count("{") <= MOST_DEPTH:
         return
+    marks = _without_strings(text).encode("ascii", "ignore").translate(None, _NOT_MARKS)
+    closings = marks.count(b"]") + marks.count(b"}")
+    _check(values=max(len(marks) - closings, closings))
+    steps = np.frombuffer(marks.translate(_STEPS, b",:"), np.int8)
+    _check(depth=int(steps.cumsum().max(initial=0)))
+
+
+def _without_strings(text: str) -> str:
+    """Raises `msgspec.ValidationError` if there are too many of them."""
     if "\\" in text:
         text = text.replace("\\\\", "").replace('\\"', "")
-    pieces = text.split('"', 2 * MOST_VALUES + 2)
-    _check(values=len(pieces) // 2)
-    bare = "0".join(pieces[::2])
-    _check(values=max(sum(map(bare.count, ",:[{")), sum(map(bare.count, "]}"))))
-    steps = (1 if bracket in "[{" else -1 for bracket in _BRACKET.findall(bare))
-    _check(depth=max(accumulate(steps), default=0))
+    # The first strings are stepped over, so that megabytes of audio in one are never copied.
+    outside, at = list[str](), 0
+    while len(outside) < _FEW_STRINGS and (opening := text.find('"', at)) >= 0:
+        outside.append(text[at:opening])
+        at = text.find('"', opening + 1) + 1 or len(text)
+    pieces = text[at:].split('"', 2 * MOST_VALUES + 2)
+    _check(values=len(outside) + len(pieces) // 2)
+    return "".join(outside + pieces[::2])
 
 
 def check_msgpack(frame: str | bytes | None) -> None:

@@ -20,6 +20,7 @@ from duplex.session import events
 from duplex.session.actor import SessionActor
 from duplex.session.core import Open
 from duplex.session.events import Command, Event, RefusedError, Rejected
+from duplex.session.guest import Guest
 from duplex.session.roster import Roster
 
 _SLACK_MS = 2000  # what a session may send beyond its lead before it waits for an ack, and more
@@ -39,6 +40,7 @@ class TurnlessCall(ABC):
         self._connection = connection
         self._config = config
         self._access = access
+        self._secret_id: str | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._wake_at = math.inf
 
@@ -46,8 +48,10 @@ class TurnlessCall(ABC):
         connection = self._connection
         try:
             settings, first_commands = await self._negotiate()
-            self._session = roster.admit(self._on_event, connection.end_in_error)
+            guest = Guest(self._secret_id, self._config, self._refuse) if self._secret_id else None
+            self._session = roster.admit(self._on_event, connection.end_in_error, guest)
         except RefusedError as refusal:
+            self._access.refusals.note(self._socket, refusal)
             self._refuse(refusal)
         else:
             try:
@@ -56,8 +60,10 @@ class TurnlessCall(ABC):
                 self._session.post(Open(settings, client_can_pause=True, continuous=True))
                 for command in first_commands:
                     self._session.post(command)
+                    await roster.make_room(self._session, 0)
                 self._perform([])
-                await connection.carry(self._decode, self._session, self._config.server.max_idle_s)
+                max_idle_s = self._config.server.max_idle_s
+                await connection.carry(self._decode, self._session, roster, max_idle_s)
             finally:
                 if self._timer:
                     self._timer.cancel()
@@ -77,6 +83,11 @@ class TurnlessCall(ABC):
 
     @abstractmethod
     def _play(self, output: Sound | Caption) -> None: ...
+
+    def _admit(self) -> Session:
+        """Check the client's key, and return its preset. Raises `RefusedError`."""
+        preset, self._secret_id = self._access.admit(self._socket)
+        return preset
 
     def _defaults(self, preset: Session, voice: str | None) -> Settings:
         """Nobody here could commit a turn, ask for an answer or run a tool."""

@@ -38,6 +38,12 @@ class ServerConfig(Table, frozen=True, kw_only=True):
     api_key: Annotated[str, Meta(min_length=1)] | None = None
     # Whether to serve beyond loopback with no key, as behind a proxy that checks who calls.
     allow_unauthenticated: bool = False
+    # Whether /metrics answers without the key, as for a scraper on a private network.
+    open_metrics: bool = False
+    # The sessions that one client secret may hold at once. By default it is `secret_share`.
+    max_sessions_per_secret: Count | None = None
+    # A session that a client secret opened ends once nobody has spoken in it for this long.
+    max_secret_silence_s: Seconds = 120.0
     # Web pages that may call besides our own, such as "http://localhost:3000", or "*" for all.
     allowed_origins: tuple[str, ...] = ()
     # PEM files. The key may be in the certificate's file instead.
@@ -61,6 +67,12 @@ class ServerConfig(Table, frozen=True, kw_only=True):
                     f'allowed_origins: "{origin}" is not like "https://example.com:8443", '
                     "with no path or final slash"
                 )
+
+    @property
+    def secret_share(self) -> int:
+        """A quarter of the places, or two so that a client can reconnect, but not all of them."""
+        share = min(max(2, self.max_sessions // 4), max(1, self.max_sessions - 1))
+        return self.max_sessions_per_secret or share
 
     def __rich_repr__(self) -> list[tuple[str, object]]:
         """A config may end up in a log or a traceback, and the key must not."""
@@ -129,9 +141,6 @@ class Settings(Table, frozen=True, kw_only=True):
     silence_ms: Annotated[int, Meta(ge=0, le=60_000)] = 500
     auto_respond: bool = True
     interruptible: bool = True
-
-    def __post_init__(self) -> None:
-        check_tools(self.tools)
 
     @property
     def offered_tools(self) -> tuple[Tool, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from duplex.assets import asset_folder
-from duplex.pipeline.config import Config
+from duplex.pipeline.config import Config, check_tools
 from duplex.pipeline.kinds import find_kind
 from duplex.pipeline.replicas import flatten, replicate
 from duplex.pipeline.schema import ConfigError, convert, nearest
@@ -42,6 +42,10 @@ def load_config(
     if not isinstance(tables, dict):
         raise ConfigError("stages: expected one table for each stage")
     config = convert(table | {"stages": {}}, Config)
+    try:
+        check_tools(config.session.tools)
+    except ValueError as error:
+        raise ConfigError(f"session.{error}") from None
     stages = {name: _stage(name, tables) for name in tables}
     config = msgspec.structs.replace(config, stages=stages)
     routes = route(config)

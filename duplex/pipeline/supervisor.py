@@ -48,7 +48,7 @@ class Supervisor:
 
     @property
     def trouble(self) -> str | None:
-        """Why new callers had better go elsewhere, or None."""
+        """Why new callers had better go elsewhere, or None. Anyone may read it at /health."""
         if self._deaths_in_a_row >= _CRASH_LOOP_DEATHS and not self._is_steady():
             cause = self._outage or self._last_death
             return f"a crash loop, with {self._deaths_in_a_row} deaths in a row: {cause}"
@@ -107,8 +107,8 @@ class Supervisor:
             try:
                 await self.start()
             except (StartError, OSError) as error:
-                self._outage = str(error)
-                log.error("stage failed to restart", cause=self._outage)
+                self._outage = f"{self._label} failed to restart; the server's log says why"
+                log.error("stage failed to restart", cause=str(error))
 
     async def stop(self) -> None:
         """Kill the process and any that it started. A stage holds nothing that needs saving."""

@@ -4,14 +4,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import msgspec
-
 from duplex.pipeline.config import Config
-from duplex.recording.encoding import Fields, named_effects, revive, revive_input
+from duplex.recording.encoding import Fields, encode, named_effects, revive, revive_input
 from duplex.recording.reader import Recording, RecordingError
 from duplex.session.core import Core
 
-_encode = msgspec.msgpack.Encoder().encode
 _MOST_SHOWN = 160
 _ABSENT = "(absent)"
 
@@ -42,7 +39,7 @@ def first_difference(recording: Recording) -> Difference | None:
             also = " The call ended here too." if fatal else ""
             return Difference(index, [f"The core crashes with {error!r}.{also}"])
         # As bytes, so that a NaN equals itself.
-        if _encode(effects) != _encode(step.effects) and (lines := _told(step.effects, effects)):
+        if encode(effects) != encode(step.effects) and (lines := _told(step.effects, effects)):
             return Difference(index, lines)
     return None
 

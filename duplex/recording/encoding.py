@@ -8,13 +8,13 @@ from importlib import metadata
 from typing import Any, TypeVar, get_args
 
 import numpy as np
-from msgspec import Struct, inspect
+from msgspec import Struct, inspect, msgpack, structs
 
 from duplex.pipeline.chunks import End, Failed
-from duplex.pipeline.payloads import SESSION_TAKES
+from duplex.pipeline.payloads import SESSION_TAKES, Tool
 from duplex.session.core import Input, JobOutput
 from duplex.session.effects import Effect
-from duplex.session.events import Command, Event, Message
+from duplex.session.events import Command, Configure, Event, Message
 
 FORMAT = 1
 """Rises only for a change that an older reader would misread. New fields and types do not count."""
@@ -27,6 +27,9 @@ T = TypeVar("T", bound=Struct)
 
 _SCALARS = frozenset({bool, bytes, float, int, str, type(None)})
 _MARK_BYTES = 16
+_LONG_INT = 1  # the code of the MessagePack extension that holds an integer of over 64 bits
+
+_encode = msgpack.Encoder().encode
 
 
 def duplex_version() -> str:
@@ -36,8 +39,24 @@ def duplex_version() -> str:
         return "unknown"
 
 
+def encode(value: Any) -> bytes:
+    """Write what `plain` has made as MessagePack, even if that cannot hold some of it as it is."""
+    try:
+        return _encode(value)
+    except (OverflowError, UnicodeError):
+        return _encode(_escaped(value))
+
+
+def encode_step(now: float, given: Fields, effects: list[Fields]) -> bytes:
+    """An input says if it has escapes, since a native client may send extensions of its own."""
+    try:
+        return _encode({"now": now, "input": given, "effects": effects})
+    except (OverflowError, UnicodeError):
+        return encode({"now": now, "input": given | {"escaped": True}, "effects": effects})
+
+
 def plain(value: Any) -> Any:
-    """A copy made of maps and lists. Only a struct with a tag names its type."""
+    """Maps and lists, which may share a client's data. Only a struct with a tag names its type."""
     if type(value) in _SCALARS:
         return value
     if isinstance(value, Struct):
@@ -70,6 +89,7 @@ def named_effects(effects: Sequence[Effect]) -> list[Fields]:
 def revive_input(fields: Fields) -> Input | None:
     """None if this version has no such input, or the recording lacks a field that it needs."""
     try:
+        fields = _unescaped(fields) if fields.get("escaped") else fields
         if fields["type"] == "job_output":
             return JobOutput(fields["job"], _revive_any(fields["outcome"], _outcomes()))
         given: Input = _revive_any(fields, _inputs())
@@ -89,15 +109,43 @@ def revive(fields: Fields, kind: type[T]) -> T:
     )
 
 
+def _escaped(value: Any) -> Any:
+    match value:
+        case dict():
+            return {_escaped(key): _escaped(member) for key, member in value.items()}
+        case list() | tuple():
+            return tuple(map(_escaped, value))
+        case int() if not -(2**63) <= value < 2**64:
+            return msgpack.Ext(_LONG_INT, hex(value).encode())
+        case str():
+            return value.encode(errors="replace").decode()  # a lone surrogate has no UTF-8
+    return value
+
+
+def _unescaped(value: Any) -> Any:
+    match value:
+        case dict():
+            return {key: _unescaped(member) for key, member in value.items()}
+        case list():
+            return [*map(_unescaped, value)]
+        case msgpack.Ext(code=code, data=data) if code == _LONG_INT:
+            return int(bytes(data), 16)
+    return value
+
+
 def _fingerprint(pcm: bytes) -> Fields:
     """Enough to find it on the tape again: the samples at its peak, and a checksum of all."""
-    peak = 2 * int(np.frombuffer(pcm, "<i2").argmax()) if pcm else 0
+    peak = 2 * int(np.frombuffer(pcm, "<i2", len(pcm) // 2).argmax()) if len(pcm) > 1 else 0
     mark = pcm[peak : peak + _MARK_BYTES]
     return {"size": len(pcm), "crc32": zlib.crc32(pcm), "mark_at": peak, "mark": mark}
 
 
 def _fields(value: Struct) -> Fields:
     kind: type = type(value)
+    if kind is Tool:  # its schema is plain already, and may be too large to walk at every step
+        return structs.asdict(value)
+    if isinstance(value, Configure):  # the same goes for what a client has sent
+        return {name: getattr(value, name) for name in _kept(kind)}
     return {name: plain(getattr(value, name)) for name in _kept(kind)}
 
 

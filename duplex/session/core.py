@@ -9,7 +9,7 @@ import math
 import msgspec
 
 from duplex.pipeline.chunks import End, Failed
-from duplex.pipeline.config import Config, Settings
+from duplex.pipeline.config import Config, Settings, check_tools
 from duplex.pipeline.payloads import Payload
 from duplex.pipeline.schema import ConfigError, convert
 from duplex.session import events
@@ -60,9 +60,11 @@ Input = Open | Link | Tick | JobOutput | Command
 def changed_settings(settings: Settings, changes: dict[str, object]) -> Settings:
     """Raises `RefusedError`, which names the setting at fault."""
     try:
-        return convert(msgspec.to_builtins(settings) | changes, Settings)
-    except ConfigError as error:
+        given = convert(changes, Settings)  # only what changes, since the tools may be large
+        check_tools(given.tools)
+    except (ConfigError, ValueError) as error:
         raise RefusedError("invalid_value", str(error)) from None
+    return msgspec.structs.replace(settings, **{name: getattr(given, name) for name in changes})
 
 
 class Core:

@@ -4,7 +4,9 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+
+import structlog
 
 from duplex.memory import give_back_memory
 from duplex.pipeline.config import Config
@@ -12,11 +14,15 @@ from duplex.pipeline.pipeline import Pipeline
 from duplex.session.actor import SessionActor
 from duplex.session.core import Tick
 from duplex.session.events import Event, RefusedError
+from duplex.session.guest import Guest
 from duplex.session.headroom import Headroom
 from duplex.session.observer import Observe
 
 _SWEEP_S = 0.02
 _TIDY_AFTER_S = 1.0  # from the end of the last call, so that no call feels it
+
+Brake = Callable[[str, int], Awaitable[None]]
+"""It waits until an observer has room for this many more bytes from the session with this id."""
 
 
 class Roster:
@@ -26,12 +32,15 @@ class Roster:
         pipeline: Pipeline,
         observe: Sequence[Observe],
         on_lag: Callable[[float], None],
+        brakes: Sequence[Brake] = (),
     ) -> None:
         self._config = config
         self._pipeline = pipeline
         self._observe = observe
         self._on_lag = on_lag
+        self._brakes = brakes
         self._sessions: set[SessionActor] = set()
+        self._guests: dict[SessionActor, Guest] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._lag_s = 0.0
         self._headroom = Headroom(time.monotonic(), self._waits_s())
@@ -43,29 +52,45 @@ class Roster:
         return len(self._sessions)
 
     def admit(
-        self, on_event: Callable[[Event], None], on_crash: Callable[[], None]
+        self,
+        on_event: Callable[[Event], None],
+        on_crash: Callable[[], None],
+        guest: Guest | None = None,
     ) -> SessionActor:
         """Make a session, which the caller must `Open` and `release`. Raises `RefusedError`."""
         server = self._config.server
         if self.is_draining:
             self.refusals["draining"] += 1
             raise RefusedError("server_draining", "the server is shutting down; call again")
+        if guest and self._held_with(guest.secret_id) >= server.secret_share:
+            self.refusals["secret"] += 1
+            cause = f"one client secret may hold {server.secret_share} of the sessions at once"
+            raise RefusedError("secret_in_use", f"{cause}; close one, or mint another secret")
         if len(self) >= server.max_sessions:
             raise self._refusal("sessions", f"all {server.max_sessions} sessions are in use")
         if self._sessions and self.headroom() < server.min_headroom:
             raise self._refusal("headroom", f"its {len(self)} calls leave no time for another")
         switchboard = self._pipeline.switchboard
-        session = SessionActor(self._config, switchboard, self._observe, on_event, on_crash)
+        observe: Sequence[Observe] = [*self._observe, lambda *_: guest] if guest else self._observe
+        session = SessionActor(self._config, switchboard, observe, on_event, on_crash)
         self._sessions.add(session)
         if len(self) == 1:
             if self._timer:
                 self._timer.cancel()
             self._sweep(time.monotonic())
+        if guest:  # after that sweep, since its caller is not yet ready to be hung up on
+            self._guests[session] = guest
         return session
+
+    async def make_room(self, session: SessionActor, size_bytes: int) -> None:
+        """Hold back a client's next message while it floods the session's observers."""
+        for brake in self._brakes:
+            await brake(session.id, size_bytes)
 
     def release(self, session: SessionActor) -> None:
         session.close()
         self._sessions.discard(session)
+        self._guests.pop(session, None)
         if self._timer and not self._sessions:
             self._timer.cancel()
             self._timer = asyncio.get_running_loop().call_later(_TIDY_AFTER_S, give_back_memory)
@@ -80,6 +105,17 @@ class Roster:
 
     def headroom(self) -> float:
         return self._headroom.measure(time.monotonic(), self._waits_s())
+
+    def _held_with(self, secret_id: str) -> int:
+        return sum(guest.secret_id == secret_id for guest in self._guests.values())
+
+    def _end_silent_calls(self, now: float) -> None:
+        limit_s = self._config.server.max_secret_silence_s
+        for session, guest in list(self._guests.items()):
+            if now - guest.spoke_at > limit_s:
+                guest.spoke_at = now  # it is told once, though its release takes a moment
+                structlog.get_logger(session=session.id).info("silent session ended")
+                guest.hang_up(RefusedError("session_idle", f"nobody has spoken for {limit_s:g} s"))
 
     def _waits_s(self) -> list[float]:
         return [self._lag_s, *self._pipeline.crowded_s()]
@@ -97,3 +133,4 @@ class Roster:
         for session in [session for session in self._sessions if session.wake_at <= now]:
             session.wake_at = math.inf
             session.post(Tick())
+        self._end_silent_calls(now)

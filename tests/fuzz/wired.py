@@ -17,7 +17,7 @@ from duplex.gateway.live.call import LiveCall
 from duplex.gateway.moshi import MoshiCall
 from duplex.gateway.native import NativeCalls
 from duplex.gateway.realtime.route import serve_realtime
-from duplex.recording.encoding import named
+from duplex.recording.encoding import encode, named, revive_input
 from duplex.session import events
 from duplex.session.core import Open
 from tests.serving import SCRIPTED
@@ -36,9 +36,12 @@ class Session(rig.Rig):
         with mock.patch.object(rig, "load_config", return_value=config):
             super().__init__()
 
-    def admit(self, on_event, on_crash):
+    def admit(self, on_event, on_crash, guest):
         self._on_event = on_event
         return self
+
+    async def make_room(self, session, size_bytes):
+        pass
 
     def release(self, session):
         pass
@@ -50,7 +53,7 @@ class Session(rig.Rig):
         if len(self._mailbox) > 1:
             return
         while self._mailbox:
-            msgspec.msgpack.encode(named(self._mailbox[0]))  # as the recorder would
+            revive_input(msgspec.msgpack.decode(encode(named(self._mailbox[0]))))
             told = len(self.events)
             super().send(self._mailbox[0])
             for event in self.events[told:]:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import structlog.testing
 
 from duplex.pipeline import supervisor
 from duplex.pipeline.payloads import Prompt
@@ -42,3 +43,14 @@ async def test_the_back_off_doubles_and_a_minute_of_service_ends_it_and_the_cras
     assert waits_s == [0.1 * 2**n for n in range(9)] + [30, 30, 0.1]
     assert [bool(trouble) for trouble in troubles] == [False] * 3 + [True] * 8 + [False]
     assert watcher.trouble is None
+
+
+async def test_why_a_restart_failed_is_logged_and_not_shown_to_strangers(monkeypatch):
+    watcher = supervisor.Supervisor(Plan(0, 0, 1, Prompt([]), []), 1, mock.Mock())
+    cause = "llm.internal refused the key in DUPLEX_LLM_API_KEY"
+    watcher.start = mock.AsyncMock(side_effect=[supervisor.StartError(cause), KeyError])
+    monkeypatch.setattr(supervisor, "_FIRST_BACKOFF_S", 0)
+    with structlog.testing.capture_logs() as log, pytest.raises(KeyError):
+        await watcher.watch()
+    assert watcher.trouble.endswith("failed to restart; the server's log says why")
+    assert [line["cause"] for line in log] == [cause]

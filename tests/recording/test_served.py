@@ -74,6 +74,9 @@ async def test_a_full_disk_stops_the_recording_and_not_the_call(tmp_path):
             caller.microphone.say(tones.speak("hello"))
             assert (await caller.next("response_ended"))["status"] == "completed"
         assert len(stops()) == 1
+        async with httpx.AsyncClient(trust_env=False) as http:
+            metrics = await http.get(f"http://{server.address}/metrics")
+        assert "duplex_recordings_stopped_total 1.0" in metrics.text
     assert "cut short" in replay(next(tmp_path.iterdir()))
 
 

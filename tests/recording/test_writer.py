@@ -6,6 +6,7 @@ import structlog
 from duplex import ConfigError, load_config
 from duplex.pipeline.chunks import Failed
 from duplex.recording import writer
+from duplex.recording.file import RecordingFile
 from duplex.recording.reader import read_recording
 from duplex.session import events
 from duplex.session.core import JobOutput, Tick
@@ -48,9 +49,9 @@ async def test_a_step_is_kept_as_it_was_when_it_happened(tmp_path):
 
 
 async def test_a_disk_that_hangs_stops_the_recording_and_holds_up_nothing(tmp_path, monkeypatch):
-    thawed, write = threading.Event(), writer._File.write
-    monkeypatch.setattr(writer, "_MOST_QUEUED_BYTES", 10_000)
-    monkeypatch.setattr(writer._File, "write", lambda *args: thawed.wait(20) and write(*args))
+    thawed, write = threading.Event(), RecordingFile.write
+    monkeypatch.setattr(writer, "_MAX_QUEUED_BYTES", 10_000)
+    monkeypatch.setattr(RecordingFile, "write", lambda *args: thawed.wait(20) and write(*args))
     with structlog.testing.capture_logs() as log:
         async with recording_into(tmp_path) as [observe]:
             observer = observe("a", 1)
@@ -67,7 +68,7 @@ async def test_a_disk_that_hangs_stops_the_recording_and_holds_up_nothing(tmp_pa
 
 async def test_what_cannot_be_encoded_stops_only_that_recording(tmp_path):
     async with recording_into(tmp_path) as [observe]:
-        for name, number in (("a", 2**70), ("b", 1)):
+        for name, number in (("a", object()), ("b", 1)):
             observer = observe(name, 1)
             observer.note(Tick(), 0.0, [])
             observer.note(events.Configure({"speed": number}), 0.0, [])

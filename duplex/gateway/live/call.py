@@ -46,7 +46,7 @@ class LiveCall(TurnlessCall):
         self._owes_comment = False
 
     async def _negotiate(self) -> tuple[Settings, Iterable[Command]]:
-        preset = self._access.admit(self._socket)
+        preset = self._admit()
         self._start = await self._await_start()
         session = self._start.session
         voice = settings.voice_of(session)

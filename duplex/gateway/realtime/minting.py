@@ -56,6 +56,7 @@ async def mint_secret(
         expires_at = int(now) + (order.expires_after or _Lifetime()).seconds
         value = secrets.mint(preset, now, expires_at)
     except RefusedError as refusal:
+        access.refusals.note(request, refusal)
         return error_response(refusal)
     body = msgspec.json.encode({"value": value, "expires_at": expires_at, "session": session})
     return Response(body, headers={"Cache-Control": "no-store"}, media_type="application/json")
@@ -64,7 +65,9 @@ async def mint_secret(
 def error_response(refusal: RefusedError) -> Response:
     """A refusal in the shape that OpenAI's clients read."""
     error = {"type": "invalid_request_error", "code": refusal.code, "message": str(refusal)}
-    return JSONResponse({"error": error | {"param": None}}, _STATUS.get(refusal.code, 400))
+    status = _STATUS.get(refusal.code, 400)
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    return JSONResponse({"error": error | {"param": None}}, status, headers)
 
 
 async def _read_order(request: Request) -> _Order:

@@ -12,6 +12,7 @@ from duplex.gateway.realtime.codec import RealtimeCodec
 from duplex.pipeline.config import Config
 from duplex.session.core import Open
 from duplex.session.events import Command, Event, RefusedError, Rejected
+from duplex.session.guest import Guest
 from duplex.session.roster import Roster
 
 
@@ -22,6 +23,10 @@ async def serve_realtime(socket: WebSocket, config: Config, access: Access, rost
 
     def tell(event: Event) -> None:
         connection.send(codec.encode(event))
+
+    def hang_up(refusal: RefusedError) -> None:
+        tell(refusal.event())
+        connection.refuse(refusal)
 
     def commands(results: Iterable[Command | Rejected]) -> Iterator[Command]:
         for result in results:
@@ -36,18 +41,19 @@ async def serve_realtime(socket: WebSocket, config: Config, access: Access, rost
     try:
         if asks_for_beta(socket):
             raise beta_refusal()
-        preset = access.admit(socket)
+        preset, secret_id = access.admit(socket)
         if socket.query_params.get("intent") == "transcription":
             preset = msgspec.structs.replace(preset, type="transcription")
         settings = codec.open(config.session, preset)
-        session = roster.admit(tell, connection.end_in_error)
+        guest = Guest(secret_id, config, hang_up) if secret_id else None
+        session = roster.admit(tell, connection.end_in_error, guest)
     except RefusedError as refusal:
-        tell(refusal.event())
-        connection.refuse(refusal)
+        access.refusals.note(socket, refusal)
+        hang_up(refusal)
     else:
         try:
             session.post(Open(settings))
-            await connection.carry(decode, session, config.server.max_idle_s)
+            await connection.carry(decode, session, roster, config.server.max_idle_s)
         finally:
             roster.release(session)
     await connection.close()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import UNSET
+from msgspec import UNSET, msgpack
 from msgspec.structs import astuple, replace
 
 from duplex.audio.formats import AudioFormat
@@ -150,9 +150,12 @@ def _read_tool(tool: requests.Tool) -> dict[str, object]:
         raise RefusedError(
             "unsupported_parameter", f"tools of the type {tool.type[:40]!r} are not supported"
         )
-    return _without_none(
-        name=tool.name, description=tool.description, parameters=_portable(tool.parameters)
-    )
+    parameters = tool.parameters
+    try:
+        msgpack.encode(parameters)  # this is far quicker than to look at every value
+    except OverflowError:
+        parameters = _portable(parameters)
+    return _without_none(name=tool.name, description=tool.description, parameters=parameters)
 
 
 def _portable(value: Any) -> Any:

@@ -8,6 +8,7 @@ from duplex.gateway.signing import Signer
 from duplex.gateway.snapshots.history import History
 from duplex.gateway.snapshots.seal import MOST_BYTES, Origin, Standing, seal
 from duplex.session.events import Event, Message
+from duplex.session.guest import Guest
 from duplex.session.wire import Snapshot
 
 _RENEW_S = 30  # also when nothing changes, so that a snapshot can be short-lived
@@ -19,12 +20,18 @@ _BYTES_PER_S = 100_000
 
 class Courier:
     def __init__(
-        self, signer: Signer, origin: Origin, grace_s: float, tell: Callable[[Message], None]
+        self,
+        signer: Signer,
+        origin: Origin,
+        grace_s: float,
+        tell: Callable[[Message], None],
+        guest: Guest | None = None,
     ) -> None:
         self._signer = signer
         self._origin = origin
         self._life_s = _RENEW_S + grace_s + _CLOCK_SKEW_S
         self._tell = tell
+        self._guest = guest
         self._history = History()
         self._turn = self._epoch = 0
         self._delivered: list[bytes] = []
@@ -54,7 +61,9 @@ class Courier:
 
     def _deliver(self) -> None:
         parts = self._history.parts()
-        standing = Standing(self._origin, time.time() + self._life_s, self._turn, self._epoch)
+        now = time.time()
+        spoke_at = now - (time.monotonic() - self._guest.spoke_at) if self._guest else None
+        standing = Standing(self._origin, now + self._life_s, self._turn, self._epoch, spoke_at)
         ending = seal(self._signer, parts, standing)
         if sum(map(len, parts)) + len(ending) > MOST_BYTES:  # only huge settings come to this
             parts, ending = [], b""

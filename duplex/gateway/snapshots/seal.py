@@ -27,6 +27,8 @@ class Origin(msgspec.Struct, frozen=True):
 
     id: str
     admitted_at: float
+    secret_id: str | None = None
+    """Of the client secret that opened it, whose bounds hold for the whole call."""
 
 
 class Standing(msgspec.Struct, frozen=True):
@@ -36,6 +38,8 @@ class Standing(msgspec.Struct, frozen=True):
     expires_at: float
     turn: _Count
     epoch: _Count
+    spoke_at: float | None = None
+    """When somebody last spoke, in a call that a client secret opened."""
 
 
 class Contents(NamedTuple):

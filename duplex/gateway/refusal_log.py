@@ -1,0 +1,52 @@
+"""The log of callers who were turned away, which no flood of them can make large."""
+
+import asyncio
+import re
+from collections import Counter
+
+import structlog
+from starlette.requests import HTTPConnection
+
+from duplex.session.events import RefusedError
+
+MAX_LINES = 20  # for each code in each period, so that a flood of one kind hides no other kind
+_PERIOD_S = 60
+_MAX_FIELD_CHARS = 100
+# The messages of other refusals may quote what the client sent, which could hold a credential.
+_OWN_WORDS = {"invalid_api_key", "secret_in_use", "server_draining", "server_full"}
+
+
+class RefusalLog:
+    """It writes a line for each refusal, and past `MAX_LINES` one line that counts the rest."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def note(self, client: HTTPConnection, refusal: RefusedError) -> None:
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_PERIOD_S, self.flush)
+        self._counts[refusal.code] += 1
+        if self._counts[refusal.code] > MAX_LINES:
+            return
+        fields = {"peer": _shown(client.client.host if client.client else "")}
+        if "endpoint" in client.scope:  # it has matched a route, so the path is one of ours
+            fields["route"] = _shown(client.scope["path"])
+        if refusal.code in _OWN_WORDS:
+            fields["cause"] = str(refusal)
+        if refusal.code == "origin_not_allowed":
+            fields["origin"] = _shown(client.headers.get("origin", ""))
+        structlog.get_logger().warning("caller refused", code=refusal.code, **fields)
+
+    def flush(self) -> None:
+        """End the period, and say how many of its refusals had no line of their own."""
+        if self._timer:
+            self._timer.cancel()
+        for code, count in self._counts.items():
+            if (unlogged := count - MAX_LINES) > 0:
+                structlog.get_logger().warning("more callers refused", code=code, count=unlogged)
+        self._counts, self._timer = Counter(), None
+
+
+def _shown(text: str) -> str:
+    """A host application's log format may escape nothing, so only an address's characters pass."""
+    return re.sub(r"[^\w.:/\[\]-]", "?", text[:_MAX_FIELD_CHARS], flags=re.ASCII)
