@@ -58,7 +58,8 @@ class ModelFiles:
         """The files beside config.json, for an engine that chooses among them by itself."""
         root = self.get("config.json").parent
         if self.folder:
-            return sorted(path.name for path in root.iterdir() if path.is_file())
+            found = (path.name for path in root.iterdir() if path.is_file())
+            return sorted(name for name in found if not name.startswith("."))
         kept = cached_assets_path("duplex", self.name, "names") / f"{root.name}.json"
         with suppress(OSError, ValueError):
             return list(json.loads(kept.read_bytes()))

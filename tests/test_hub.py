@@ -59,3 +59,9 @@ def test_with_no_network_the_advice_is_a_folder(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(StageError, match=r"cannot download weights .* a folder"):
         ModelFiles("org/model").get("weights")
+
+
+def test_the_hidden_files_of_a_folder_are_no_part_of_its_model(tmp_path):
+    for name in ("config.json", "._config.json", "._model.safetensors", ".DS_Store"):
+        (tmp_path / name).touch()
+    assert ModelFiles(str(tmp_path)).names() == ["config.json"]

@@ -1,18 +1,25 @@
 """`duplex pull`, from a stand-in for the hub that holds tiny models with random weights."""
 
+import gzip
 import json
+import os
 import shutil
+import subprocess
 from pathlib import Path
 
+import onnx
 import pytest
+import tokenizers
+import torch
 from huggingface_hub import constants
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
-from duplex import load_config
+from duplex import StageError, load_config
 from duplex.cli import app
+from duplex.cli.integrity import check_file
 from duplex.pipeline.kinds import find_kind
-from stages.cascade import vllm_llm
+from stages.cascade import vllm_llm, whisper_conversion
 from stages.hub import ModelFiles
 from stages.personaplex import mimi_weights
 from tests.personaplex.tiny import write_model
@@ -104,6 +111,61 @@ def test_a_failure_is_one_line_that_names_the_stage(hub, monkeypatch, model, is_
     result = pull_voices("ann", "bob", model=model)
     [line] = result.stderr.splitlines()
     assert (result.exit_code, line[:18], advice in line) == (1, "duplex: stage tts:", True)
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], bytes.upper])
+def test_a_damaged_download_is_named_with_a_remedy_that_works(hub, damage):
+    publish_voices(hub, "ann")
+    pull_voices("ann")
+    [voice] = Path(constants.HF_HUB_CACHE).rglob("*.onnx")
+    voice.write_bytes(damage(voice.read_bytes()))
+    result = pull_voices("ann")
+    assert (result.exit_code, f"{voice.name} is damaged" in result.stderr) == (1, True)
+    assert f"delete {voice.resolve()} and pull again" in result.stderr
+    voice.resolve().unlink()
+    assert pull_voices("ann").exit_code == 0
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+@pytest.mark.parametrize("name", ["a.onnx", "a.json", "a.safetensors", "a.pt", "a.tgz"])
+def test_a_file_with_no_checksum_is_checked_by_its_format(tmp_path, name, share):
+    path, tensors = tmp_path / name, {"weight": torch.rand(99)}
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Abs", ["x"], ["y"])], "g", [], [])
+    {
+        ".onnx": lambda: onnx.save(onnx.helper.make_model(graph), path),
+        ".json": lambda: path.write_text(json.dumps(VOICE)),
+        ".safetensors": lambda: save_file(tensors, path),
+        ".pt": lambda: torch.save(tensors, path),
+        ".tgz": lambda: path.write_bytes(gzip.compress(b"voices")),
+    }[path.suffix]()
+    check_file(path)
+    os.truncate(path, int(path.stat().st_size * share))
+    with pytest.raises(StageError, match=f"{name} is damaged"):
+        check_file(path)
+
+
+@pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 3), Path.unlink])
+@pytest.mark.parametrize("name", ["model.bin", "vocabulary.json", "checksums.json"])
+def test_a_damaged_conversion_of_whisper_is_made_again(hub, monkeypatch, name, damage):
+    def convert(command, **_):
+        (output := Path(command[command.index("--output_dir") + 1])).mkdir()
+        for each in ("model.bin", "vocabulary.json"):
+            (output / each).write_text('"converted"')
+        return subprocess.CompletedProcess(command, 0)
+
+    monkeypatch.setattr(whisper_conversion.subprocess, "run", convert)
+    folder = hub.folder("org/whisper")
+    for each in ("config", "generation_config", "tokenizer_config"):
+        (folder / f"{each}.json").write_text('{"model_type": "whisper"}')
+    tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(folder / "tokenizer.json"))
+    save_file({"weight": torch.zeros(1)}, folder / "model.safetensors")
+    keys = {"stages.asr.kind": "whisper", "stages.asr.model": "org/whisper"}
+    assert pull(SCRIPTED[1], keys).exit_code == 0
+    path = whisper_conversion.WhisperSources("org/whisper", "int8_float32").converted / name
+    whole = path.read_bytes()
+    damage(path)
+    assert (pull(SCRIPTED[1], keys).exit_code, path.read_bytes()) == (0, whole)
+    assert "(0 of 8 files new)" in pull(SCRIPTED[1], keys).stdout
 
 
 def test_personaplex_starts_with_what_was_pulled(hub):

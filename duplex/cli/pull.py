@@ -9,6 +9,7 @@ import typer
 from rich.filesize import decimal
 
 from duplex.cli import config_options as options
+from duplex.cli.integrity import check_file
 from duplex.cli.terminal import explained, printable
 from duplex.logs import configure_logs
 from duplex.pipeline.kinds import find_kind
@@ -26,7 +27,7 @@ def pull(
     tts: options.Tts = None,
     tts_url: options.TtsUrl = None,
 ) -> None:
-    """Fetch and prepare a config's models, so that it can be served offline."""
+    """Fetch, prepare and check a config's models, so that it can be served offline."""
     with explained(StageError):
         flags = options.model_keys(llm, llm_url, stt, stt_url, tts, tts_url)
         stages = flatten(replicate(options.load(config, assignments, flags).stages))
@@ -34,7 +35,9 @@ def pull(
         began_at = time.time()
         _pull_all(stages)
         # A download may have brought a model's next revision, which lacks the files found before.
-        for name, paths in _pull_all(stages).items():
+        pulled = _pull_all(stages)
+        _check_all(pulled)
+        for name, paths in pulled.items():
             typer.echo(printable(f"{name}: {_describe(paths, began_at)}"))
 
 
@@ -46,6 +49,18 @@ def _pull_all(stages: Mapping[str, StageConfig]) -> dict[str, Sequence[Path]]:
         except (StageError, OSError) as error:
             raise StageError(f"stage {name}: {error}") from error
     return pulled
+
+
+def _check_all(pulled: Mapping[str, Sequence[Path]]) -> None:
+    """Name every damaged file at once. Stages may share a file, which is read only once."""
+    faults = []
+    for path, name in {path: name for name, paths in pulled.items() for path in paths}.items():
+        try:
+            check_file(path)
+        except StageError as error:
+            faults.append(f"stage {name}: {error}")
+    if faults:
+        raise StageError("; ".join(faults))
 
 
 def _describe(paths: Sequence[Path], began_at: float) -> str:

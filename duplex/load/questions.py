@@ -38,7 +38,7 @@ def read_questions(rate_hz: int, folder: Path | None = None) -> list[Question]:
     """A folder's recordings, or the bundled ones. Raises `LoadError` and `AudioFileError`."""
     folder, texts = (folder, {}) if folder else (BUNDLED, bundled_texts())
     try:
-        paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES)
+        paths = sorted(path for path in folder.iterdir() if _is_recording(path))
     except OSError as error:
         raise LoadError(f"cannot read {folder}: {error.strerror}") from error
     if not paths:
@@ -47,6 +47,11 @@ def read_questions(rate_hz: int, folder: Path | None = None) -> list[Question]:
         Question(texts.get(path.stem, _name(path)), read_audio(path, rate_hz), rate_hz)
         for path in paths
     ]
+
+
+def _is_recording(path: Path) -> bool:
+    """A hidden file is not one, whatever its suffix: macOS puts a `._a.wav` beside `a.wav`."""
+    return path.suffix.lower() in _SUFFIXES and not (path.name.startswith(".") or path.is_dir())
 
 
 def _name(path: Path) -> str:

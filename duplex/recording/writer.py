@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import math
-import os
 import queue
-import tempfile
 import threading
 import time
 from collections import defaultdict
@@ -13,9 +11,9 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
 from duplex.pipeline.config import Config
-from duplex.pipeline.schema import ConfigError
 from duplex.recording import encoding
 from duplex.recording.file import Finish, RecordingFile, Step
+from duplex.recording.folder import private_folder
 from duplex.recording.privacy import Censor, public_config
 from duplex.session.core import Input
 from duplex.session.effects import Effect
@@ -48,30 +46,12 @@ async def recorders(
     if config.server.record is None:
         yield []
         return
-    folder = await asyncio.to_thread(_private_folder, config.server.record)
+    folder = await asyncio.to_thread(private_folder, config.server.record)
     recorder = Recorder(folder, config, on_stop)
     try:
         yield [recorder]
     finally:
         await asyncio.to_thread(recorder.close)
-
-
-def _private_folder(name: str) -> Path:
-    folder = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 - it does not raise
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        if folder.stat().st_mode & 0o077:
-            if any(path.suffix != ".mcap" for path in folder.iterdir()):
-                raise ConfigError(
-                    f"server.record: {folder} holds other files and is open to other users: "
-                    "name a new folder, or chmod 700 this one"
-                )
-            folder.chmod(0o700)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise ConfigError(f"server.record: cannot record into {folder}: {cause}") from error
-    return folder
 
 
 class Recorder:

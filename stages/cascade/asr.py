@@ -82,7 +82,7 @@ class WhisperStage(BatchStage[Dictation]):
     def pull(cls, config: WhisperConfig) -> Sequence[Path]:
         from stages.cascade.whisper_conversion import WhisperSources
 
-        return WhisperSources(config.model, config.compute_type).paths
+        return WhisperSources(config.model, config.compute_type, repair=True).paths
 
     def __init__(self, config: WhisperConfig) -> None:
         from stages.cascade.whisper import Whisper

@@ -63,7 +63,7 @@ class Whisper:
                 )
             except (RuntimeError, ValueError) as error:
                 raise StageError(
-                    f"cannot load {sources.converted} ({error}): delete it to convert anew"
+                    f"cannot load {sources.converted} ({error}): run `duplex pull` to repair it"
                 ) from error
 
         # CTranslate2 fixes a model's threads as it loads it.

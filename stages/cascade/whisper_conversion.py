@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import structlog
@@ -16,11 +17,14 @@ from tokenizers import Tokenizer
 from duplex.pipeline.stage import StageError
 from stages.hub import ModelFiles
 
+_CHECKSUMS = "checksums.json"
+
 
 class WhisperSources:
     """All that the stage reads of a model."""
 
-    def __init__(self, model: str, compute_type: str) -> None:
+    def __init__(self, model: str, compute_type: str, *, repair: bool = False) -> None:
+        """With `repair`, an earlier conversion is read in full, and made again if it is damaged."""
         files = ModelFiles(model)
         with files.reading("config.json") as path:
             if (kind := json.loads(path.read_bytes()).get("model_type")) != "whisper":
@@ -31,11 +35,11 @@ class WhisperSources:
             self.tokenizer = Tokenizer.from_file(str(path))
         with files.reading("tokenizer_config.json") as path:
             json.loads(path.read_bytes())  # the converter reads it
-        self.converted = _converted(files, compute_type)
-        self.paths = [*files.used, *sorted(self.converted.iterdir())]
+        self.converted = _converted(files, compute_type, repair=repair)
+        self.paths = [*files.used, *_outputs(self.converted)]
 
 
-def _converted(files: ModelFiles, compute_type: str) -> Path:
+def _converted(files: ModelFiles, compute_type: str, *, repair: bool) -> Path:
     """The folder of the converted model, which is kept in the hub's cache of derived files."""
     with files.reading("model.safetensors") as weights:
         safe_open(weights, framework="numpy")
@@ -45,15 +49,41 @@ def _converted(files: ModelFiles, compute_type: str) -> Path:
         identity = weights.resolve(), weights.stat().st_size, int(weights.stat().st_mtime)
     name = hashlib.sha256(repr((*identity, compute_type)).encode()).hexdigest()[:16]
     folder = cached_assets_path("duplex", "whisper", "ctranslate2") / name
-    if not folder.is_dir():  # if it is, the cache may be read-only
+
+    def is_usable() -> bool:
+        return folder.is_dir() and (not repair or _is_intact(folder, files.used))
+
+    if not is_usable():  # if it is, the cache may be read-only
         with FileLock(folder.with_suffix(".lock")):
-            if not folder.is_dir():
+            if not is_usable():
                 structlog.get_logger().info("converting", model=files.name, to=compute_type)
-                _convert(weights.parent, folder, compute_type)
+                _convert(weights.parent, files.used, folder, compute_type)
     return folder
 
 
-def _convert(source: Path, folder: Path, compute_type: str) -> None:
+def _outputs(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("[!.]*") if path.suffix in (".bin", ".json"))
+
+
+def _checksums(folder: Path, sources: Sequence[Path]) -> dict[str, str]:
+    """The sources count too: what was made from a damaged file must go once that is replaced."""
+    paths = {f"source/{path.name}": path for path in sources}
+    paths |= {path.name: path for path in _outputs(folder) if path.name != _CHECKSUMS}
+    checksums = {}
+    for name, path in paths.items():
+        with path.open("rb") as file:
+            checksums[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return checksums
+
+
+def _is_intact(folder: Path, sources: Sequence[Path]) -> bool:
+    try:
+        return bool(json.loads((folder / _CHECKSUMS).read_bytes()) == _checksums(folder, sources))
+    except (OSError, ValueError):
+        return False
+
+
+def _convert(source: Path, sources: Sequence[Path], folder: Path, compute_type: str) -> None:
     """In a process of its own, which takes the memory of torch and transformers away with it."""
     unfinished = folder.with_suffix(".unfinished")
     command = [sys.executable, "-P", "-m", "ctranslate2.converters.transformers", "--force"]
@@ -64,4 +94,6 @@ def _convert(source: Path, folder: Path, compute_type: str) -> None:
         shutil.rmtree(unfinished, ignore_errors=True)
         cause = result.stderr.strip().rpartition("\n")[2]
         raise StageError(f"cannot convert {source} for CTranslate2: {cause}")
+    (unfinished / _CHECKSUMS).write_text(json.dumps(_checksums(unfinished, sources)))
+    shutil.rmtree(folder, ignore_errors=True)
     unfinished.rename(folder)

@@ -14,7 +14,7 @@ from websockets.asyncio.client import connect
 
 import duplex
 from duplex.audio.formats import to_pcm16
-from duplex.gateway import refusal_log
+from duplex.gateway import crowd, refusal_log
 from duplex.gateway.signing import Signer
 from duplex.gateway.snapshots.seal import Origin, Standing, seal, unseal
 from duplex.pipeline.config import ServerConfig, Settings
@@ -182,3 +182,11 @@ async def test_a_flood_of_refusals_is_counted_and_forges_no_line():
     assert (first["peer"], first["origin"]) == ("a?b", "http://a??level?error??[2J")
     assert (other["code"], KEY in str(other)) == ("invalid_value", False)
     assert (len(lines), rest["count"]) == (refusal_log.MAX_LINES + 2, 1000 - refusal_log.MAX_LINES)
+
+
+async def test_a_connection_that_the_crowd_shuts_out_is_logged():
+    crowded = crowd.CrowdLimit(None, -crowd._MOST_WAITING, refusal_log.RefusalLog())
+    with structlog.testing.capture_logs() as lines:
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(crowded)) as http:
+            assert (await http.post(f"http://localhost/{KEY}")).status_code == 503
+    assert ([line["code"] for line in lines], KEY in str(lines)) == (["server_full"], False)

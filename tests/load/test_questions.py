@@ -1,3 +1,5 @@
+import shutil
+
 from duplex.load.questions import BUNDLED, Deck, bundled_texts, read_questions
 
 
@@ -23,3 +25,12 @@ def test_the_seed_decides_the_order():
         return [deck.deal(0) for _ in range(12)]
 
     assert order(1) == order(1) != order(2)
+
+
+def test_what_an_operating_system_leaves_beside_the_questions_is_passed_over(tmp_path):
+    shutil.copy(BUNDLED / "01.ogg", tmp_path / "q.ogg")
+    for name in ("._q.ogg", ".hidden.wav", ".DS_Store", "Thumbs.db"):
+        (tmp_path / name).write_bytes(b"\0\5\26\7")
+    for name in ("__MACOSX", "takes.wav"):
+        (tmp_path / name).mkdir()
+    assert [question.text for question in read_questions(24000, tmp_path)] == ["q.ogg"]

@@ -78,6 +78,8 @@ async def test_what_cannot_be_encoded_stops_only_that_recording(tmp_path):
 
 
 async def test_a_folder_is_made_private_unless_it_has_other_uses(tmp_path):
+    for name in (".DS_Store", "._call.html", "Thumbs.db"):
+        (tmp_path / name).touch()
     tmp_path.chmod(0o755)
     async with recording_into(tmp_path):
         assert tmp_path.stat().st_mode & 0o777 == 0o700

@@ -1,0 +1,86 @@
+"""Checking that a model's file is whole, without loading the model."""
+
+import gzip
+import hashlib
+import json
+import re
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+from duplex.pipeline.stage import StageError
+
+_BLOCK_BYTES = 1 << 20
+
+
+def check_file(path: Path) -> None:
+    """Raise `StageError`, which names the file, if it is cut short or damaged.
+
+    The hub's cache names each file by its checksum. Any other is checked by its format.
+    """
+    stored = path.resolve()
+    is_named_by_checksum = re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", stored.name)
+    try:
+        if stored.parent.name == "blobs" and is_named_by_checksum:
+            _check_checksum(stored)
+        elif check := _FORMATS.get(path.suffix.lower()):
+            check(path)
+    except Exception as error:  # each parser has errors of its own
+        cause = str(error).partition("\n")[0][:200]
+        remedy = f"delete {stored} and pull again" if "snapshots" in path.parts else "replace it"
+        raise StageError(f"{path} is damaged ({cause}): {remedy}") from error
+
+
+def _check_checksum(blob: Path) -> None:
+    """A large file is named by its SHA-256, and a small one by its SHA-1, as a rule as in git."""
+    if len(blob.name) == 64:
+        with blob.open("rb") as file:
+            found = {hashlib.file_digest(file, "sha256").hexdigest()}
+    else:
+        data = blob.read_bytes()
+        found = {hashlib.sha1(head + data).hexdigest() for head in (b"blob %d\0" % len(data), b"")}
+    if blob.name not in found:
+        raise ValueError("it does not have the checksum that the hub gave")
+
+
+def _check_json(path: Path) -> None:
+    json.loads(path.read_bytes())
+
+
+def _check_onnx(path: Path) -> None:
+    import onnx
+
+    model = onnx.load(path, load_external_data=False)
+    if not (model.graph.node and model.opset_import):
+        raise ValueError("its graph is incomplete")
+
+
+def _check_safetensors(path: Path) -> None:
+    from safetensors import safe_open
+
+    safe_open(path, framework="numpy")
+
+
+def _check_gzip(path: Path) -> None:
+    if not path.stat().st_size:
+        raise ValueError("it is empty")
+    with gzip.open(path) as file:
+        while file.read(_BLOCK_BYTES):
+            pass
+
+
+def _check_torch(path: Path) -> None:
+    """Torch saves a zip archive. Its older format cannot be checked without running it."""
+    with path.open("rb") as file:
+        if file.read(2) in (b"PK", b""):
+            zipfile.ZipFile(file).close()
+
+
+_FORMATS: dict[str, Callable[[Path], None]] = {
+    ".json": _check_json,
+    ".onnx": _check_onnx,
+    ".safetensors": _check_safetensors,
+    ".tgz": _check_gzip,
+    ".pt": _check_torch,
+    ".pth": _check_torch,
+}
