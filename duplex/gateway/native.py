@@ -137,6 +137,9 @@ class NativeCalls:
             connection.refuse(refusal)
         else:
             try:
+                for command in call.unposted:
+                    call.session.post(command)
+                    await asyncio.sleep(0)  # there may be minutes of audio, and other callers
                 max_idle_s = self._config.server.max_idle_s
                 await connection.carry(call.decode, call.session, self._roster, max_idle_s)
             finally:
@@ -209,8 +212,6 @@ class NativeCalls:
             call.connection.end(Close.POLICY_VIOLATION, "the session was resumed elsewhere")
         self._attach(call, connection)
         connection.send(missed)
-        for command in call.unposted:
-            call.session.post(command)
         call.session.post(Link(up=True))
         return call
 

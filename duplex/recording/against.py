@@ -33,7 +33,8 @@ async def play_against(
             for at, fields in inputs:
                 ids = {key: fields[key] for key in fields.keys() & _ID_FIELDS}
                 command = revive_input(fields | _renamed(ids, recording.session.id, session_id))
-                if isinstance(command, events.Command):
+                # What needed an escape was refused, and the native route cannot carry it.
+                if isinstance(command, events.Command) and not fields.get("escaped"):
                     await live.send(command, at - began)
             await live.sleep_until(recording.steps[-1].now - began + _SETTLE_S)
             while live.expects_more and not listening.done():

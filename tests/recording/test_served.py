@@ -83,6 +83,7 @@ async def test_a_full_disk_stops_the_recording_and_not_the_call(tmp_path):
 def test_a_recording_is_played_to_a_live_server(tmp_path):
     def script(rig):
         rig.configure(silence_ms=200)
+        rig.send(duplex.events.Configure({"speed": 10**400}))
         rig.play(100, "hello", 700)
         rig.send(duplex.events.RetrieveItem(rig.all(duplex.events.Transcribed)[0].item_id))
         rig.play(700)
@@ -92,7 +93,7 @@ def test_a_recording_is_played_to_a_live_server(tmp_path):
         output = replay(path, "--against", server.address, "--set", "session.silence_ms=300")
     assert "Transcripts: 1 recorded, 1 now, 1 the same" in output
     assert "Replies: 1 recorded, 1 now, 1 the same" in output
-    assert "Error" not in output
+    assert output.count("Error") == 1, "only the recorded call has the refusal"
     live = timeline_of(read_recording(next((tmp_path / "live").iterdir())).steps)
     assert live.entries[0].end - live.entries[0].start > 0.35 + 0.28
     assert "cannot reach" in replay(path, "--against", server.address, status=1)
