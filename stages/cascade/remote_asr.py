@@ -1,31 +1,47 @@
-"""The `openai-transcription` stage: any server with OpenAI's audio transcriptions."""
+"""This is the `openai-transcription` stage, for any server with OpenAI's audio transcriptions."""
 
 import io
 import math
 import re
 import statistics
 import wave
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Annotated, Any
 
 import httpx
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
-from duplex.pipeline.payloads import LISTEN_RATE_HZ, Transcript, Utterance
-from duplex.pipeline.stage import StageError, StreamStage
-from stages.cascade.remote_endpoint import BadRequestError, Endpoint, EndpointConfig
+from duplex.pipeline.payloads import LISTEN_RATE_HZ, Prompt, Transcript, Utterance
+from duplex.pipeline.stage import StreamStage
+from stages.cascade.remote_client import Client
+from stages.cascade.remote_config import EndpointConfig, Fallback
+from stages.cascade.remote_endpoint import Endpoint
+from stages.cascade.remote_errors import EndpointError
+from stages.cascade.remote_failover import Failover
+from stages.cascade.remote_hint import agree, last_bytes, may_echo, recites
 from stages.cascade.sound_labels import without_labels
 
-_FEWEST_SAMPLES = LISTEN_RATE_HZ // 10  # OpenAI refuses less
+_MIN_SAMPLES = LISTEN_RATE_HZ // 10  # OpenAI refuses less
+_MAX_HINT_BYTES = 896  # Groq refuses more
+# Compatible servers know the first name. OpenAI is retiring it for the second.
+_DEFAULT_MODEL, _DEFAULT_MODELS_SUCCESSOR = "whisper-1", "gpt-transcribe"
+_FORMAT = r"(\b|_)format|verbose_json|logprobs"
+_MODEL_IS_GONE = r"model.{0,200}(not.found|not exist|deprecated|retired|shut ?down)|invalid model"
 
 # Two ways to ask how sure the model is. Whisper takes the first; OpenAI's later models refuse it.
-_WITH_SEGMENTS = {"response_format": "verbose_json"}
-_WITH_LOGPROBS = {"response_format": "json", "include[]": "logprobs"}
+_FORMATS = {
+    "segments": {"response_format": "verbose_json"},
+    "logprobs": {"response_format": "json", "include[]": "logprobs"},
+    "plain": {"response_format": "json"},
+}
 
 
 class OpenAITranscriptionConfig(EndpointConfig, frozen=True, kw_only=True):
-    model: str = "whisper-1"
+    """These are the keys of an `openai-transcription` stage."""
+
+    model: str = _DEFAULT_MODEL
     api_key_env: str = "DUPLEX_STT_API_KEY"
     language: str = "auto"
     # For a server that gives no probabilities. This is enough for one word to interrupt a reply,
@@ -55,7 +71,95 @@ class _Result(msgspec.Struct):
     logprobs: list[_Token] | None = None
 
 
+class _Dialect(msgspec.Struct, frozen=True):
+    model: str
+    response_format: str = "segments"
+    language_field: str = "language"
+    max_hint_bytes: int | None = None
+
+
+class _TranscriptionClient(Client[_Dialect, Utterance, _Result]):
+    """This asks one transcription endpoint."""
+
+    def __init__(self, config: OpenAITranscriptionConfig, fallback: Fallback | None = None) -> None:
+        endpoint = Endpoint(config, "/audio/transcriptions", "recogniser", fallback)
+        super().__init__(endpoint, _Dialect(endpoint.model))
+        self._language = config.language
+        self._has_worked = False
+        self._has_taken_a_language = False
+
+    async def probe(self, opening: Prompt) -> None:
+        # It names a language in any case, to learn the field before a session names one.
+        language = "en" if self._language == "auto" else self._language
+        silence = Utterance(bytes(2 * LISTEN_RATE_HZ), language)
+        async for _ in self.ask(silence, is_probe=True):
+            pass
+
+    async def send(
+        self, request: Utterance, dialect: _Dialect, *, is_probe: bool
+    ) -> AsyncGenerator[_Result]:
+        fields: dict[str, Any] = {"model": dialect.model, **_FORMATS[dialect.response_format]}
+        fields |= self.endpoint.extra_body
+        if language := self._language_of(request):
+            fields[dialect.language_field] = language
+        hint = request.hint
+        if dialect.max_hint_bytes is not None:
+            hint = last_bytes(hint, dialect.max_hint_bytes)
+        result = await self._post(request, fields | ({"prompt": hint} if hint else {}), is_probe)
+        self._has_worked = True
+        self._has_taken_a_language |= bool(language)
+        if recites(result.text, hint):
+            result = _Result("")
+        elif may_echo(result.text, hint):  # only the sound can tell whether the caller said it
+            unhinted = await self._post(request, fields, is_probe)
+            result = result if agree(result.text, unhinted.text) else unhinted
+        yield result
+
+    def alternatives(
+        self, request: Utterance, dialect: _Dialect, refusal: EndpointError, *, is_probe: bool
+    ) -> Iterator[_Dialect]:
+        says = refusal.says
+        if request.hint and says("prompt"):
+            is_long = len(request.hint.encode()) > _MAX_HINT_BYTES
+            if is_long and dialect.max_hint_bytes is None:
+                yield replace(dialect, max_hint_bytes=_MAX_HINT_BYTES)
+            elif not says("long|length|characters|bytes"):
+                yield replace(dialect, max_hint_bytes=0)
+            else:
+                sent = min(len(request.hint.encode()), dialect.max_hint_bytes or _MAX_HINT_BYTES)
+                yield replace(dialect, max_hint_bytes=sent // 2 if sent > 100 else 0)
+        elif (language := self._language_of(request)) and says("language"):
+            is_about_value = says(rf"\b{re.escape(language)}\b") and not says(r"['\"`]languages")
+            if not (self._has_taken_a_language or is_about_value):
+                yield replace(dialect, language_field="languages[]")
+        elif says(_MODEL_IS_GONE) and not says(_FORMAT):
+            if dialect.model == _DEFAULT_MODEL:
+                yield replace(dialect, model=_DEFAULT_MODELS_SUCCESSOR)
+        elif says(_FORMAT) or (refusal.status in (400, 422) and not self._has_worked):
+            simpler = "logprobs" if dialect.response_format == "segments" else "plain"
+            yield replace(dialect, response_format=simpler)
+
+    def _language_of(self, utterance: Utterance) -> str | None:
+        language = utterance.language or self._language
+        return None if language == "auto" else re.split("[-_]", language)[0].lower()
+
+    async def _post(self, utterance: Utterance, fields: dict[str, Any], is_probe: bool) -> _Result:
+        files = {"file": ("speech.wav", _wav(utterance.pcm), "audio/wav")}
+        answer = self.endpoint.post(self._read, is_probe=is_probe, data=fields, files=files)
+        [result] = [each async for each in answer]
+        return result
+
+    async def _read(self, response: httpx.Response) -> AsyncGenerator[_Result]:
+        try:
+            yield msgspec.json.decode(await response.aread(), type=_Result)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            message = f"{self.endpoint.name} sent what is not a transcription"
+            raise EndpointError(message, self.endpoint.quote(response.text)) from None
+
+
 class OpenAITranscriptionStage(StreamStage):
+    """This stage sends each utterance to the endpoint as a WAV file."""
+
     Config = OpenAITranscriptionConfig
     takes = (Utterance,)
     gives = (Transcript,)
@@ -63,41 +167,17 @@ class OpenAITranscriptionStage(StreamStage):
 
     def __init__(self, config: OpenAITranscriptionConfig) -> None:
         self._config = config
-        self._endpoint = Endpoint(config, "/audio/transcriptions", "recogniser")
-        self._format: dict[str, str] | None = None  # the one that has worked
+        fallbacks = [_TranscriptionClient(config, config.fallback)] if config.fallback else []
+        self._failover = Failover(config, [_TranscriptionClient(config), *fallbacks])
+
+    async def warm(self, opening: Prompt) -> None:
+        await self._failover.warm(opening)
 
     async def serve(
         self, inputs: AsyncIterator[Utterance], seed: int
     ) -> AsyncGenerator[Transcript]:
-        utterance = await anext(inputs)
-        try:
-            result = await self._ask(utterance, self._format or _WITH_SEGMENTS)
-        except BadRequestError:
-            if self._format:
-                raise
-            result = await self._ask(utterance, _WITH_LOGPROBS)
+        [result] = [each async for each in self._failover.ask(await anext(inputs))]
         yield self._transcript(result)
-
-    async def _ask(self, utterance: Utterance, response_format: dict[str, str]) -> _Result:
-        config = self._config
-        fields: dict[str, Any] = {"model": config.model, **response_format, **config.extra_body}
-        if (language := utterance.language or config.language) != "auto":
-            fields["language"] = re.split("[-_]", language)[0].lower()
-        if utterance.hint:
-            fields["prompt"] = utterance.hint
-        files = {"file": ("speech.wav", _wav(utterance.pcm), "audio/wav")}
-        [result] = [
-            each async for each in self._endpoint.post(self._read, data=fields, files=files)
-        ]
-        self._format = response_format
-        return result
-
-    async def _read(self, response: httpx.Response) -> AsyncGenerator[_Result]:
-        try:
-            yield msgspec.json.decode(await response.aread(), type=_Result)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            who = self._endpoint.name
-            raise StageError(f"{who} sent what is not a transcription: {error}") from error
 
     def _transcript(self, result: _Result) -> Transcript:
         """`no_speech` stays 0, and only decides here which segments to drop.
@@ -126,5 +206,5 @@ def _wav(pcm: bytes) -> bytes:
         writer.setnchannels(1)
         writer.setsampwidth(2)
         writer.setframerate(LISTEN_RATE_HZ)
-        writer.writeframes(pcm.ljust(2 * _FEWEST_SAMPLES, b"\0"))
+        writer.writeframes(pcm.ljust(2 * _MIN_SAMPLES, b"\0"))
     return file.getvalue()

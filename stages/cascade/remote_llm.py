@@ -1,26 +1,38 @@
-"""The `openai-chat` stage: any server with OpenAI's streaming chat completions."""
+"""This is the `openai-chat` stage, for any server with OpenAI's streaming chat completions."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from functools import partial
 from typing import Annotated, Any
 
 import httpx
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from duplex.pipeline.payloads import Message, Payload, Prompt, Say, Text, ToolCall, Usage
-from duplex.pipeline.stage import Count, EndReason, StageError, StreamStage
-from stages.cascade.history import latest_turns
-from stages.cascade.remote_calls import CallDelta, Calls, describe_call, offer_tools
-from stages.cascade.remote_endpoint import Endpoint, EndpointConfig, PassingError
+from duplex.pipeline.stage import ContextError, Count, EndReason, StageError, StreamStage
+from stages.cascade.remote_chat_reply import NoCallError, Reply
+from stages.cascade.remote_chat_request import ChatDialect, chat_alternatives, chat_body
+from stages.cascade.remote_chat_stream import chat_events
+from stages.cascade.remote_client import Client
+from stages.cascade.remote_config import EndpointConfig, Fallback
+from stages.cascade.remote_context import Server, check_chars, check_tokens, identify, overflow_in
+from stages.cascade.remote_endpoint import Endpoint
+from stages.cascade.remote_errors import EndpointError, ReplyError
+from stages.cascade.remote_failover import Failover
 
-_DRAIN_S = 0.05
+_PROBE_QUESTION = Message("user", "Hello.")
+# The first probe reads on, within these bounds, to see whether the reply closes a thought.
+_PROBE_TOKENS, _PROBE_REPLY_S = 400, 8.0
+_LATER_PROBE_TOKENS = 16
+_OLLAMA_IDLE_S = 240.0  # it unloads a model after 300
+_OLLAMA_TEMPERATURE = 0.7  # with none it uses 1, whatever the model's own is
 
 
 class RemoteSampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """What is not set is left to the endpoint."""
+    """These are the sampling keys. What is not set is left to the endpoint."""
 
     temperature: Annotated[float, Meta(ge=0)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -28,49 +40,134 @@ class RemoteSampling(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unk
 
 
 class OpenAIChatConfig(EndpointConfig, frozen=True, kw_only=True):
-    model: str
+    """These are the keys of an `openai-chat` stage."""
+
     api_key_env: str = "DUPLEX_LLM_API_KEY"
     sampling: RemoteSampling = RemoteSampling()
-    # Older turns drop out beyond this: about 3,000 tokens, which small local servers still take.
-    context_chars: Count = 12_000
-    # Off for a server that refuses `stream_options`.
+    # A limit on the history, to bound cost or for a server that truncates without saying so.
+    context_chars: Count | None = None
     include_usage: bool = True
 
     def max_reply_tokens(self) -> int | None:
         return self.sampling.max_tokens
 
 
-class _Delta(msgspec.Struct):
-    content: str | None = None
-    tool_calls: list[CallDelta] | None = None
+class _ChatClient(Client[ChatDialect, Prompt, Payload | EndReason]):
+    """This asks one chat endpoint, and remembers what it has found out about it."""
 
+    def __init__(self, config: OpenAIChatConfig, fallback: Fallback | None = None) -> None:
+        endpoint = Endpoint(config, "/chat/completions", "language model", fallback)
+        super().__init__(endpoint, ChatDialect())
+        self._config = config
+        self.server = Server()
+        self._is_warm = False
+        self._in_reasoning = self._always_in_reasoning = False
 
-class _Choice(msgspec.Struct):
-    delta: _Delta | None = None
-    finish_reason: str | None = None
+    async def probe(self, opening: Prompt) -> None:
+        if not self._is_warm:
+            # A caller cannot wait for a model to think. An endpoint that objects will say so.
+            self.dialect = replace(self.dialect, reasoning_effort="none")
+        limit = _LATER_PROBE_TOKENS if self._is_warm else _PROBE_TOKENS
+        prompt = replace(opening, messages=[*opening.messages, _PROBE_QUESTION], max_tokens=limit)
+        try:
+            try:
+                await self._hear_out(prompt)
+            except ContextError:  # some servers count the room that is asked for the reply
+                await self._hear_out(replace(prompt, max_tokens=_LATER_PROBE_TOKENS))
+            await self._identify()
+            check_tokens(opening, self.server)
+        except ContextError as error:
+            raise StageError(
+                f"the session's instructions and tools do not fit {self.endpoint.label}: {error}. "
+                "Shorten them, or give the model a longer context"
+            ) from None
+        self._is_warm = True
 
+    async def send(
+        self, request: Prompt, dialect: ChatDialect, *, is_probe: bool
+    ) -> AsyncGenerator[Payload | EndReason | None]:
+        check_tokens(request, self.server)
+        body = chat_body(request, dialect, self._settings(request))
+        read = partial(self._read, request)
+        try:
+            async with contextlib.aclosing(
+                self.endpoint.post(read, is_probe=is_probe, json=body)
+            ) as outputs:
+                async for output in outputs:
+                    yield output
+        except NoCallError:  # Ollama takes `tool_choice`, and ignores it
+            self.dialect = replace(self.dialect, forcing="instruction")
+            raise
+        except EndpointError as refusal:
+            if overflow := overflow_in(refusal):
+                self.endpoint.log.info("the prompt is too long", cause=refusal.detail)
+                raise overflow from None
+            raise
 
-class _PromptDetails(msgspec.Struct):
-    cached_tokens: int | None = None
+    def alternatives(
+        self, request: Prompt, dialect: ChatDialect, refusal: EndpointError, *, is_probe: bool
+    ) -> Iterator[ChatDialect]:
+        return chat_alternatives(request, dialect, refusal, is_probe=is_probe)
 
+    async def _hear_out(self, prompt: Prompt) -> None:
+        """An endpoint that has begun to reply works, whatever its model makes of the probe."""
+        with contextlib.suppress(ReplyError, TimeoutError):
+            async with contextlib.aclosing(self.ask(prompt, is_probe=True)) as outputs:
+                await anext(outputs, None)
+                async with asyncio.timeout(_PROBE_REPLY_S):
+                    async for _ in outputs:
+                        pass
 
-class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: _PromptDetails | None = None
+    async def _identify(self) -> None:
+        server = await identify(self.endpoint)
+        if server.software and server != self.server:
+            self.endpoint.log.info("identified the endpoint", **msgspec.structs.asdict(server))
+            self.server = server
+        if self.server.software == "ollama":
+            self.idle_probe_s = _OLLAMA_IDLE_S
 
-    def counted(self) -> Usage:
-        cached = (self.prompt_tokens_details or _PromptDetails()).cached_tokens
-        return Usage(self.prompt_tokens or 0, self.completion_tokens or 0, cached or 0)
+    def _settings(self, prompt: Prompt) -> dict[str, Any]:
+        settings: dict[str, Any] = {"model": self.endpoint.model}
+        if self._config.include_usage:
+            settings["stream_options"] = {"include_usage": True}
+        if self.server.software == "ollama":
+            settings["temperature"] = _OLLAMA_TEMPERATURE
+        if self.server.software == "vllm" and prompt.session:
+            settings["cache_salt"] = prompt.session
+        return {
+            **settings,
+            **msgspec.to_builtins(self._config.sampling),
+            **self.endpoint.extra_body,
+        }
 
-
-class _Event(msgspec.Struct):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    error: Any = None
+    async def _read(
+        self, prompt: Prompt, response: httpx.Response
+    ) -> AsyncGenerator[Payload | EndReason | None]:
+        reply, is_first = Reply(prompt, self.endpoint.name, in_reasoning=self._in_reasoning), True
+        async with contextlib.aclosing(chat_events(response, self.endpoint)) as events:
+            async for event in events:
+                if (
+                    is_first
+                    and not self.server.software
+                    and event.system_fingerprint == "fp_ollama"
+                ):
+                    self.server = Server("ollama")
+                if is_first or event.delta.tool_calls:
+                    yield None
+                is_first = False
+                for output in reply.read(event):
+                    yield output
+        # What the first probe showed is kept. A stray mark in a later reply delays only the next.
+        self._always_in_reasoning |= reply.began_in_reasoning and not self._is_warm
+        self._in_reasoning = self._always_in_reasoning or reply.began_in_reasoning
+        yield None
+        for last in reply.finish():
+            yield last
 
 
 class OpenAIChatStage(StreamStage):
+    """This stage answers each prompt with one streamed chat completion."""
+
     Config = OpenAIChatConfig
     takes = (Prompt,)
     gives = (Say, Text, ToolCall, Usage)
@@ -78,93 +175,21 @@ class OpenAIChatStage(StreamStage):
 
     def __init__(self, config: OpenAIChatConfig) -> None:
         self._config = config
-        self._endpoint = Endpoint(config, "/chat/completions", "language model")
+        self._primary = _ChatClient(config)
+        fallbacks = [_ChatClient(config, config.fallback)] if config.fallback else []
+        self._failover = Failover(config, [self._primary, *fallbacks])
+
+    async def warm(self, opening: Prompt) -> None:
+        await self._failover.warm(opening)
 
     async def serve(
         self, inputs: AsyncIterator[Prompt], seed: int
     ) -> AsyncGenerator[Payload | EndReason]:
         prompt = await anext(inputs)
+        check_chars(prompt, self._config.context_chars)
         if prompt.max_tokens == 0:
+            check_tokens(prompt, self._primary.server)
             return
-        reply = self._endpoint.post(partial(self._read, prompt), json=self._body(prompt))
-        async with contextlib.aclosing(reply):
-            async for output in reply:
+        async with contextlib.aclosing(self._failover.ask(prompt)) as outputs:
+            async for output in outputs:
                 yield output
-
-    def _body(self, prompt: Prompt) -> dict[str, Any]:
-        config = self._config
-        messages = latest_turns(prompt.messages, config.context_chars, len)
-        return {
-            "model": config.model,
-            "messages": [_describe(message) for message in messages],
-            "stream": True,
-            **({"stream_options": {"include_usage": True}} if config.include_usage else {}),
-            **msgspec.to_builtins(config.sampling),
-            **config.extra_body,
-            **offer_tools(prompt),
-            **({"max_tokens": prompt.max_tokens} if prompt.max_tokens else {}),
-        }
-
-    async def _read(
-        self, prompt: Prompt, response: httpx.Response
-    ) -> AsyncGenerator[Payload | EndReason]:
-        """Only text is passed on as it comes, so that until there is some a retry is unseen."""
-        calls, usage, cut_short = Calls(prompt, self._endpoint.name), Usage(), False
-        async for event in self._events(response):
-            if event.usage:
-                usage = event.usage.counted()
-            for choice in (event.choices or [])[:1]:
-                delta = choice.delta or _Delta()
-                if delta.content and not prompt.must_call:
-                    yield prompt.answer(delta.content)
-                for piece in delta.tool_calls or ():
-                    calls.add(piece)
-                if choice.finish_reason == "content_filter":
-                    raise StageError("the language model's content filter ended the reply")
-                cut_short = cut_short or choice.finish_reason == "length"
-        for call in calls.whole(cut_short=cut_short):
-            yield call
-        if usage != Usage():
-            yield usage
-        if cut_short:
-            yield "length"
-
-    async def _events(self, response: httpx.Response) -> AsyncIterator[_Event]:
-        who, finished = self._endpoint.name, False
-        async for data in (stream := _server_sent_data(response)):
-            if data == b"[DONE]":
-                # Reading on to the end keeps the connection, if the end comes at once.
-                with contextlib.suppress(TimeoutError, httpx.TransportError):
-                    await asyncio.wait_for(anext(stream, None), _DRAIN_S)
-                return
-            try:
-                event = msgspec.json.decode(data, type=_Event)
-            except (msgspec.DecodeError, UnicodeDecodeError) as error:
-                raise StageError(f"{who} sent what is not a chat chunk: {error}") from error
-            if event.error:
-                self._endpoint.log_error(str(event.error))
-                raise PassingError(f"{who} reported an error")
-            finished = finished or any(choice.finish_reason for choice in event.choices or ())
-            yield event
-        if not finished:
-            raise PassingError(f"{who} ended its stream before the reply was complete")
-
-
-def _describe(message: Message) -> dict[str, Any]:
-    described: dict[str, Any] = {"role": message.role, "content": message.text}
-    if message.role == "tool":
-        described["tool_call_id"] = message.call_id
-    if message.calls:
-        described["content"] = message.text or None
-        described["tool_calls"] = [describe_call(call) for call in message.calls]
-    return described
-
-
-async def _server_sent_data(response: httpx.Response) -> AsyncIterator[bytes]:
-    """Split at newlines only: `aiter_lines` also splits at characters found in JSON strings."""
-    rest = b""
-    async for piece in response.aiter_bytes():
-        *lines, rest = (rest + piece).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()):
-                yield data

@@ -1,38 +1,54 @@
-"""The `openai-speech` stage: any server with OpenAI's speech route, asked clause by clause."""
+"""This is the `openai-speech` stage, for any server with OpenAI's speech route."""
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Any
 
-import httpx
 import msgspec
 from msgspec import Meta
 
-from duplex.pipeline.payloads import Say, Speech, Voice
-from duplex.pipeline.stage import Count, StageError, StreamStage
+from duplex.audio.formats import from_pcm16, to_pcm16
+from duplex.audio.resample import Resampler
+from duplex.pipeline.payloads import Prompt, Say, Speech, Voice
+from duplex.pipeline.stage import Count, StreamStage
 from stages.cascade.clauses import stream_clauses
-from stages.cascade.remote_endpoint import Endpoint, EndpointConfig, PassingError
+from stages.cascade.remote_config import EndpointConfig, Fallback
+from stages.cascade.remote_endpoint import Endpoint
+from stages.cascade.remote_failover import Failover
+from stages.cascade.remote_speech_client import Clause, SpeechClient
 from stages.cascade.remote_timing import Timing, letters
 from stages.cascade.spoken import Language, Pronouncer, SpokenWord, check_lexicon, spoken_text
 
-_LONGEST_SLICE_S = 1
+_MAX_SLICE_S = 1
 _USUAL_LETTERS_PER_S = 15.0  # English at 150 words a minute
 _PACE_MEMORY_LETTERS = 200  # how much of the old pace a new clause is weighed against
-_NOT_PCM_TYPES = ("text/", "application/json", "audio/mpeg", "audio/mp3", "audio/aac")
-_NOT_PCM_STARTS = (b"RIFF", b"OggS", b"fLaC", b"ID3")
 _OPENAI_VOICES = ("alloy", "ash", "coral", "echo", "fable", "nova", "onyx", "sage", "shimmer")
+
+Voices = Annotated[tuple[str, ...], Meta(min_length=1)]
+RateHz = Annotated[int, Meta(ge=8000, le=96000)]
+
+
+class SpeechFallback(Fallback, frozen=True, kw_only=True):
+    """This is a second speech endpoint, which may have other voices and another rate."""
+
+    voices: Voices | None = None
+    rate_hz: RateHz | None = None
 
 
 class OpenAISpeechConfig(EndpointConfig, frozen=True, kw_only=True):
+    """These are the keys of an `openai-speech` stage."""
+
+    fallback: SpeechFallback | None = None
     model: str = "tts-1"
     api_key_env: str = "DUPLEX_TTS_API_KEY"
     # The first is the default, and stands in for any name that is not here.
-    voices: Annotated[tuple[str, ...], Meta(min_length=1)] = _OPENAI_VOICES
-    # Raw PCM does not say its rate. This is OpenAI's.
-    rate_hz: Annotated[int, Meta(ge=8000, le=96000)] = 24000
+    voices: Voices = _OPENAI_VOICES
+    # Set it to ask for raw PCM, which does not say its rate. Otherwise WAV is asked for.
+    rate_hz: RateHz | None = None
     # More than Piper's: a request takes about as long however little it says, and the first
     # clause must play for as long as the second takes to come.
     first_clause_chars: Count = 24
@@ -50,10 +66,11 @@ class OpenAISpeechConfig(EndpointConfig, frozen=True, kw_only=True):
 
 @dataclass
 class _Recording:
-    """A clause and as much of its audio as has come. With no words, the text has ended."""
+    """This is a clause and its audio so far. With no words, the text has ended."""
 
     words: list[SpokenWord] = field(default_factory=list)
-    samples_per_letter: float = 0.0
+    rate_hz: int = 0
+    s_per_letter: float = 0.0
     pcm: bytearray = field(default_factory=bytearray)
     waited_ms: int = 0
     complete: bool = False
@@ -71,6 +88,8 @@ class _Recording:
 
 
 class OpenAISpeechStage(StreamStage):
+    """This stage makes a request for each clause, while the one before it plays."""
+
     Config = OpenAISpeechConfig
     takes = (Say,)
     gives = (Speech,)
@@ -78,27 +97,33 @@ class OpenAISpeechStage(StreamStage):
 
     def __init__(self, config: OpenAISpeechConfig) -> None:
         self._config = config
-        self._endpoint = Endpoint(config, "/audio/speech", "synthesiser")
+        endpoint = partial(Endpoint, config, "/audio/speech", "synthesiser")
+        clients = [SpeechClient(endpoint(), config.voices, config.rate_hz)]
+        if other := config.fallback:
+            voices = other.voices or config.voices
+            clients.append(SpeechClient(endpoint(other), voices, other.rate_hz))
+        self._failover = Failover(config, clients)
         self._pronouncer = Pronouncer(config.language, config.lexicon)
         # At speed 1, as each voice has lately been heard to speak.
-        self._samples_per_letter = dict.fromkeys(
-            config.voices, config.rate_hz / _USUAL_LETTERS_PER_S
-        )
+        self._s_per_letter = dict.fromkeys(config.voices, 1 / _USUAL_LETTERS_PER_S)
+
+    async def warm(self, opening: Prompt) -> None:
+        await self._failover.warm(opening)
 
     async def serve(self, inputs: AsyncIterator[Say], seed: int) -> AsyncGenerator[Speech]:
         clauses = stream_clauses(inputs, self._config.first_clause_chars, self._pronouncer)
         tasks: list[asyncio.Task[None]] = []
 
-        def record_next() -> _Recording:
-            recording = _Recording()
+        def record_next(rate_hz: int) -> _Recording:
+            recording = _Recording(rate_hz=rate_hz)
             tasks.append(asyncio.create_task(self._record(clauses, recording)))
             return recording
 
         try:
-            upcoming = record_next()
+            upcoming = record_next(0)  # the reply keeps the rate of its first clause
             # One clause ahead, and only once this one sounds, so as not to slow its start.
             while await upcoming.beyond(0):
-                recording, upcoming = upcoming, record_next()
+                recording, upcoming = upcoming, record_next(upcoming.rate_hz)
                 async for speech in self._slices(recording):
                     yield speech
         finally:
@@ -120,46 +145,30 @@ class OpenAISpeechStage(StreamStage):
     async def _download(self, recording: _Recording, voice: Voice) -> None:
         config, began = self._config, time.monotonic()
         name = voice.name if voice.name in config.voices else config.voices[0]
-        recording.samples_per_letter = self._samples_per_letter[name] / voice.speed
-        body = {
-            "model": config.model,
-            "input": spoken_text(recording.words),
-            "voice": name,
-            "response_format": "pcm",
-            **({"speed": voice.speed} if voice.speed != 1 else {}),
-            **config.extra_body,
-        }
-        async with aclosing(self._endpoint.post(self._read, json=body)) as pieces:
-            async for piece in pieces:
+        recording.s_per_letter = self._s_per_letter[name] / voice.speed
+        clause, resampler = Clause(spoken_text(recording.words), voice), None
+        async with aclosing(self._failover.ask(clause)) as pieces:
+            async for pcm, rate_hz in pieces:
                 if not recording.pcm:
                     recording.waited_ms = round((time.monotonic() - began) * 1000)
-                recording.pcm += piece
+                recording.rate_hz = recording.rate_hz or rate_hz
+                if rate_hz != recording.rate_hz:
+                    resampler = resampler or Resampler(rate_hz, recording.rate_hz)
+                    pcm = to_pcm16(resampler.push(from_pcm16(pcm)))
+                recording.pcm += pcm
                 recording.changed.set()
-        remembered = self._samples_per_letter[name] * _PACE_MEMORY_LETTERS
-        self._samples_per_letter[name] = (remembered + len(recording.pcm) / 2 * voice.speed) / (
-            _PACE_MEMORY_LETTERS + sum(map(letters, recording.words))
-        )
-
-    async def _read(self, response: httpx.Response) -> AsyncGenerator[bytes]:
-        who, pieces, head = self._endpoint.name, response.aiter_bytes(), b""
-        while len(head) < 4:
-            if (piece := await anext(pieces, None)) is None:
-                raise PassingError(f"{who} sent no audio")
-            head += piece
-        content_type = response.headers.get("content-type", "")
-        # Played as PCM, anything else is loud noise.
-        if content_type.startswith(_NOT_PCM_TYPES) or head.startswith(_NOT_PCM_STARTS):
-            raise StageError(f"{who} sent {content_type or 'a file'}, not the raw PCM asked for")
-        yield head
-        async for piece in pieces:
-            yield piece
+        if recording.pcm:
+            took_s = len(recording.pcm) / 2 / recording.rate_hz * voice.speed
+            remembered_s = self._s_per_letter[name] * _PACE_MEMORY_LETTERS
+            all_letters = _PACE_MEMORY_LETTERS + sum(map(letters, recording.words))
+            self._s_per_letter[name] = (remembered_s + took_s) / all_letters
 
     async def _slices(self, recording: _Recording) -> AsyncIterator[Speech]:
-        rate_hz = self._config.rate_hz
-        timing, start = Timing(recording.words, recording.samples_per_letter), 0
+        rate_hz = recording.rate_hz
+        timing, start = Timing(recording.words, recording.s_per_letter * rate_hz), 0
         while True:
             received = await recording.beyond(start)
-            end = min(received, start + _LONGEST_SLICE_S * rate_hz)
+            end = min(received, start + _MAX_SLICE_S * rate_hz)
             words = timing.words_in(start, end, received, complete=recording.complete)
             if end == start and not words:
                 return

@@ -6,6 +6,8 @@ import email
 import email.policy
 import json
 
+from tests.serving import serving
+
 DONE = b"data: [DONE]\n\n"
 HANG = object()
 
@@ -17,9 +19,19 @@ def ok(content_type):
 OK = ok("text/event-stream")
 
 
-def status(code, body=""):
-    head = f"HTTP/1.1 {code} X\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-    return (head + body).encode()
+def status(code, body="", *headers):
+    lines = [f"HTTP/1.1 {code} X", f"Content-Length: {len(body)}", "Connection: close", *headers]
+    return "\r\n".join([*lines, "", body]).encode()
+
+
+def refusal(message, code=400):
+    return [
+        status(code, json.dumps({"error": {"type": "invalid_request_error", "message": message}}))
+    ]
+
+
+def says(text):
+    return [OK, chunk(text, "stop"), DONE]
 
 
 def chunk(text=None, finish_reason=None, **delta):
@@ -30,13 +42,15 @@ def chunk(text=None, finish_reason=None, **delta):
 class Endpoint:
     """A script is a list of bytes to send, events to wait for and `HANG`.
 
-    With no script left, `improvise` makes one from the request's body.
+    With no script left, `improvise` makes one from the request's body. A GET is answered
+    from `pages`, and is not counted as a request.
     """
 
     def __init__(self, improvise):
         self.scripts, self.requests, self.hung_up = [], [], asyncio.Queue()
         self.asked = asyncio.Queue()
         self.improvise = improvise
+        self.pages = {}
 
     @property
     def bodies(self):
@@ -45,6 +59,10 @@ class Endpoint:
     async def answer(self, reader, writer):
         with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError):
             head = (await reader.readuntil(b"\r\n\r\n")).decode()
+            if head.startswith("GET "):
+                page = self.pages.get(head.split()[1])
+                writer.write(status(200, json.dumps(page)) if page else status(404))
+                return
             size = int(head.lower().split("content-length:")[1].split()[0])
             body = _parse(head, await reader.readexactly(size))
             self.requests.append((head.lower(), body))
@@ -78,3 +96,10 @@ async def listening(improvise=None):
     async with await asyncio.start_server(endpoint.answer, "127.0.0.1", 0) as server:
         endpoint.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         yield endpoint
+
+
+@contextlib.asynccontextmanager
+async def serving_beside(*arguments):
+    """Start the server from a thread, so that the endpoints on this loop can answer its probes."""
+    with contextlib.ExitStack() as stack:
+        yield await asyncio.to_thread(stack.enter_context, serving(*arguments))

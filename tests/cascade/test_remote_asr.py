@@ -9,10 +9,11 @@ import soundfile
 
 from duplex import StageError
 from duplex.pipeline.config import TurnConfig
-from duplex.pipeline.payloads import Utterance
+from duplex.pipeline.payloads import Prompt, Utterance
 from duplex.session.words import interrupts
 from stages.cascade.remote_asr import OpenAITranscriptionConfig, OpenAITranscriptionStage
-from tests.cascade.remote_mock import HANG, listening, status
+from stages.cascade.remote_config import Fallback
+from tests.cascade.remote_mock import HANG, listening, refusal, status
 from tests.scripted import arriving
 
 PCM = b"\x0d\x0a\xff\x7f" * 4000
@@ -110,13 +111,71 @@ async def test_a_retry_sends_the_audio_again(endpoint):
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ([status(401, "bad key sk-123")], "answered 401: set DUPLEX_STT_API_KEY to its key$"),
+        ([status(401, "bad key sk-123")], "^the recogniser answered 401$"),
         ([status(200, "<html>")], "not a transcription"),
         ([status(200, "{}")], "not a transcription"),
-        ([status(200, "{}")[:-1]], "connection to the recogniser at 127.0.0.1:.* failed"),
+        ([status(200, "{}")[:-1]], "^the connection to the recogniser failed$"),
         ([HANG], "timed out"),
     ],
 )
 async def test_a_failure_is_explained(endpoint, script, message):
     with pytest.raises(StageError, match=message):
         await hear(stage_at(endpoint, script, retries=0, read_timeout_s=0.5))
+
+
+def openai_after_whisper(fields):
+    if fields["model"] != "gpt-transcribe":
+        return refusal(f"The model `{fields['model']}` does not exist.", 404)
+    if fields["response_format"] != "json":
+        return refusal("response_format 'verbose_json' is not compatible with this model.")
+    if "language" in fields:
+        return refusal("Unsupported parameter: 'language'. Use 'languages' instead.")
+    return result(fields["languages[]"])
+
+
+async def test_what_gpt_transcribe_wants_is_learned_at_start(endpoint):
+    endpoint.improvise = openai_after_whisper
+    await (stage := stage_at(endpoint)).warm(Prompt([]))
+    endpoint.requests.clear()
+    assert (await hear(stage, language="de")).text == "de"
+    assert len(endpoint.requests) == 1
+
+
+async def test_a_model_that_the_endpoint_lacks_stops_the_start(endpoint):
+    endpoint.improvise = openai_after_whisper
+    with pytest.raises(StageError, match='has the model "absent"'):
+        await stage_at(endpoint, model="absent").warm(Prompt([]))
+
+
+async def test_a_hint_that_is_too_long_for_groq_keeps_its_end(endpoint):
+    too_long = refusal("prompt length must be 896 characters or fewer")
+    endpoint.improvise = lambda f: too_long if len(f["prompt"].encode()) > 896 else result("Yes.")
+    stage = stage_at(endpoint)
+    for _ in range(2):
+        assert (await hear(stage, hint="Zoë, " * 300 + "Stop.")).text == "Yes."
+    assert len(endpoint.requests) == 3
+    assert endpoint.bodies[-1]["prompt"].endswith("Zoë, Stop.")
+
+
+HINT = TurnConfig().interruption_hint
+
+
+@pytest.mark.parametrize(
+    ("hinted", "unhinted", "heard"),
+    [
+        (HINT, None, ""),
+        ("Mm-hmm. Stop. Uh-huh.", "", ""),
+        (f"{HINT} Cancel it.", "Cancel it.", "Cancel it."),
+        ("Stop.", None, "Stop."),
+        ("No. Okay.", "No, OK", "No. Okay."),
+    ],
+)
+async def test_a_hint_that_comes_back_is_not_taken_for_speech(endpoint, hinted, unhinted, heard):
+    endpoint.improvise = lambda fields: result(hinted if "prompt" in fields else unhinted)
+    assert (await hear(stage_at(endpoint), hint=HINT)).text == heard
+
+
+async def test_the_fallback_recognises_when_the_endpoint_fails(endpoint):
+    async with listening(lambda fields: result(fields["model"])) as other:
+        stage = stage_at(endpoint, [status(403)], fallback=Fallback(url=other.url, model="spare"))
+        assert (await hear(stage)).text == "spare"

@@ -8,8 +8,8 @@ import soundfile
 from duplex.audio.formats import to_pcm16
 from tests import tones
 from tests.caller import calling, words_of
-from tests.cascade.remote_mock import DONE, OK, chunk, listening, ok, status
-from tests.serving import SCRIPTED, serving
+from tests.cascade.remote_mock import DONE, OK, chunk, listening, ok, serving_beside, status
+from tests.serving import SCRIPTED
 
 
 def transcribe(fields):
@@ -24,20 +24,19 @@ def chat(body):
 
 
 def synthesise(body):
-    return [ok("audio/pcm"), to_pcm16(tones.speak(body["input"]))]
+    return [ok("audio/pcm"), to_pcm16(tones.speak(body["input"].replace("Hello.", "one")))]
 
 
 async def test_a_spoken_turn_is_answered_and_a_barge_in_cuts_the_history():
     async with listening(transcribe) as stt, listening(chat) as llm, listening(synthesise) as tts:
         urls = ("--stt-url", stt.url, "--llm-url", llm.url, "--llm", "m", "--tts-url", tts.url)
-        with serving(*SCRIPTED, *urls) as server:
-            async with calling(server.address) as caller:
-                caller.microphone.say(tones.speak("count"))
-                await caller.next("response.output_audio.delta")
-                caller.microphone.say(tones.silence(300))
-                caller.microphone.say(tones.speak("stop please"))
-                cut = await caller.response()
-                answer = await caller.response()
+        async with serving_beside(*SCRIPTED, *urls) as server, calling(server.address) as caller:
+            caller.microphone.say(tones.speak("count"))
+            await caller.next("response.output_audio.delta")
+            caller.microphone.say(tones.silence(300))
+            caller.microphone.say(tones.speak("stop please"))
+            cut = await caller.response()
+            answer = await caller.response()
     assert cut["status_details"]["reason"] == "turn_detected"
     assert words_of(answer).strip() == tones.hear(answer["audio"]) == "you said stop please"
     remembered = llm.bodies[-1]["messages"][-2]["content"].split()

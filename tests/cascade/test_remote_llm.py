@@ -1,6 +1,9 @@
 """The `openai-chat` stage against an endpoint on loopback that follows a script."""
 
 import asyncio
+import json
+import re
+from contextlib import aclosing
 
 import pytest
 from structlog.testing import capture_logs
@@ -9,9 +12,9 @@ from duplex import StageError
 from duplex.pipeline.payloads import Message, Prompt, Text, Tool, ToolCall, Usage
 from stages.cascade.remote_llm import OpenAIChatConfig, OpenAIChatStage, RemoteSampling
 from tests.caller import calling, words_of
-from tests.cascade.remote_mock import DONE, HANG, OK, chunk, listening, status
+from tests.cascade.remote_mock import DONE, HANG, OK, chunk, listening, says, serving_beside, status
 from tests.scripted import arriving
-from tests.serving import SCRIPTED, serving
+from tests.serving import SCRIPTED
 
 HI = [Message("user", "Hi")]
 PAINT = Tool("paint", "Paints.", {"type": "object", "properties": {"colour": {"type": "string"}}})
@@ -75,8 +78,10 @@ async def test_passing_failures_are_retried(endpoint):
         ([HANG], 3, "timed out"),
         ([OK, b'data: {"error": "overloaded"}\n\n'], 3, "reported an error$"),
         ([status(404, "no such model")], 1, "answered 404$"),
-        ([status(401, "bad key sk-123")], 1, "answered 401: set DUPLEX_LLM_API_KEY to its key$"),
+        ([status(401, "bad key sk-123")], 1, "^the language model answered 401$"),
         ([OK, chunk(None, "content_filter")], 1, "content filter"),
+        ([OK, chunk(refusal="I cannot."), DONE], 1, "refused to answer"),
+        ([status(529)], 3, "answered 529$"),
         ([OK, chunk("Half a")], 1, "before the reply was complete"),
         ([OK, b"data: <html>\n\n"], 1, "not a chat chunk"),
     ],
@@ -89,12 +94,64 @@ async def test_a_failure_is_explained_after_a_bounded_number_of_tries(
     assert len(endpoint.requests) == tries
 
 
-async def test_what_an_endpoint_says_of_a_failure_is_logged_unless_it_may_quote_the_key(endpoint):
-    with capture_logs() as logs:
-        for refusal in status(404, "no such model"), status(401, "bad key sk-123"):
-            with pytest.raises(StageError):
-                await ask(endpoint, [refusal])
-    assert [line["said"] for line in logs] == ["404: no such model"]
+KEY = "sk-proj-Zq81LmVx02PwKd77aB9f"
+
+
+@pytest.mark.parametrize("quote", [KEY, "sk-proj-****aB9f", "sk-...aB9f", "ending aB9f", KEY[5:17]])
+@pytest.mark.parametrize("code", [200, 400, 401, 403, 429, 500])
+async def test_no_quote_of_the_key_reaches_the_log_or_the_caller(
+    endpoint, monkeypatch, quote, code
+):
+    monkeypatch.setenv("DUPLEX_LLM_API_KEY", KEY)
+    said = f'{{"error": "no credit for {quote}."}}'
+    script = [OK, f"data: {said}\n\n".encode()] if code == 200 else [status(code, said)]
+    with capture_logs() as logs, pytest.raises(StageError) as raised:
+        await ask(endpoint, script, retries=0)
+    assert ("no credit for" in str(logs)) == (code != 401)
+    assert not re.search("sk-|aB9f|Zq81", f"{logs} {raised.value}")
+    assert not re.search("127|DUPLEX|credit", str(raised.value))
+
+
+async def test_the_credentials_and_the_query_of_a_url_are_not_logged(endpoint):
+    endpoint.url = endpoint.url.replace("//", "//ada:hush%2Dword@") + "/v1?key=hush42"
+    with capture_logs() as logs, pytest.raises(StageError):
+        await ask(endpoint, [status(404, f"no route {endpoint.url} for hush-word")])
+    assert "no route" in str(logs)
+    assert "hush" not in str(logs)
+
+
+@pytest.mark.parametrize(
+    "useless",
+    [chunk(""), chunk(" \n"), chunk("<think>Hm.</think>"), chunk(reasoning_content="Hm.")],
+)
+async def test_a_reply_with_nothing_to_say_is_asked_for_again_and_then_fails(endpoint, useless):
+    assert await ask(endpoint, [OK, useless, DONE], says("Yes.")) == [Text("Yes.")]
+    with pytest.raises(StageError, match=r"empty reply|only reasoning"):
+        await ask(endpoint, [OK, useless, DONE], retries=0)
+
+
+async def test_only_the_parts_of_a_list_that_are_text_are_given(endpoint):
+    parts = [{"type": "thinking", "thinking": [{"text": "Hm."}]}, {"type": "text", "text": "Yes."}]
+    assert await ask(endpoint, says(parts)) == [Text("Yes.")]
+
+
+async def test_a_reply_that_is_not_streamed_is_read_too(endpoint):
+    whole = {"choices": [{"message": {"content": "Yes."}, "finish_reason": "stop"}]}
+    assert await ask(endpoint, [status(200, json.dumps(whole, indent=1))]) == [Text("Yes.")]
+
+
+async def test_a_call_is_given_as_soon_as_it_is_whole(endpoint):
+    endpoint.scripts += [[OK, call("paint", '{"colour": "}'), call(None, '"}'), HANG]]
+    config = OpenAIChatConfig(kind="", url=endpoint.url, model="m")
+    async with aclosing(OpenAIChatStage(config).serve(arriving(WITH_TOOLS), 0)) as outputs:
+        assert await anext(outputs) == ToolCall("paint", '{"colour": "}"}')
+
+
+async def test_a_call_in_the_text_is_made_and_only_once_if_the_server_parses_it_too(endpoint):
+    written = chunk('Wait.<tool_call>{"name": "paint", "arguments": {"colour": "red"}}</tool_call>')
+    script = [OK, written, call("paint", '{"colour":"red"}'), DONE]
+    made = ToolCall("paint", '{"colour": "red"}')
+    assert await ask(endpoint, script, prompt=WITH_TOOLS) == [Text("Wait."), made]
 
 
 async def test_usage_is_asked_for_and_passed_on(endpoint):
@@ -136,27 +193,24 @@ async def test_calls_are_given_whole_after_the_text(endpoint, deltas):
     script = [OK, chunk("Wait."), *deltas, chunk(None, "tool_calls"), DONE]
     assert await ask(endpoint, script, prompt=WITH_TOOLS) == [
         Text("Wait."),
-        ToolCall("paint", '{"colour":"red"}'),
-        ToolCall("clock", "{}"),
+        ToolCall("paint", '{"colour":"red"}', "a"),
+        ToolCall("clock", "{}", "b"),
     ]
     assert "tool_choice" not in endpoint.bodies[0]
 
 
-@pytest.mark.parametrize(
-    ("tools", "choice"),
-    [((CLOCK,), {"type": "function", "function": {"name": "clock"}}), ((PAINT, CLOCK), "required")],
-)
-async def test_a_forced_reply_is_only_its_call(endpoint, tools, choice):
+@pytest.mark.parametrize("tools", [(CLOCK,), (PAINT, CLOCK)])
+async def test_a_forced_reply_is_only_its_call(endpoint, tools):
     script = [OK, chunk("Sure."), call("clock", "{}"), DONE]
     prompt = Prompt(HI, tools=tools, must_call=True)
     assert await ask(endpoint, script, prompt=prompt) == [ToolCall("clock", "{}")]
-    assert endpoint.bodies[0]["tool_choice"] == choice
+    assert endpoint.bodies[0]["tool_choice"] == "required"  # llama.cpp ignores a named choice
 
 
 async def test_earlier_calls_and_their_results_are_in_the_request(endpoint):
     made = Message("assistant", "", (ToolCall("clock", "{}", "call_1"),))
     prompt = Prompt([*HI, made, Message("tool", "noon", call_id="call_1")], tools=(CLOCK,))
-    await ask(endpoint, [OK, DONE], prompt=prompt)
+    await ask(endpoint, says("Noon."), prompt=prompt)
     [body] = endpoint.bodies
     sent = {"id": "call_1", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
     assert body["messages"][1:] == [
@@ -187,20 +241,21 @@ async def test_a_stream_lost_in_mid_call_is_asked_for_again(endpoint):
     ],
 )
 async def test_a_bad_call_fails_the_reply(endpoint, delta, message):
+    forced = Prompt(HI, tools=(PAINT,), must_call=True)
     with pytest.raises(StageError, match=message):
-        await ask(endpoint, [OK, delta, DONE], prompt=Prompt(HI, tools=(PAINT,), must_call=True))
+        await ask(endpoint, [OK, delta, DONE], prompt=forced, retries=0)
 
 
 @pytest.mark.slow
 async def test_through_the_server_a_reply_is_spoken_and_a_cancel_closes_the_request(endpoint):
-    endpoint.scripts += [[OK, chunk("red"), HANG], [OK, chunk("blue", "stop"), DONE]]
-    with serving(*SCRIPTED, "--llm-url", f"{endpoint.url}/v1/", "--llm", "clever") as server:
-        async with calling(server.address) as caller:
-            await caller.type("one")
-            await caller.next("response.output_audio.delta")
-            await caller.send("response.cancel")
-            await asyncio.wait_for(endpoint.hung_up.get(), 10)
-            await caller.response()
-            await caller.type("two")
-            assert words_of(await caller.response()) == "blue"
-    assert [body["model"] for _, body in endpoint.requests] == ["clever", "clever"]
+    endpoint.scripts += [says("warm"), [OK, chunk("red"), HANG], [OK, chunk("blue", "stop"), DONE]]
+    flags = "--llm-url", f"{endpoint.url}/v1/", "--llm", "clever"
+    async with serving_beside(*SCRIPTED, *flags) as server, calling(server.address) as caller:
+        await caller.type("one")
+        await caller.next("response.output_audio.delta")
+        await caller.send("response.cancel")
+        await asyncio.wait_for(endpoint.hung_up.get(), 10)
+        await caller.response()
+        await caller.type("two")
+        assert words_of(await caller.response()) == "blue"
+    assert [body["model"] for _, body in endpoint.requests] == ["clever"] * 3

@@ -1,17 +1,20 @@
 """The `openai-speech` stage against an endpoint on loopback that follows a script."""
 
 import asyncio
+import io
 
+import numpy as np
 import pytest
+import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
 from duplex import StageError
-from duplex.pipeline.payloads import Say, Voice
+from duplex.pipeline.payloads import Prompt, Say, Voice
 from stages.cascade.remote_timing import Timing
-from stages.cascade.remote_tts import OpenAISpeechConfig, OpenAISpeechStage
+from stages.cascade.remote_tts import OpenAISpeechConfig, OpenAISpeechStage, SpeechFallback
 from stages.cascade.spoken import SpokenWord
-from tests.cascade.remote_mock import HANG, listening, ok, status
+from tests.cascade.remote_mock import HANG, listening, ok, refusal, status
 from tests.scripted import arriving
 
 PCM = ok("audio/pcm")
@@ -42,7 +45,7 @@ async def test_each_clause_is_a_request_with_the_key_and_without_markup(endpoint
     head = endpoint.requests[0][0]
     assert head.startswith("post /v1/audio/speech ")
     assert "authorization: bearer secret" in head
-    shared = {"model": "tts-1", "voice": "alloy", "response_format": "pcm", "x": 1}
+    shared = {"model": "tts-1", "voice": "alloy", "response_format": "wav", "x": 1}
     assert endpoint.bodies == [shared | {"input": text} for text in ("Hello.", "It is late")]
 
 
@@ -84,7 +87,7 @@ async def test_a_clause_is_asked_for_again_only_until_its_audio_starts(endpoint)
     pcm = b""
     while len(pcm) < len(SECOND) + 1000:
         pcm += (await anext(speaking)).pcm
-    with pytest.raises(StageError, match=r"connection to the synthesiser at .* failed"):
+    with pytest.raises(StageError, match=r"connection to the synthesiser failed"):
         await anext(speaking)
     assert [body["input"] for body in endpoint.bodies] == ["One.", "One.", "Two."]
 
@@ -92,11 +95,11 @@ async def test_a_clause_is_asked_for_again_only_until_its_audio_starts(endpoint)
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ([status(403)], "answered 403: set DUPLEX_TTS_API_KEY to its key$"),
+        ([status(403)], "^the synthesiser answered 403$"),
         ([status(400, "no such voice")], "answered 400$"),
         ([PCM], "sent no audio"),
-        ([ok("audio/mpeg"), SECOND], "sent audio/mpeg, not the raw PCM"),
-        ([ok("audio/wav"), b"RIFF", SECOND], "sent audio/wav, not the raw PCM"),
+        ([ok("audio/mpeg"), SECOND], "neither WAV nor raw PCM"),
+        ([ok("audio/wav"), b"RIFF", SECOND], "neither WAV nor raw PCM"),
         ([PCM, HANG], "timed out"),
     ],
 )
@@ -104,6 +107,57 @@ async def test_a_failure_is_explained(endpoint, script, message):
     endpoint.scripts += [script]
     with pytest.raises(StageError, match=message):
         await whole(speak(endpoint, "Hi", retries=0, read_timeout_s=0.5))
+
+
+def wav(rate_hz, channels=1, subtype="PCM_16"):
+    """Return a script that sends one second at a quarter of full scale."""
+    file = io.BytesIO()
+    soundfile.write(file, np.full((rate_hz, channels), 0.25), rate_hz, subtype, format="WAV")
+    return [ok("audio/wav"), file.getvalue(), b"LIST\4\0\0\0INFO"]
+
+
+@pytest.mark.parametrize("layout", [(22050,), (48000, 2), (16000, 1, "FLOAT")])
+async def test_a_wav_is_played_at_its_own_rate_without_its_header(endpoint, layout):
+    endpoint.scripts += [wav(*layout)]
+    slices = [each async for each in speak(endpoint, "Hi")]
+    samples = np.frombuffer(b"".join(each.pcm for each in slices), "<i2")
+    assert {each.rate_hz for each in slices} == {len(samples)} == {layout[0]}
+    assert np.allclose(samples, 8192, atol=1)
+
+
+@pytest.mark.parametrize("length", [bytes(4), b"\xff" * 4])
+async def test_a_wav_that_is_streamed_with_no_length_is_read_to_its_end(endpoint, length):
+    head, file, _ = wav(24000)
+    endpoint.scripts += [[head, file[:40], length, SECOND]]
+    assert await whole(speak(endpoint, "Hi")) == (SECOND, "Hi")
+
+
+@pytest.mark.parametrize(("only", "options"), [("wav", {"rate_hz": 24000}), ("pcm", {})])
+async def test_the_one_format_that_an_endpoint_has_is_learned_at_start(endpoint, only, options):
+    answer, refused = wav(48000) if only == "wav" else [PCM, SECOND], refusal("Not valid.")
+    endpoint.improvise = lambda body: answer if body["response_format"] == only else refused
+    stage = OpenAISpeechStage(OpenAISpeechConfig(kind="", url=endpoint.url, **options))
+    await stage.warm(Prompt([]))
+    assert (await whole(stage.serve(arriving(Say("Hi", ANY_VOICE)), 0)))[1] == "Hi"
+    assert len(endpoint.requests) == 3
+
+
+@pytest.mark.parametrize("failure", [refusal("Voice not supported", 422), [status(500)], [PCM]])
+async def test_the_default_speaks_for_a_voice_on_which_the_endpoint_raises(endpoint, failure):
+    endpoint.improvise = lambda body: failure if body["voice"] == "nova" else [PCM, SECOND]
+    pcm, _ = await whole(speak(endpoint, "One. Two. Three.", voice=Voice("nova")))
+    assert pcm == 3 * SECOND
+    assert [body["voice"] for body in endpoint.bodies[-2:]] == ["alloy", "alloy"]
+
+
+async def test_a_reply_keeps_its_rate_when_the_fallback_takes_over(endpoint):
+    endpoint.scripts += [wav(24000), [status(403)]]
+    async with listening(lambda body: wav(16000)) as other:
+        fallback = SpeechFallback(url=other.url, voices=("ada",))
+        slices = [each async for each in speak(endpoint, "One. Two.", fallback=fallback)]
+    assert {each.rate_hz for each in slices} == {24000}
+    assert sum(len(each.pcm) for each in slices) == pytest.approx(4 * 24000, abs=200)
+    assert other.bodies[0]["voice"] == "ada"
 
 
 def test_words_share_a_whole_clause_by_their_length():
