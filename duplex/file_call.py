@@ -164,7 +164,7 @@ class _Call:
             case "input_audio_buffer.dropped":
                 exchange.dropped_ms += event["dropped_ms"]
             case "response.output_audio.delta":
-                self._hear(base64.b64decode(event["delta"]))
+                self._hear(base64.b64decode(event["delta"]), filler=bool(event.get("filler")))
             case "response.output_audio_transcript.delta" | "response.output_text.delta":
                 exchange.answer += event["delta"]
             case "response.done":
@@ -178,9 +178,9 @@ class _Call:
     def _begin_reply(self) -> None:
         self._exchange = Exchange(self._exchange.heard)
 
-    def _hear(self, pcm: bytes) -> None:
+    def _hear(self, pcm: bytes, *, filler: bool) -> None:
         self._exchange.pcm += pcm
-        self._playhead.add(pcm, time.monotonic())
+        self._playhead.add(pcm, time.monotonic(), filler=filler)
         if self._exchange.latency_s is None and self._playhead.audible_at is not None:
             self._exchange.latency_s = self._playhead.audible_at - self._spoken_at
 
@@ -212,9 +212,9 @@ class _LedCall(_Call):
         if self._exchange.answer:
             self._exchange.answer += " "
 
-    def _hear(self, pcm: bytes) -> None:
+    def _hear(self, pcm: bytes, *, filler: bool) -> None:
         self._exchange.pcm += pcm
-        self._playhead.add(pcm, time.monotonic())
+        self._playhead.add(pcm, time.monotonic(), filler=filler)
         if sound := self._playhead.sound_of(pcm):
             first_at, last_at = sound
             if self._audible_until + BREATH_S < self._spoken_at < first_at:

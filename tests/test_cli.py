@@ -40,7 +40,7 @@ def test_call_prints_both_sides_and_the_latency_and_saves_the_reply(url, tmp_pat
     ("samples", "options", "message"),
     [
         (tones.silence(200), (), "heard no speech"),
-        (tones.speak("crash"), (), "as asked"),
+        (tones.speak("crash"), (), "stage llm raised an error"),
         (tones.speak("red"), ("--out", "in.wav"), "would overwrite"),
         (tones.speak("one two three four"), ("--voice-clip", "in.wav"), "cannot clone"),
         (tones.speak("red"), ("--url", "ws://127.0.0.1:1"), "is `duplex serve` running"),

@@ -44,10 +44,11 @@ class Playhead:
     def queue_behind(self, busy_until: float) -> None:
         self.ends_at = max(self.ends_at, busy_until)
 
-    def add(self, pcm16: bytes, now: float) -> None:
+    def add(self, pcm16: bytes, now: float, *, filler: bool = False) -> None:
+        """A `filler`, such as a holding phrase, takes its time but is not the reply's start."""
         starts_at = max(min(now, self._paused_at), self.ends_at)
         if self.audible_at is None:
-            if span := audible_span(from_pcm16(pcm16)):
+            if not filler and (span := audible_span(from_pcm16(pcm16))):
                 self.audible_at = starts_at + span.start / self._rate_hz
         elif starts_at > self.ends_at:
             self.gaps_s.append(starts_at - self.ends_at)

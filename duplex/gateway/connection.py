@@ -147,6 +147,9 @@ class Connection:
 
     async def _read(self, decode: Decode, session: SessionActor, roster: Roster) -> None:
         """A huge message lets other sessions in between. So does a flood of small ones."""
+        if refusal := await session.settled():
+            self.end(Close.POLICY_VIOLATION, refusal)
+            return
         while (frame := await self.receive()) is not None:
             await roster.make_room(session, len(frame))
             began_at = time.monotonic()
@@ -155,6 +158,7 @@ class Connection:
                 session.post(command)
                 await self._give_way(began_at, always=len(frame) > AUDIO_PIECE_BYTES)
                 await roster.make_room(session, 0)
+                await session.settled()
                 began_at = time.monotonic()
             await self._give_way(began_at)  # a message that was refused took time too
 

@@ -59,6 +59,8 @@ class TurnlessCall(ABC):
                 self._playout = Playout(settings.output_format, most_ms, time.monotonic())
                 self._session.post(Open(settings, client_can_pause=True, continuous=True))
                 for command in first_commands:
+                    if await self._session.settled():
+                        break
                     self._session.post(command)
                     await roster.make_room(self._session, 0)
                 self._perform([])

@@ -64,7 +64,7 @@ class Caller:
         turn = self._turn
         match event:
             case events.AudioDelta():
-                self._play(self._reply(event.response_id), event.audio, now)
+                self._play(self._reply(event.response_id), event, now)
             case events.TextDelta():
                 self._reply(event.response_id).text += event.text
             case events.ResponseStarted():
@@ -195,14 +195,14 @@ class Caller:
                 turn.replies.append(reply)
         return reply
 
-    def _play(self, reply: Reply, pcm: bytes, now: float) -> None:
+    def _play(self, reply: Reply, delta: events.AudioDelta, now: float) -> None:
         if reply.flushed or (reply.ended and reply.ended.status == "cancelled"):
             if reply.record:
-                reply.record.stale_ms += to_ms(len(pcm) / 2 / self._scenario.rate_hz)
+                reply.record.stale_ms += to_ms(len(delta.audio) / 2 / self._scenario.rate_hz)
             return
         if not reply.playhead.length_s:
             reply.playhead.queue_behind(max(other.playhead.silent_at for other in self._playing))
-        reply.playhead.add(pcm, now)
+        reply.playhead.add(delta.audio, now, filler=delta.filler)
 
     def _flush(self, now: float) -> None:
         for reply in self._playing:

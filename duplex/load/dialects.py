@@ -105,6 +105,7 @@ class _Event(msgspec.Struct):
     response_id: str | None = None
     item_id: str | None = None
     delta: msgspec.Raw = msgspec.Raw(b'""')
+    filler: bool = False
     transcript: str | None = None
     audio_end_ms: float | None = None
     dropped_ms: int = 0
@@ -167,7 +168,7 @@ class Realtime:
             case "response.output_audio.delta":
                 self._item_ids[response_id] = event.item_id
                 pcm = _read_base64(event.delta)
-                return events.AudioDelta(response_id, pcm[: len(pcm) & ~1])
+                return events.AudioDelta(response_id, pcm[: len(pcm) & ~1], event.filler)
             case "response.output_audio_transcript.delta":
                 self._captioned.add(response_id)
                 return events.TextDelta(response_id, _read_text(event.delta))

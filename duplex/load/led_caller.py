@@ -62,11 +62,11 @@ class LedCaller(Caller):
                 for talk in self._talks:
                     talk.ends_at = min(talk.ends_at, now)
 
-    def _play(self, reply: Reply, pcm: bytes, now: float) -> None:
+    def _play(self, reply: Reply, delta: events.AudioDelta, now: float) -> None:
         """Every gap in a response counts, audible or not: each shows the model falling behind."""
         playhead = reply.playhead
         had_s, dry_at = playhead.length_s, playhead.ends_at
-        super()._play(reply, pcm, now)
+        super()._play(reply, delta, now)
         if not (added_s := playhead.length_s - had_s):
             return
         starts_at = playhead.ends_at - added_s
@@ -74,7 +74,7 @@ class LedCaller(Caller):
             self._heard.gaps_ms.append(to_ms(starts_at - dry_at))
         self._heard.length_s += added_s
         self._streamed_until = playhead.ends_at
-        if sound := playhead.sound_of(pcm):
+        if sound := playhead.sound_of(delta.audio):
             first_at, last_at = sound
             if self._talks and first_at - self._talks[-1].ends_at < BREATH_S:
                 self._talks[-1].ends_at = last_at

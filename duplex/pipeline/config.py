@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from duplex.audio.formats import AudioFormat
 from duplex.pipeline import english
-from duplex.pipeline.payloads import Sampling, Tool
+from duplex.pipeline.payloads import Sampling, Say, Tool, Voice
 from duplex.pipeline.stage import Count, Lead, StageConfig
 
 Milliseconds = Annotated[int, Meta(ge=0, le=3_600_000)]
@@ -141,6 +141,9 @@ class Settings(Table, frozen=True, kw_only=True):
     silence_ms: Annotated[int, Meta(ge=0, le=60_000)] = 500
     auto_respond: bool = True
     interruptible: bool = True
+
+    def say(self, text: str, clip: bytes = b"") -> Say:
+        return Say(text, Voice(self.voice, self.speed, clip))
 
     @property
     def offered_tools(self) -> tuple[Tool, ...]:

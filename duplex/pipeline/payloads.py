@@ -169,6 +169,8 @@ class Prompt(Payload, frozen=True):
     sampling: Sampling = Sampling()
     session: str = ""
     """The id of its session, with which an engine can keep each caller's prefix cache apart."""
+    aside: bool = False
+    """The conversation does not go on from it, so it should not displace that in a cache."""
 
     def answer(self, text: str) -> "Say | Text":
         return Text(text) if self.voice is None else Say(text, self.voice)

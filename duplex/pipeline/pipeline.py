@@ -13,6 +13,7 @@ from duplex.ipc.ring import Ring
 from duplex.pipeline.config import Config, Settings
 from duplex.pipeline.meter import Meter
 from duplex.pipeline.payloads import Message, Prompt
+from duplex.pipeline.phrases import PhraseCache
 from duplex.pipeline.plan import Plan, StagePlan, Wiring
 from duplex.pipeline.replicas import Replicas, flatten, replicate
 from duplex.pipeline.supervisor import Supervisor
@@ -56,7 +57,8 @@ async def run_pipeline(config: Config) -> AsyncIterator[Pipeline]:
         for name in flatten(replicas):
             meters[name] = meter = Meter.create()
             stack.callback(os.close, meter.fd)
-        switchboard = Switchboard(routes, rings, board, replicas)
+        phrases = PhraseCache(config)
+        switchboard = Switchboard(routes, rings, board, replicas, phrases.find)
         stack.callback(switchboard.close)
 
         supervisors = [
@@ -70,6 +72,8 @@ async def run_pipeline(config: Config) -> AsyncIterator[Pipeline]:
         stack.push_async_callback(_cancel, tasks)
         await asyncio.gather(*tasks)
         tasks += [asyncio.create_task(supervisor.watch()) for supervisor in supervisors]
+        if "Say" in routes[SESSION]:
+            await phrases.fill(switchboard)
         yield Pipeline(switchboard, supervisors, rings, meters)
 
 

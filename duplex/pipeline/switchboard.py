@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
@@ -59,7 +59,10 @@ class Switchboard:
         rings: Mapping[tuple[str, str], Ring],
         board: BoardWriter,
         replicas: Replicas,
+        cached: Callable[[Payload], Sequence[Outcome]] = lambda _: (),
     ) -> None:
+        """A job for which `cached` has the outcomes is given those, and reaches no stage."""
+        self._cached = cached
         self._paths = {
             kind: [list(replicas[name]) for name in (entry, *downstream(routes, entry) - {entry})]
             for kind, entry in routes[SESSION].items()
@@ -102,6 +105,10 @@ class Switchboard:
     def start(
         self, line: Line, number: int, payload: Payload, pace: Pace, *, turn: int, epoch: int
     ) -> None:
+        if outcomes := self._cached(payload):
+            for outcome in outcomes:
+                line.deliver(number, outcome)
+            return
         if (path := line.paths.get(kind := type(payload).__name__)) is None:
             line.deliver(number, Failed(f"no edge in pipeline.edges carries the session's {kind}"))
             return

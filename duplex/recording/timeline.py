@@ -130,6 +130,13 @@ class _Builder:
                 self._output_format = audio_format(settings.get("output_format"), AudioFormat())
             case {"type": "rejected", "message": str(message)}:
                 self._add("error").text = message
+            case {"type": "set_aside", "what": str(what), "reason": str(reason)}:
+                entry = self._add("dropped")
+                entry.text = str(event.get("text") or what)
+                entry.remarks.append(f"{what}: {reason}" if event.get("text") else reason)
+                for key in event.get("item_ids") or ():
+                    if isinstance(key, str) and key in self._by_id:
+                        self._by_id[key].remarks.append(f"set aside later: {reason}")
             case {"type": "lagging", "dropped_ms": int(dropped_ms)}:
                 self._add("lag").text = f"the model missed {dropped_ms / 1000:.2f} s of the caller"
             case {"type": "ambience", "audio": bytes(audio)}:

@@ -1,5 +1,6 @@
 """The shell around a core: one mailbox in, effects out."""
 
+import asyncio
 import math
 import secrets
 import time
@@ -11,7 +12,7 @@ import structlog
 from duplex.pipeline.config import Config
 from duplex.pipeline.switchboard import Outcome, Switchboard
 from duplex.session.core import Core, Input, JobOutput
-from duplex.session.effects import CancelJob, Effect, FeedJob, StartJob, SteerJob, Wake
+from duplex.session.effects import CancelJob, Effect, FeedJob, HangUp, StartJob, SteerJob, Wake
 from duplex.session.events import Event
 from duplex.session.observer import Observe
 
@@ -37,6 +38,8 @@ class SessionActor:
         self._line = switchboard.connect(seed, self._deliver)
         self._mailbox: deque[Input] = deque()
         self._closed = False
+        self._settled = asyncio.Event()
+        self._refusal: str | None = None
         self._observers = [make(self.id, seed) for make in observe]
 
     def post(self, given: Input) -> None:
@@ -55,10 +58,20 @@ class SessionActor:
             self.close()
             self._on_crash()
         self._mailbox.clear()
+        if not self._core.is_checking:
+            self._settled.set()
+
+    async def settled(self) -> str | None:
+        """Wait until the session can take a command. Return a code if it has refused to open."""
+        if self._core.is_checking and not self._closed:
+            self._settled.clear()
+            await self._settled.wait()
+        return self._refusal
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            self._settled.set()
             self._switchboard.disconnect(self._line)
             for observer in self._observers:
                 observer.close()
@@ -91,3 +104,5 @@ class SessionActor:
                 switchboard.start(line, job, payload, pace, turn=turn, epoch=epoch)
             case CancelJob(job):
                 switchboard.cancel(line, job)
+            case HangUp(code):
+                self._refusal = code

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from duplex.pipeline.payloads import LISTEN_RATE_HZ
-from duplex.session.effects import Context
+from duplex.pipeline.payloads import LISTEN_RATE_HZ, ToolCall
+from duplex.session.effects import Context, SetAside
 from duplex.session.events import AddItem, ItemStatus, ItemView, RefusedError, Restored, Role
 
 ROOT = "root"
@@ -15,6 +15,7 @@ class TimedWord(NamedTuple):
     text: str
     start_ms: int
     end_ms: int
+    is_filler: bool = False
 
 
 @dataclass(eq=False)
@@ -30,6 +31,13 @@ class Item:
     # Of a spoken reply: what the client has been sent, so that it can say how much it played.
     words: list[TimedWord] = field(default_factory=list)
     sent_ms: int = 0
+    answer: str | None = None  # of a spoken reply: its text without the stock phrases
+    call: ToolCall | None = None  # of a tool call, as the model gave it
+
+    @property
+    def model_text(self) -> str:
+        """A model that saw the stock phrases as its own words would take to saying them."""
+        return (self.text or "") if self.answer is None else self.answer
 
     @classmethod
     def written(cls, item_id: str, given: AddItem) -> Self:
@@ -52,13 +60,16 @@ class Item:
             self.id, self.role, self.spoken, self.text, self.status, self.call_id, self.name
         )
 
-    def keep_heard(self, played_ms: int) -> None:
+    def keep_heard(self, played_ms: float) -> None:
         """Keep each word of which at least half was played."""
-        heard = (word for word in self.words if word.start_ms + word.end_ms <= 2 * played_ms)
+        heard = [word for word in self.words if word.start_ms + word.end_ms <= 2 * played_ms]
         self.text = "".join(word.text for word in heard)
+        self.answer = "".join(word.text for word in heard if not word.is_filler).lstrip()
 
 
 class Conversation:
+    """The items, in order."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self.items: list[Item] = []
@@ -102,9 +113,14 @@ class Conversation:
         item.pcm = pcm
         most = 2 * LISTEN_RATE_HZ * self._context.config.turns.max_heard_s
         if pcm and (size := sum(len(each.pcm) for each in self.items)) > most:
+            ids = []
             for old in self.items:
-                if size > most / 2 and old is not item:
+                if size > most / 2 and old.pcm and old is not item:
                     size, old.pcm = size - len(old.pcm), b""
+                    ids.append(old.id)
+            if ids:
+                what, reason = "the audio of old turns was dropped", "turns.max_heard_s is used up"
+                self._context.effects.append(SetAside(what, reason, tuple(ids)))
 
     def remove(self, item: Item) -> None:
         self.items.remove(self._by_id.pop(item.id))

@@ -5,6 +5,8 @@ the same times always give the same effects.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
@@ -13,12 +15,16 @@ from duplex.pipeline.config import Config, Settings, check_tools
 from duplex.pipeline.payloads import Payload
 from duplex.pipeline.schema import ConfigError, convert
 from duplex.session import events
+from duplex.session.conversation import Item
 from duplex.session.dialogue import Dialogue
-from duplex.session.effects import Context, Effect, Wake
+from duplex.session.effects import Context, Effect, HangUp, Wake
 from duplex.session.events import Command, RefusedError
+from duplex.session.fit_check import MIN_CHECKED_BYTES, FitCheck
 from duplex.session.floor import ServerFloor
 from duplex.session.model_floor import ModelFloor
+from duplex.session.prompting import fixed_size
 from duplex.session.voice_clip import check_clip
+from duplex.session.window import size_of
 
 
 class Past(msgspec.Struct, frozen=True):
@@ -77,6 +83,12 @@ class Core:
             else ServerFloor(context, self._dialogue)
         )
         self._wake_at = math.inf
+        self._check: FitCheck | None = None
+
+    @property
+    def is_checking(self) -> bool:
+        """A change waits for the language model's word. Another command would cut that short."""
+        return self._check is not None
 
     def handle(self, given: Input, now: float) -> list[Effect]:
         context = self._context
@@ -86,10 +98,9 @@ class Core:
                 if work := context.work.get(job):
                     work.take(outcome)
             case Command():
-                try:
-                    self._obey(given)
-                except RefusedError as refusal:
-                    context.emit(refusal.event(given.id))
+                if not isinstance(given, events.Played):
+                    self._settle()
+                self._attempt(given, partial(self._obey, given))
             case Tick():
                 self._wake_at = math.inf
                 self._fail_stalled_work()
@@ -97,6 +108,8 @@ class Core:
                 context.link_up = up
             case Open():
                 self._open(given)
+        if self._check and self._check.is_decided(context):
+            self._settle()
         self._floor.advance()
         self._dialogue.advance(
             floor_is_free=self._floor.is_free,
@@ -108,9 +121,19 @@ class Core:
         return effects
 
     def _open(self, given: Open) -> None:
-        context, past = self._context, given.past
+        context = self._context
         context.client_can_pause, context.continuous = given.client_can_pause, given.continuous
-        context.settings = given.settings or context.settings
+        settings = given.settings or context.settings
+
+        def refuse(refusal: RefusedError) -> None:
+            context.emit(refusal.event())
+            context.effects.append(HangUp(refusal.code))
+
+        self._if_it_fits(settings, None, partial(self._begin, settings, given.past), refuse)
+
+    def _begin(self, settings: Settings, past: Past | None) -> None:
+        context = self._context
+        context.settings = settings
         if past:
             context.turn, context.epoch = past.turn, past.epoch
             context.settings = msgspec.structs.replace(context.settings, greeting="")
@@ -136,10 +159,13 @@ class Core:
             case events.ClearInput():
                 self._floor.clear()
             case events.Configure(changes):
-                self._context.settings = changed_settings(self._context.settings, changes)
-                if "voice" in changes:
-                    self._context.voice_clip = b""
-                self._context.emit(events.Configured(self._context.settings))
+                settings = changed_settings(self._context.settings, changes)
+                configure = partial(self._configure, settings, new_voice="voice" in changes)
+                self._if_it_fits(settings, None, configure, partial(self._refuse, command))
+            case events.AddItem(role="system"):
+                item = Item("", "system", False, command.text)
+                add = partial(self._attempt, command, partial(dialogue.add_item, command))
+                self._if_it_fits(self._context.settings, item, add, partial(self._refuse, command))
             case events.CloneVoice(clip):
                 check_clip(clip, can_clone=self._context.config.abilities.clones)
                 self._context.voice_clip = clip
@@ -158,6 +184,47 @@ class Core:
             case events.ClearOutput():
                 responder.clear_output()
 
+    def _configure(self, settings: Settings, *, new_voice: bool) -> None:
+        self._context.settings = settings
+        if new_voice:
+            self._context.voice_clip = b""
+        self._context.emit(events.Configured(settings))
+
+    def _attempt(self, command: Command, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except RefusedError as refusal:
+            self._refuse(command, refusal)
+
+    def _refuse(self, command: Command, refusal: RefusedError) -> None:
+        self._context.emit(refusal.event(command.id))
+
+    def _if_it_fits(
+        self,
+        settings: Settings,
+        system_item: Item | None,
+        accept: Callable[[], None],
+        refuse: Callable[[RefusedError], None],
+    ) -> None:
+        """Make a change to what no prompt may leave out, unless the model has no room for it."""
+        context, added = self._context, [system_item] if system_item else []
+        old, new = (
+            (each.instructions, each.offered_tools) for each in (context.settings, settings)
+        )
+        if (added or new != old) and not (context.model_leads or settings.transcribe_only):
+            items = (*self._dialogue.conversation.items, *added)
+            size = fixed_size(*new) + sum(size_of(each) for each in items if each.role == "system")
+            responder = self._dialogue.responder
+            if size >= MIN_CHECKED_BYTES and (probe := responder.probe(settings, *added)):
+                self._check = FitCheck(probe, accept, refuse)
+                return
+        accept()
+
+    def _settle(self) -> None:
+        if check := self._check:
+            self._check = None
+            check.settle()
+
     def _fail_stalled_work(self) -> None:
         context = self._context
         while work := next((w for w in context.work.values() if w.stalls_at <= context.now), None):
@@ -166,6 +233,8 @@ class Core:
 
     def _ask_to_wake(self) -> None:
         at = min(self._floor.wake_at, self._dialogue.wake_at)
+        if self._check:
+            at = min(at, self._check.gives_up_at)
         for work in self._context.work.values():
             at = min(at, work.stalls_at)
         if at != self._wake_at:

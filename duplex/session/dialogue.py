@@ -10,8 +10,7 @@ from duplex.session.conversation import ROOT, Conversation, Item
 from duplex.session.effects import Context
 from duplex.session.events import AddItem, RefusedError, Respond
 from duplex.session.limits import MOST_ITEMS, Quota, check_item, check_request
-from duplex.session.prompting import turn_message
-from duplex.session.reply import Cue
+from duplex.session.reply import Cue, Reply
 from duplex.session.responder import Responder, not_active
 from duplex.session.tape import Tape
 from duplex.session.transcription import Transcription
@@ -33,6 +32,7 @@ class _Untranscribed:
     item: Item
     reading: Transcription
     answer: bool
+    added_at: float
 
 
 class Dialogue:
@@ -46,6 +46,7 @@ class Dialogue:
         self._answer_due = False  # a turn has words, and the client will not ask for a response
         self._greet_at = math.inf
         self._greeting: Item | None = None
+        self._early: Reply | None = None  # an answer that did not wait for its turn's words
         self._speech_started_at = -math.inf
         self._unasked: Item | None = None  # the answer that we have begun since then
 
@@ -57,8 +58,8 @@ class Dialogue:
 
     @property
     def wake_at(self) -> float:
-        speak_at = self._speak_at
-        return min(self.responder.wake_at, speak_at if speak_at > self._context.now else math.inf)
+        own = (at for at in (self._speak_at, self._hold_at) if at > self._context.now)
+        return min((self.responder.wake_at, *own))
 
     def open(self) -> None:
         self._greet_at = self._context.now + _GREET_AFTER_S
@@ -113,7 +114,8 @@ class Dialogue:
 
     def speculate(self, reading: Transcription, spoken_at: float) -> None:
         if not self._untranscribed and self._is_worth_answering(reading):
-            self.responder.speculate(turn_message(reading.text, reading.pcm), spoken_at)
+            turn = Item("", "user", True, reading.text, pcm=reading.pcm)
+            self.responder.speculate(turn, spoken_at)
 
     def cancel(self, response_id: str | None) -> None:
         reply = self.responder.reply
@@ -133,7 +135,7 @@ class Dialogue:
             self._respond(request)
             return
         self._quota.check(request.say)
-        earlier, self._dictated = self._dictated, self._respond(request)
+        earlier, self._dictated = self._dictated, self._respond(request).item
         self._quota.charge(self._dictated, request.say)
         if earlier and earlier.id not in self.conversation:  # it was cancelled before it began
             self._quota.refund(earlier)
@@ -143,7 +145,7 @@ class Dialogue:
         settings = self._context.settings
         self._speech_started_at, self._unasked = self._context.now, None
         for reply in self.responder.interrupt() if settings.interruptible else ():
-            if reply.response.is_answer and not reply.item.sent_ms:
+            if reply.response.is_answer and not reply.has_answered:
                 self._answer_due |= self._context.answers_turns
         self.responder.read_ahead()
 
@@ -156,28 +158,44 @@ class Dialogue:
             self.delete(self.conversation.items[0].id)
         self._answer_due &= not settings.transcribe_only
         transcribed = not self._untranscribed
-        if (reply := responder.reply) and reply.response.is_answer and not reply.generation:
+        if (reply := responder.reply) and reply.response.is_answer and not reply.is_begun:
             self._answer_due = False  # its prompt is still to be made, and will have every turn
+        if floor_is_free and self._context.now >= self._hold_at:
+            waited_since = self._untranscribed[0].added_at
+            self._early = self._respond(Respond())
+            self._early.quiet_since = waited_since
         listening = floor_is_taken and settings.interruptible
         responder.advance(transcribed=transcribed, listening=listening, contested=contested)
         if not (floor_is_free and transcribed):
             return
         if self._context.now >= self._speak_at and not responder.reply:
             if self._answer_due:
-                self._unasked = self._respond(Respond())
+                self._unasked = self._respond(Respond()).item
             else:
-                self._greeting = self._respond(Respond(say=settings.greeting))
+                self._greeting = self._respond(Respond(say=settings.greeting)).item
             responder.advance(transcribed=True, listening=False, contested=False)
         if not self._answer_due:
             responder.drop_speculation()
 
-    def _respond(self, request: Respond) -> Item:
-        response = self.responder.respond(request, behind=self._greeting)
-        if response.is_answer:  # to every turn so far, also those whose words are still to come
+    def _respond(self, request: Respond) -> Reply:
+        reply = self.responder.respond(request, behind=self._greeting)
+        if (
+            reply.response.is_answer
+        ):  # to every turn so far, also those whose words are still to come
             self._answer_due = False
             for turn in self._untranscribed:
                 turn.answer = False
-        return response.item
+        return reply
+
+    @property
+    def _hold_at(self) -> float:
+        """When a slow recogniser makes us begin the answer early, for its holding phrase."""
+        settings, turns = self._context.settings, self._untranscribed
+        if not (turns and turns[0].answer and settings.speak and settings.holding_phrase):
+            return math.inf
+        if self.responder.reply or settings.transcribe_only:
+            return math.inf
+        return turns[0].added_at + settings.holding_after_ms / 1000
 
     @property
     def _speak_at(self) -> float:
@@ -221,7 +239,7 @@ class Dialogue:
 
     def _await_words(self, item: Item, reading: Transcription, *, answer: bool) -> None:
         self.conversation.keep_speech(item, reading.pcm)
-        self._untranscribed.append(_Untranscribed(item, reading, answer))
+        self._untranscribed.append(_Untranscribed(item, reading, answer, self._context.now))
         if len(self._untranscribed) > _MOST_UNTRANSCRIBED:
             reading.take(Failed("turns are arriving faster than they can be transcribed"))
 
@@ -232,9 +250,12 @@ class Dialogue:
             self._context.emit(events.TranscriptionFailed(item.id, reading.error))
         elif self._context.config.abilities.transcribes:
             self._context.emit(events.Transcribed(item.id, item.text, reading.audio_ms))
-        self._answer_due |= turn.answer and (
-            self._is_worth_answering(reading) or bool(reading.error)
-        )
+        needs_answer = self._is_worth_answering(reading) or bool(reading.error)
+        self._answer_due |= turn.answer and needs_answer
+        if self._early and not (needs_answer or self._untranscribed):
+            self._early.fail("no words were heard in the turn")
+        if needs_answer or not self._untranscribed:
+            self._early = None
 
     def _is_worth_answering(self, reading: Transcription) -> bool:
         """A sound in which the recogniser finds no words is not. Without one, any is."""

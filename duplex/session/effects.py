@@ -42,7 +42,23 @@ class Wake(msgspec.Struct, frozen=True):
     at: float
 
 
-Effect = Event | StartJob | FeedJob | SteerJob | CancelJob | Wake
+class SetAside(msgspec.Struct, frozen=True):
+    """Something was dropped or shortened. Only the log and the recording are told."""
+
+    what: str
+    reason: str
+    item_ids: tuple[str, ...] = ()
+    text: str = ""
+    """The words, if they are in no item. The log leaves them out."""
+
+
+class HangUp(msgspec.Struct, frozen=True):
+    """The session cannot open as it was asked to. A `Rejected` event has said why."""
+
+    code: str
+
+
+Effect = Event | StartJob | FeedJob | SteerJob | CancelJob | Wake | SetAside | HangUp
 
 
 class Context:

@@ -294,7 +294,7 @@ class ResponseStarted(Event):
 
 
 class OutputAdded(Event):
-    """A response's message begins, or, just before the response ends, it calls a tool."""
+    """A response's message begins, or it calls a tool. A call comes as soon as it is whole."""
 
     response_id: str
     item: ItemView
@@ -304,6 +304,8 @@ class OutputAdded(Event):
 class AudioDelta(Event):
     response_id: str
     audio: bytes
+    filler: bool = False
+    """It is of the holding phrase or the apology, and so does not count as the answer."""
 
 
 class Ambience(Event):

@@ -2,38 +2,62 @@
 
 from collections import deque
 
-from duplex.pipeline.chunks import End
+from duplex.pipeline.chunks import End, Failed
 from duplex.pipeline.pace import GUESS_S, WHEN_IDLE_S, Pace
 from duplex.pipeline.payloads import Payload, Prompt, Say, Speech, Text, ToolCall, Usage
 from duplex.session.effects import Context, Work
+from duplex.session.prompting import Question
 
 # Enough to start playing at once, and little to throw away.
 _SPECULATIVE_MS = 1200
 
 
 class Generation(Work):
+    """A prompt that the model finds too long is cut and sent again, as part of the same work."""
+
     def __init__(
-        self, context: Context, request: Prompt | Say | Text, *, speculative: bool, since: float
+        self, context: Context, request: Question | Say | Text, *, speculative: bool, since: float
     ) -> None:
         """The caller has been waiting `since` then, and those who have waited longest go first."""
         super().__init__(context)
-        self.request = request
+        self._request = request
         self.outputs: deque[Speech | Text] = deque()
-        self.calls: list[ToolCall] = []
+        self.calls: deque[tuple[float, ToolCall]] = deque()
+        """Each with the time at which it came."""
         self.usage = Usage()
+        self.is_accepted = False
+        """The model has taken the prompt as it is."""
         self.first_output_at: float | None = None
         self.was_guess = self._speculative = speculative
         self._since = since
         self._generated_ms = 0
+        self._turn = context.turn
+        if self.prompt and self.prompt.max_tokens == 0:
+            self._pace = Pace(since, WHEN_IDLE_S)
+        elif speculative:
+            self._pace, self._turn = Pace(since, GUESS_S, _SPECULATIVE_MS), context.turn + 1
+        else:
+            self._pace = Pace(since, context.reserve_s)
         if isinstance(request, Text):  # an exact text that is not spoken needs no model
             self.take(request)
             self.take(End())
-        elif isinstance(request, Prompt) and request.max_tokens == 0:
-            self._start(request, Pace(since, WHEN_IDLE_S))
-        elif speculative:
-            self._start(request, Pace(since, GUESS_S, _SPECULATIVE_MS), turn=context.turn + 1)
         else:
-            self._start(request, Pace(since, context.reserve_s))
+            self._send()
+
+    @property
+    def prompt(self) -> Prompt | None:
+        return self._request.prompt if isinstance(self._request, Question) else None
+
+    def take(self, outcome: Payload | End | Failed) -> None:
+        if isinstance(question := self._request, Question) and not self.is_accepted:
+            if not isinstance(outcome, Failed):
+                self.is_accepted = True
+                question.accept()
+            elif outcome.share_that_fits is not None and question.shrink(outcome.share_that_fits):
+                self.stop()
+                self._send()
+                return
+        super().take(outcome)
 
     def pace(self, unplayed_ms: float, *, playing: bool, held: bool) -> None:
         """Tell the stages how urgent more is. From now on this is real work."""
@@ -41,16 +65,22 @@ class Generation(Work):
         # While the reply is held, the cores are better spent on hearing why.
         room_ms = 0 if held else context.config.playback.run_ahead_ms - int(unplayed_ms)
         if playing:
-            self._steer(Pace(context.now + unplayed_ms / 1000, 0, room_ms))
+            self._pace = Pace(context.now + unplayed_ms / 1000, 0, room_ms)
         else:
-            self._steer(Pace(self._since, context.reserve_s, room_ms))
+            self._pace = Pace(self._since, context.reserve_s, room_ms)
+        self._steer(self._pace)
+
+    def _send(self) -> None:
+        request = self._request
+        payload = request.prompt if isinstance(request, Question) else request
+        self._start(payload, self._pace, turn=self._turn)
 
     def _on_output(self, payload: Payload) -> None:
         match payload:
             case Usage():
                 self.usage = payload
             case ToolCall():
-                self.calls.append(payload)
+                self.calls.append((self._context.now, payload))
             case Speech() | Text():
                 self.outputs.append(payload)
                 if self.first_output_at is None:

@@ -7,7 +7,7 @@ import structlog
 
 from duplex.session import events
 from duplex.session.core import Input
-from duplex.session.effects import Effect
+from duplex.session.effects import Effect, SetAside
 
 _LOGGED = {events.Transcribed, events.TranscriptionFailed, events.ResponseEnded, events.Lagging}
 
@@ -36,6 +36,9 @@ class SessionLog:
         for effect in effects:
             if type(effect) in _LOGGED:
                 self._write(effect)
+            elif isinstance(effect, SetAside):
+                facts = {"what": effect.what, "reason": effect.reason}
+                self._log.warning("set aside", **facts, items=len(effect.item_ids))
 
     def close(self) -> None:
         self._log.info("session closed")

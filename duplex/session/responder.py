@@ -6,14 +6,15 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from duplex.pipeline.payloads import Message, Prompt, Say, Text
+from duplex.pipeline.config import Settings
+from duplex.pipeline.payloads import Prompt, Say, Text
 from duplex.session import events
 from duplex.session.conversation import Conversation, Item
 from duplex.session.echo import Echo
 from duplex.session.effects import Context
 from duplex.session.events import RefusedError, Respond
 from duplex.session.generation import Generation
-from duplex.session.prompting import prompt_for
+from duplex.session.prompting import Prompter, Question
 from duplex.session.remarks import Remark
 from duplex.session.reply import Cue, Reply
 from duplex.session.response import Response
@@ -28,6 +29,7 @@ class Responder:
     def __init__(self, context: Context, conversation: Conversation) -> None:
         self._context = context
         self._conversation = conversation
+        self.prompter = Prompter(context, conversation)
         self.echo = Echo()
         self.cue: Cue | None = None
         """The spoken turn that the next answer will be to."""
@@ -71,30 +73,42 @@ class Responder:
         """Have the language model read the history while the caller speaks."""
         if self.reply or self._context.settings.transcribe_only or self._context.model_leads:
             return
-        prompt = self._prompt()
-        if prompt.messages:
-            # To a model that hears, the voice is part of the prompt.
-            voice = prompt.voice if self._context.config.abilities.hears else None
-            prompt = replace(prompt, voice=voice, max_tokens=0)
-            self._reading_ahead = self._generate(prompt, self._context.now, speculative=True)
+        self.probe(self._context.settings)
 
-    def speculate(self, turn: Message, spoken_at: float) -> None:
+    def probe(self, settings: Settings, *added: Item) -> Generation | None:
+        """Have it read the prompt that these would give, which also shows whether that fits."""
+        question = self._ask(settings, *added)
+        if not (question.prompt.messages or question.prompt.tools):
+            return None
+        # To a model that hears, the voice is part of the prompt.
+        voice = question.prompt.voice if self._context.config.abilities.hears else None
+        question.prompt = replace(question.prompt, voice=voice, max_tokens=0)
+        self._reading_ahead = self._generate(question, self._context.now, speculative=True)
+        return self._reading_ahead
+
+    def speculate(self, turn: Item, spoken_at: float) -> None:
         """Begin, unseen, the answer to what may turn out to be the whole turn."""
         if not (self._speculation or self.reply):
-            prompt = self._prompt(turn)
-            if not _fault(prompt):
-                self._speculation = self._generate(prompt, spoken_at, speculative=True)
+            question = self._ask(self._context.settings, turn)
+            if not _fault(question.prompt):
+                self._speculation = self._generate(question, spoken_at, speculative=True)
 
     def drop_speculation(self) -> None:
         if self._speculation:
             self._speculation.stop()
             self._speculation = None
 
-    def respond(self, request: Respond, *, behind: Item | None) -> Response:
-        """It may wait `behind` the reply with that item, which the client could not foresee."""
+    def respond(self, request: Respond, *, behind: Item | None) -> Reply:
+        """It may wait `behind` the reply with that item, which the client could not foresee.
+
+        It may also follow up a reply that has called a tool and is still being played. Clients
+        keep track of one response at a time, so they are told of it only when that one has ended.
+        """
         if self._context.settings.transcribe_only:
             raise RefusedError("invalid_value", "a transcription session gives no responses")
-        if not request.out_of_band and (active := self._in_band) and active.item is not behind:
+        active = None if request.out_of_band else next(reversed(self._in_band), None)
+        follows_up = active is not None and active.response.has_called
+        if active and active.item is not behind and not follows_up:
             raise RefusedError(
                 "conversation_already_has_active_response",
                 f"response {active.id} is still in progress: wait for it to end, or cancel it",
@@ -102,21 +116,24 @@ class Responder:
         if request.out_of_band and len(self._replies) >= _MOST_RESPONSES:
             raise RefusedError("too_many_responses", f"{_MOST_RESPONSES} are already in progress")
         response = Response(self._context, self._conversation, request)
-        cue = self.cue if response.is_answer else None
-        self._line_up([*self._replies, Reply(self._context, response, self.echo, cue)])
-        return response
+        if not follows_up:
+            response.start()
+        reply = Reply(self._context, response, self.echo, self.cue if response.is_answer else None)
+        self._line_up([*self._replies, reply])
+        return reply
 
     def relay(self, remark: Remark) -> None:
         """Deliver what a leading model has begun to say. No other reply has the voice."""
         response = Response(self._context, self._conversation, Respond(speak=True))
-        response.begin_unasked()
+        response.start()
         self._last = reply = Reply(self._context, response, self.echo, None)
         reply.follow(remark)
         self._line_up([*self._replies, reply])
 
     def cancel(self, response_id: str | None) -> None:
         named = next((reply for reply in self._replies if reply.id == response_id), None)
-        if (reply := named if response_id else self._in_band or self.reply) is None:
+        known = [reply for reply in self._in_band if reply.response.is_started]
+        if (reply := named if response_id else next(reversed(known), self.reply)) is None:
             raise not_active()
         self._cancel(reply, "client_cancelled")
 
@@ -167,26 +184,22 @@ class Responder:
         for reply in self._replies:
             aside = reply.response.is_aside
             if aside or reply is self.reply:
-                if not reply.generation and (
+                reply.response.start()
+                if not reply.is_begun and (
                     reply.response.request.say or (transcribed and (aside or not listening))
                 ):
                     self._begin(reply)
-                if not reply.response.ended:
-                    reply.advance(contested=contested and not aside)
+                reply.advance(contested=contested and not aside, listening=listening)
                 if reply.response.ended:
                     self._remove(reply)
 
     @property
-    def _in_band(self) -> Reply | None:
-        return next(
-            (r for r in reversed(self._replies) if not r.response.request.out_of_band), None
-        )
+    def _in_band(self) -> list[Reply]:
+        return [reply for reply in self._replies if not reply.response.request.out_of_band]
 
-    def _prompt(self, *next_turn: Message) -> Prompt:
-        context = self._context
-        return prompt_for(
-            context.settings, context.voice_clip, self._conversation.items, *next_turn
-        )
+    def _ask(self, settings: Settings, *added: Item) -> Question:
+        items = [*self._conversation.items, *added]
+        return self.prompter.ask(settings, self._context.voice_clip, items=items)
 
     def _begin(self, reply: Reply) -> None:
         """A speculation is used if it was given the very prompt that would be given now."""
@@ -195,7 +208,8 @@ class Responder:
             # Not a refusal: that would end the call for clients that ask as a matter of course.
             reply.fail("this model hears only audio, and decides for itself when to speak")
             return
-        request = response.begin()
+        request = response.begin(self.prompter)
+        prompt = request.prompt if isinstance(request, Question) else None
         if not response.is_aside:
             self._last = reply
         if response.is_answer:
@@ -203,12 +217,12 @@ class Responder:
         if cue and cue.reading.error:
             reply.fail(f"the turn could not be transcribed: {cue.reading.error}")
             return
-        if isinstance(request, Prompt) and (fault := _fault(request)):
+        if prompt and (fault := _fault(prompt)):
             reply.fail(fault)
             return
-        if not (isinstance(request, Prompt) and request.tools):
+        if not (prompt and prompt.tools):
             response.announce_message()
-        if guess and guess.request == request and not guess.error:
+        if guess and guess.prompt == prompt and not guess.error:
             self._speculation = None
             reply.follow(guess)
         else:
@@ -217,17 +231,23 @@ class Responder:
             reply.follow(self._generate(request, reply.awaited_since, speculative=False))
 
     def _generate(
-        self, request: Prompt | Say | Text, since: float, *, speculative: bool
+        self, request: Question | Say | Text, since: float, *, speculative: bool
     ) -> Generation:
         if self._reading_ahead:
             self._reading_ahead.stop()  # the next prompt takes over what it has read
         return Generation(self._context, request, speculative=speculative, since=since)
 
     def _cancel(self, reply: Reply, reason: str, played_ms: int | None = None) -> None:
+        """A follow-up that the client has not been told of ends with the reply before it."""
+        if reply.response.ended:
+            return
         if reply.item.sent_ms:
             self._cancelled = reply
         self._remove(reply)
         reply.cancel(reason, played_ms)
+        for follow_up in self._replies if reply.response.has_called else ():
+            if not follow_up.response.is_started:
+                self._cancel(follow_up, reason)
 
     def _remove(self, reply: Reply) -> None:
         self._line_up([each for each in self._replies if each is not reply])

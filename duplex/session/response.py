@@ -3,12 +3,12 @@
 import msgspec
 
 from duplex.pipeline.config import Settings
-from duplex.pipeline.payloads import Prompt, Say, Text, ToolCall, Usage
+from duplex.pipeline.payloads import Say, Text, ToolCall, Usage
 from duplex.session import events
 from duplex.session.conversation import ROOT, Conversation, Item
-from duplex.session.effects import Context
+from duplex.session.effects import Context, SetAside
 from duplex.session.events import Event, RefusedError, Respond, Status
-from duplex.session.prompting import prompt_for, voice_for
+from duplex.session.prompting import Prompter, Question, voice_for
 
 _OVERRIDES = [name for name in Respond.__struct_fields__ if name in Settings.__struct_fields__]
 
@@ -32,43 +32,58 @@ class Response:
         """It needs neither the voice nor the history, so nothing waits for it or interrupts it."""
         self.is_answer = not (request.out_of_band or request.say)
         """It answers the turns so far."""
+        self.is_started = False
+        """The client has been told of it."""
+        self.has_called = False
         self.ended = False
         self._turn = context.turn
         self._announced = False
-        self._after = ROOT
-        self.emit(
-            events.ResponseStarted(
-                self.id, self.item.id, self.item.spoken, request.metadata, request.out_of_band
-            )
-        )
+        self._after: str | None = None  # the last item that the model saw
+        self._last_id: str | None = None  # the last of its own
 
-    def begin(self) -> Prompt | Say | Text:
+    def start(self) -> None:
+        if not self.is_started:
+            self.is_started, request = True, self.request
+            spoken, metadata = self.item.spoken, request.metadata
+            self.emit(
+                events.ResponseStarted(self.id, self.item.id, spoken, metadata, request.out_of_band)
+            )
+
+    def begin(self, prompter: Prompter) -> Question | Say | Text:
         """Take the response's place in the conversation, and return what to ask of the models."""
         self._after = self._conversation.last_id
-        clip = b"" if self.request.voice else self._context.voice_clip
-        if self.request.say:
-            voice = voice_for(self.settings, clip)
-            return Say(self.request.say, voice) if voice else Text(self.request.say)
-        items = self._conversation.items if self._given is None else self._given
-        return prompt_for(self.settings, clip, items)
-
-    def begin_unasked(self) -> None:
-        self._after = self._conversation.last_id
+        request, settings = self.request, self.settings
+        clip = b"" if request.voice else self._context.voice_clip
+        if request.say:
+            voice = voice_for(settings, clip)
+            return Say(request.say, voice) if voice else Text(request.say)
+        own_instructions = settings.instructions != self._context.settings.instructions
+        aside = request.out_of_band or own_instructions or self._given is not None
+        return prompter.ask(settings, clip, items=self._given, aside=aside)
 
     def announce_message(self) -> None:
+        """The message goes before the calls, even if one of them came first."""
         if not self._announced:
             self._announced = True
-            self._add(self.item)
+            self._add(self.item, self._after)
+            self._last_id = self._last_id or self.item.id
 
-    def call(self, calls: list[ToolCall]) -> None:
-        for call in calls if self.settings.parallel_tool_calls else calls[:1]:
-            item_id, call_id = self._conversation.new_id(), self._context.new_id("call")
-            self._add(
-                Item(item_id, "tool_call", False, call.arguments, call_id=call_id, name=call.name)
-            )
+    def call(self, call: ToolCall) -> None:
+        if self.has_called and not self.settings.parallel_tool_calls:
+            self.drop_call(call, "parallel_tool_calls is off")
+            return
+        item = Item(self._conversation.new_id(), "tool_call", False, call.arguments, call=call)
+        item.call_id, item.name = self._context.new_id("call"), call.name
+        self._add(item, self._last_id or self._after)
+        self.has_called, self._last_id = True, item.id
+
+    def drop_call(self, call: ToolCall, reason: str) -> None:
+        text = f"{call.name} {call.arguments}"
+        self._context.effects.append(SetAside("a tool call was not made", reason, text=text))
 
     def end(self, status: Status, reason: str | None, usage: Usage, stalled_ms: int) -> None:
         assert not self.ended
+        self.start()
         self.ended = True
         self.item.status = "completed" if status == "completed" else "incomplete"
         counts = msgspec.structs.asdict(usage) | {"stalled_ms": stalled_ms}
@@ -77,13 +92,12 @@ class Response:
     def emit(self, event: Event) -> None:
         self._context.emit(event, self._turn)
 
-    def _add(self, item: Item) -> None:
-        """After the last item that the model saw, if that is still there."""
+    def _add(self, item: Item, after: str | None) -> None:
+        """It goes last if the item that it should follow is no longer there."""
         previous_id = None
         if not self.request.out_of_band:
-            placed = self._after == ROOT or self._after in self._conversation
-            previous_id = self._conversation.add(item, self._after if placed else None)
-            self._after = item.id
+            placed = after == ROOT or (after is not None and after in self._conversation)
+            previous_id = self._conversation.add(item, after if placed else None)
         self.emit(events.OutputAdded(self.id, item.view(), previous_id))
 
     def _item(self, given: events.AddItem | str) -> Item:

@@ -43,6 +43,11 @@ class Session(rig.Rig):
     async def make_room(self, session, size_bytes):
         pass
 
+    async def settled(self):
+        while self.core.is_checking:
+            self.wait(0.05)
+        return self.hung_up
+
     def release(self, session):
         pass
 

@@ -170,7 +170,9 @@ async def test_a_model_that_raises_fails_that_response_and_no_other(server, call
         await caller.type("crash")
         failed = await caller.response()
         assert (failed["status"], caller.all("error")) == ("failed", [])
-        assert "as asked" in failed["status_details"]["error"]["message"]
+        assert "as asked" not in json.dumps(caller.events), "an exception is for the log alone"
+        assert "as asked" in str(server.log)
+        assert words_of(failed).startswith("Sorry, something went wrong")
         assert (await other.response())["status"] == "completed"
 
 

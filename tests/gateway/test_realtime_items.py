@@ -61,7 +61,7 @@ async def test_a_second_create_between_two_results_is_refused_with_its_event_id(
     await caller.type("time please", tools=[CLOCK, CALENDAR])
     said, first, second = (await caller.response())["output"]
     assert said["content"][0]["transcript"] == "wait"
-    assert [event["output_index"] for event in caller.all("response.output_item.done")] == [0, 1, 2]
+    assert [event["output_index"] for event in caller.all("response.output_item.done")] == [1, 2, 0]
     for call, output in ((first, "red"), (second, "blue")):
         await caller.send("conversation.item.create", item=result(call, output))
         await caller.send("response.create", event_id=output)

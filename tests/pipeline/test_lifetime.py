@@ -33,11 +33,12 @@ async def test_a_killed_stage_fails_the_reply_in_flight_and_is_restarted(server)
         await caller.next("response.created")
         victim = server.pid_of("llm")
         os.kill(victim, signal.SIGKILL)
-        failed = await caller.response()
-        assert "stage llm was killed by signal 9" in failed["status_details"]["error"]["message"]
+        await caller.next("response.output_audio.delta")  # of the apology
         health = server.health()
         assert health.status_code == 503
         assert "stage llm" in health.json()["reason"]
+        failed = await caller.response()
+        assert "stage llm was killed by signal 9" in failed["status_details"]["error"]["message"]
 
         caller.microphone.say(tones.speak("hello"))
         assert words_of(await caller.response()) == "you said hang hello"

@@ -14,10 +14,14 @@ from duplex.pipeline.chunks import End, Failed
 from duplex.player import Player
 from duplex.session import events
 from duplex.session.core import Core, JobOutput, Open, Tick
-from duplex.session.effects import CancelJob, FeedJob, StartJob, SteerJob, Wake
+from duplex.session.effects import CancelJob, FeedJob, HangUp, SetAside, StartJob, SteerJob, Wake
 from tests import scripted, tones
 from tests.scripted_lead import Parrot
 from tests.serving import SCRIPTED
+
+
+def _chars(prompt):
+    return sum(len(message.text) + 20 for message in prompt.messages) + len(repr(prompt.tools))
 
 
 class Rig:
@@ -31,6 +35,7 @@ class Rig:
         continuous=False,
         punctuation=(),
         config=SCRIPTED[1],
+        settings=None,
         **overrides,
     ):
         self.config = load_config(config, overrides)
@@ -45,7 +50,8 @@ class Rig:
         self._agenda, self._order = [], itertools.count()
         self._wake_at = math.inf
         self._unheard, self._parrots = {}, defaultdict(Parrot)
-        self.fed = []
+        self.fed, self.set_aside, self.hung_up = [], [], None
+        self.context_chars = math.inf  # the language model refuses a longer prompt
         self.client_can_pause = client_can_pause
         self.punctuation = dict(punctuation)  # what the recogniser writes after these texts
         self.doubt = {}  # fields of its transcripts
@@ -55,7 +61,7 @@ class Rig:
         self.speaker = np.empty(0, np.float32)  # what has been played, with no gaps
         self._room = np.zeros(24000, np.float32)  # the last second of the speaker, gaps and all
         self._player = Player(24000)
-        self.send(Open(client_can_pause=client_can_pause, continuous=continuous))
+        self.send(Open(settings, client_can_pause=client_can_pause, continuous=continuous))
 
     def send(self, given):
         for effect in self.core.handle(given, self.now):
@@ -77,6 +83,10 @@ class Rig:
                     self.jobs[job] = pace.credit_ms
                 case CancelJob(job):
                     del self.jobs[job]
+                case SetAside():
+                    self.set_aside.append(effect)
+                case HangUp(code):
+                    self.hung_up = code
                 case Wake(at):
                     self._wake_at = at
 
@@ -182,6 +192,8 @@ class Rig:
                 return self._parrots[job].answer(payload)
             case payloads.Pause():
                 return [payloads.Completeness(0.1), End()]
+            case payloads.Prompt() if (size := _chars(payload)) > self.context_chars:
+                return [Failed(f"{size} is too long", True, self.context_chars / size)]
             case payloads.Prompt(_, voice, max_tokens) if max_tokens != 0:
                 *outputs, usage = scripted.reply(payload)
                 end = End("length" if max_tokens and max_tokens < len(outputs) else "complete")

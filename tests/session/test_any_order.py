@@ -1,5 +1,6 @@
 """Whatever the client, the models and the clock do, in any order, the core keeps its promises."""
 
+import itertools
 from collections import Counter
 
 from hypothesis import settings
@@ -101,7 +102,7 @@ class AnyOrder(RuleBasedStateMachine):
     @invariant()
     def output_belongs_to_the_first_open_response_and_the_current_epoch(self):
         queue, asides, released, epoch, owes_clear, paused = [], set(), set(), 0, False, False
-        for event in self.rig.events:
+        for event, following in itertools.pairwise([*self.rig.events, None]):
             assert owes_clear == isinstance(event, events.Cleared)
             epoch += owes_clear
             assert event.epoch == epoch
@@ -118,7 +119,10 @@ class AnyOrder(RuleBasedStateMachine):
                     released.add(response_id)
                 case events.ResponseEnded(response_id):
                     (asides if response_id in asides else queue).remove(response_id)
-                    owes_clear = response_id in released and event.status == "cancelled"
+                    is_cut = event.status == "cancelled" or (
+                        event.status == "failed" and isinstance(following, events.Cleared)
+                    )
+                    owes_clear = response_id in released and is_cut
                 case events.Paused() | events.Resumed():
                     assert paused == isinstance(event, events.Resumed)
                     paused = not paused

@@ -2,10 +2,11 @@
 
 import pytest
 
-from duplex.pipeline.payloads import Message, Prompt, ToolCall
+from duplex.pipeline.chunks import End
+from duplex.pipeline.payloads import Message, Prompt, ToolCall, Usage
 from duplex.session import events
 from duplex.session.events import AddItem, OutputAdded, ResponseEnded
-from tests import tones
+from tests import scripted, tones
 from tests.session.rig import Rig
 
 TOOLS = [{"name": "clock", "parameters": {"required": ["zone"]}}, {"name": "calendar"}]
@@ -57,25 +58,83 @@ def test_a_call_and_its_result_stay_in_history_when_the_follow_up_is_interrupted
 
 
 @pytest.mark.parametrize(("parallel", "names"), [(True, ["clock", "calendar"]), (False, ["clock"])])
-def test_calls_follow_the_words_that_came_with_them_once_those_are_played(rig, parallel, names):
+def test_calls_are_made_as_the_words_that_came_with_them_begin(rig, parallel, names):
     rig.configure(parallel_tool_calls=parallel)
     rig.play("time please")
     ended = rig.play_until(ResponseEnded)
     message, *called = rig.all(OutputAdded)
     assert (ended.text, [added.item.name for added in called]) == ("wait", names)
     assert called[0].previous_id == message.item.id
-    assert rig.time_of(called[0]) == rig.time_of(ended)
+    assert rig.time_of(called[0]) == rig.time_of(rig.all(events.AudioDelta)[0])
+    assert len(rig.set_aside) == 2 - len(names)
 
 
-def test_a_call_in_a_dropped_speculation_or_a_cancelled_response_is_never_announced(rig):
+def test_a_call_in_a_dropped_speculation_is_never_announced(rig):
     rig.play("time", 400, "red")
     assert rig.play_until(ResponseEnded).text == "you said time red"
-    rig.play(1000, "time please")
-    rig.play_until(events.AudioDelta)
-    rig.play(100)
-    rig.send(events.CancelResponse())
-    rig.play(1000)
     assert not calls(rig)
+
+
+def booking(rig, *outputs):
+    """The next answer is these outputs, by default a long promise and then a call."""
+    usual = rig._outputs
+    call = ToolCall("clock", "{}", "theirs", "signature")
+    outputs = outputs or (*map(scripted.speech, scripted.pieces("one two three four five")), call)
+
+    def once(job, payload):
+        if not (isinstance(payload, Prompt) and payload.max_tokens != 0):
+            return usual(job, payload)
+        rig._outputs = usual
+        return [*outputs, End()]
+
+    rig._outputs = once
+    rig.send(AddItem("user", "red"))
+    rig.send(events.Respond())
+
+
+def test_a_barge_in_over_the_promise_does_not_lose_the_call_or_its_signature(rig):
+    booking(rig)
+    rig.play(500, "stop", 400)
+    assert rig.all(ResponseEnded)[0].reason == "turn_detected"
+    [call] = calls(rig)
+    rig.send(AddItem("tool_result", "booked", call_id=call.call_id))
+    rig.play(3000)
+    promise, result = next_prompt(rig).messages[1:3]
+    assert promise.text.startswith("one")
+    assert promise.calls == (ToolCall("clock", "{}", "theirs", "signature"),)
+    assert result == Message("tool", "booked", call_id="theirs")
+
+
+def test_a_follow_up_asked_for_at_once_is_announced_when_the_promise_has_been_played(rig):
+    booking(rig)
+    rig.play(400)
+    rig.send(AddItem("tool_result", "nine", call_id=calls(rig)[0].call_id))
+    rig.send(events.Respond())
+    rig.play(4000)
+    assert not rig.all(events.Rejected)
+    marks = rig.all(events.ResponseStarted | ResponseEnded)
+    assert [type(mark) for mark in marks] == [events.ResponseStarted, ResponseEnded] * 2
+    assert [mark.text for mark in marks[1::2]] == ["one two three four five", "you said nine"]
+
+
+def test_cancelling_the_promise_ends_its_waiting_follow_up_too(rig):
+    booking(rig)
+    rig.play(400)
+    rig.send(events.Respond())
+    rig.send(events.CancelResponse())
+    assert [ended.status for ended in rig.all(ResponseEnded)] == ["cancelled"] * 2
+    assert len(rig.all(events.ResponseStarted)) == 2
+
+
+def test_a_call_does_not_wait_long_for_slow_words_which_still_go_before_it(rig):
+    pause = [Usage()] * 40
+    booking(rig, ToolCall("clock", "{}"), *pause, scripted.speech("wait"))
+    rig.play(800)
+    assert [added.item.role for added in rig.all(OutputAdded)] == ["tool_call"]
+    rig.send(AddItem("tool_result", "nine", call_id=calls(rig)[0].call_id))
+    rig.play_until(ResponseEnded)
+    shown = [(each.text, len(each.calls)) for each in next_prompt(rig).messages]
+    assert shown == [("red", 0), ("wait", 1), ("nine", 0)]
 
 
 @pytest.mark.parametrize(

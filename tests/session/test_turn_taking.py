@@ -178,7 +178,7 @@ def test_with_a_late_recogniser_no_more_of_the_old_reply_is_sent(rig):
 def test_a_recogniser_that_fails_gives_the_floor_to_the_caller(rig):
     counting_for(rig, 1000)
     rig.failing = {Utterance}
-    rig.play("red", 2000)
+    rig.play("red", 5000)
     assert [status for status, _ in answers(rig)] == ["cancelled", "failed"]
 
 

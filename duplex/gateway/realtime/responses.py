@@ -20,15 +20,14 @@ ServerEvent = tuple[str, Fields]
 
 
 class ResponseEvents:
-    """A response holds at most one message, of one part, and then its calls."""
+    """A response holds at most one message, of one part, and calls, which end before it does."""
 
     def __init__(self, started: ResponseStarted, conversation_id: str) -> None:
         self._started = started
         self._conversation_id = None if started.out_of_band else conversation_id
         self._message: OutputAdded | None = None
-        self._calls: list[OutputAdded] = []
-        self._output: list[Fields] = []  # the items that are done
-        self._place = self._next_output() | {"item_id": started.item_id, "content_index": 0}
+        self._output: list[Fields] = []
+        self._place: Fields = {}  # of the message's part
         self._words = (
             "response.output_audio_transcript" if started.spoken else "response.output_text"
         )
@@ -37,15 +36,20 @@ class ResponseEvents:
         return "response.created", {"response": self._response("in_progress")}
 
     def add(self, added: OutputAdded) -> Iterator[ServerEvent]:
+        index = len(self._output)
+        self._output.append({})
+        place = {"response_id": self._started.response_id, "output_index": index}
         if added.item.role == "tool_call":
-            self._calls.append(added)  # the message is closed first, and its last words are to come
+            yield from self._call(added, place | {"item_id": added.item.id})
             return
         self._message = added
-        yield from self._mark("added", added, describe_item(added.item) | {"content": []})
+        self._place = place | {"item_id": added.item.id, "content_index": 0}
+        yield from self._mark("added", index, added, describe_item(added.item) | {"content": []})
         yield "response.content_part.added", self._part("")
 
     def audio(self, delta: AudioDelta) -> ServerEvent:
-        return "response.output_audio.delta", self._place | {"delta": delta.audio}
+        fields = self._place | {"delta": delta.audio}
+        return "response.output_audio.delta", fields | {"filler": True} if delta.filler else fields
 
     def text(self, delta: TextDelta) -> ServerEvent:
         return f"{self._words}.delta", self._place | {"delta": delta.text}
@@ -53,8 +57,6 @@ class ResponseEvents:
     def end(self, ended: ResponseEnded) -> Iterator[ServerEvent]:
         if self._message:
             yield from self._end_message(self._message, ended)
-        for call in self._calls:
-            yield from self._call(call)
         response = self._response(ended.status) | {"usage": _usage(ended)}
         if ended.status == "failed":
             error = {"type": "server_error", "code": "server_error", "message": ended.reason}
@@ -71,31 +73,30 @@ class ResponseEvents:
         yield "response.content_part.done", self._part(ended.text)
         status = "completed" if ended.status == "completed" else "incomplete"
         item = replace(added.item, text=ended.text, status=status)
-        yield from self._mark("done", added, describe_item(item))
+        yield from self._mark("done", self._place["output_index"], added, describe_item(item))
 
-    def _call(self, added: OutputAdded) -> Iterator[ServerEvent]:
+    def _call(self, added: OutputAdded, place: Fields) -> Iterator[ServerEvent]:
         """Some clients run a call as soon as any event shows it completed."""
-        call, item = added.item, describe_item(added.item)
-        yield from self._mark("added", added, item | {"status": "in_progress", "arguments": ""})
-        place = self._next_output() | {"item_id": call.id, "call_id": call.call_id}
+        call, item, index = added.item, describe_item(added.item), place["output_index"]
+        begun = item | {"status": "in_progress", "arguments": ""}
+        yield from self._mark("added", index, added, begun)
+        place = place | {"call_id": call.call_id}
         yield "response.function_call_arguments.delta", place | {"delta": call.text}
         whole = {"name": call.name, "arguments": call.text}
         yield "response.function_call_arguments.done", place | whole
-        yield from self._mark("done", added, item)
+        yield from self._mark("done", index, added, item)
 
-    def _mark(self, step: str, added: OutputAdded, item: Fields) -> list[ServerEvent]:
+    def _mark(self, step: str, index: int, added: OutputAdded, item: Fields) -> list[ServerEvent]:
         """The response's event about an item, and inside it the conversation's."""
-        pair = [(f"response.output_item.{step}", self._next_output() | {"item": item})]
+        place = {"response_id": self._started.response_id, "output_index": index}
+        pair = [(f"response.output_item.{step}", place | {"item": item})]
         if self._conversation_id:
-            fields = {"previous_item_id": added.previous_id, "item": item}
+            fields: Fields = {"previous_item_id": added.previous_id, "item": item}
             pair.append((f"conversation.item.{step}", fields))
         if step == "done":
-            self._output.append(item)
+            self._output[index] = item
             pair.reverse()
         return pair
-
-    def _next_output(self) -> Fields:
-        return {"response_id": self._started.response_id, "output_index": len(self._output)}
 
     def _part(self, text: str) -> Fields:
         if self._started.spoken:
