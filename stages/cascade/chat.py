@@ -1,4 +1,4 @@
-"""From a conversation to a model's tokens: its chat template, and what fits its context."""
+"""From a conversation to a model's tokens, by its chat template, if they fit its context."""
 
 import json
 import re
@@ -11,19 +11,27 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from duplex.pipeline.payloads import Message, Tool, ToolCall
-from duplex.pipeline.stage import StageError
-from stages.cascade.history import latest_turns, pinned_count
+from duplex.pipeline.payloads import Message, Prompt, Tool, ToolCall
+from duplex.pipeline.stage import ContextError, StageError
 from stages.cascade.tool_calls import CLOSE_TAG, OPEN_TAG
 from stages.cascade.tool_turns import arguments_of, native_tools, native_turns, plain_turns
+from stages.cascade.turn_order import in_strict_order
 from stages.hub import ModelFiles
-from stages.lru import LruCache
 from stages.nn.shelf import common_length
 
-_TEMPLATE_TOKENS_PER_MESSAGE = 6
-_MOST_CHARS_PER_TOKEN = 8
-_MOST_SIZES = 65536
-_LEAST_BUDGET = 32
+# A text with more for each token of the context is too long to be worth tokenising.
+_MAX_CHARS_PER_TOKEN = 10
+_USUAL_CHARS_PER_TOKEN = 4
+# Reading ahead leaves room for the turn to come, so that any cut is made while the caller speaks.
+_NEXT_TURN_TOKENS = 256
+_FIRST_TURN_TOKENS = 64
+_DISORDERLY = (
+    Message("system", "RULES"),
+    Message("assistant", "GREETING"),
+    Message("user", "QUESTION"),
+    Message("system", "NOTICE"),
+    Message("assistant", "ANSWER"),
+)
 _TOOL_TAGS = (OPEN_TAG, CLOSE_TAG, "<tool_response>", "</tool_response>", "<tools>", "</tools>")
 
 
@@ -60,8 +68,8 @@ class Chat:
         added = self.tokenizer.get_added_tokens_decoder().values()
         controls = [each.content for each in added if each.special or each.content[0] in "<["]
         self._controls = re.compile("|".join(map(re.escape, [*controls, *_TOOL_TAGS])))
-        self._sizes = LruCache[int](_MOST_SIZES)
         self._preamble: tuple[bytes, list[int]] = b"", []  # the last: most callers share one
+        self._is_strict = not self._takes_any_order()
         native = self._native_syntax()
         self.knows_tools = native is not None
         self.call_syntax = native or CallSyntax(f"{OPEN_TAG}[", "arguments")
@@ -70,12 +78,16 @@ class Chat:
         self, messages: Sequence[Message], *, answer: bool, tools: Sequence[Tool] = ()
     ) -> list[int]:
         """Tokens for `messages`, followed if `answer` by the opening of the assistant's turn."""
+        if self._is_strict:
+            messages = in_strict_order(messages)
         text = self._render(messages, tools, answer=answer, native=self.knows_tools)
         tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False).ids
         return tokens
 
-    def preamble(self, instructions: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
-        """The tokens that every conversation with these instructions and tools begins with."""
+    def preamble(self, prompt: Prompt) -> list[int]:
+        """The tokens that every conversation with its instructions and tools begins with."""
+        instructions = [message for message in prompt.messages[:1] if message.role == "system"]
+        tools = prompt.tools
         key = msgspec.msgpack.encode((instructions, tools))
         if key != self._preamble[0]:
             first, second = (
@@ -85,32 +97,39 @@ class Chat:
             self._preamble = key, first[: common_length(first, second)]
         return self._preamble[1]
 
-    def fit(
-        self,
-        messages: Sequence[Message],
-        budget: int,
-        tools: Sequence[Tool] = (),
-        history_budget: int | None = None,
-    ) -> list[Message]:
-        """The instructions and the latest turns, which with `tools` take about `budget` tokens.
+    def encode_within(
+        self, prompt: Prompt, room: int, history_room: int | None = None
+    ) -> list[int]:
+        """The prompt's tokens. Raises `ContextError` if they are more than `room`.
 
-        `history_budget` drops old turns sooner than that, but shortens no message.
+        It also does if the turns before the caller's last take more than `history_room`.
         """
-        pinned = pinned_count(messages)
-        budget -= sum(self._size(message.text) for message in messages[:pinned])
-        if tools:
-            offer = self._render([Message("user", "")], tools, answer=True, native=self.knows_tools)
-            budget -= self._size(offer)
-        budget = max(budget, _LEAST_BUDGET)
-        shortened, results = [*messages[:pinned]], 1
-        for message in messages[pinned:]:
-            results = len(message.calls) or results
-            if message.role == "tool":
-                text = self._head(message.text, budget // (2 * results))
-            else:
-                text = self._tail(message.text, budget)
-            shortened.append(msgspec.structs.replace(message, text=text))
-        return latest_turns(shortened, min(budget, history_budget or budget), self._size)
+        messages, answer = prompt.messages, prompt.max_tokens != 0
+        turns = [message for message in messages if message.role != "system"]
+        if not answer:
+            room -= min(_NEXT_TURN_TOKENS if len(turns) > 1 else _FIRST_TURN_TOKENS, room // 8)
+        chars = len(msgspec.json.encode(prompt.tools)) + sum(map(_chars, messages))
+        if chars > _MAX_CHARS_PER_TOKEN * room:
+            raise _too_long(chars // _USUAL_CHARS_PER_TOKEN, room, "about ")
+        tokens = self.encode(messages, answer=answer, tools=prompt.tools)
+        if len(tokens) > room:
+            raise _too_long(len(tokens), room)
+        if history_room and len(tokens) > history_room:
+            last = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+            earlier = "\n".join(turn.text for turn in turns[:last])
+            if (excess := len(self.tokenizer.encode(earlier)) - history_room) > 0:
+                message = "the history is over the language model's history_tokens"
+                raise ContextError(message, len(tokens), len(tokens) - excess)
+        return tokens
+
+    def _takes_any_order(self) -> bool:
+        """Whether the template takes a greeting, a late system message, and no turn at all."""
+        try:
+            self._render(_DISORDERLY[:1], (), answer=True, native=False)
+            shown = self._render(_DISORDERLY, (), answer=True, native=False)
+        except StageError:
+            return False
+        return all(message.text in shown for message in _DISORDERLY)
 
     def _render(
         self, messages: Sequence[Message], tools: Sequence[Tool], *, answer: bool, native: bool
@@ -144,26 +163,6 @@ class Chat:
             return None
         return CallSyntax(*found.groups(default=""))
 
-    def _tail(self, text: str, budget: int) -> str:
-        """A message too long to fit by itself loses its oldest words, as the history does."""
-        if self._size(text := text[-_MOST_CHARS_PER_TOKEN * budget :]) > budget:
-            return text[self.tokenizer.encode(text).offsets[-(budget // 2) :][0][0] :]
-        return text
-
-    def _head(self, text: str, budget: int) -> str:
-        """A result too long for its share loses its end, as the best of a list comes first."""
-        budget = max(budget, _LEAST_BUDGET // 2)
-        if self._size(text := text[: _MOST_CHARS_PER_TOKEN * budget]) > budget:
-            return text[: self.tokenizer.encode(text).offsets[:budget][-1][1]]
-        return text
-
-    def _size(self, text: str) -> int:
-        """Remembered by hash, so that no caller's words are kept."""
-        if (size := self._sizes.find(hash(text))) is None:
-            size = len(self.tokenizer.encode(text)) + _TEMPLATE_TOKENS_PER_MESSAGE
-            self._sizes.keep(hash(text), size)
-        return size
-
     def _as_plain_message(self, message: Message) -> Message:
         calls = tuple(
             ToolCall(self._as_plain(call.name), _to_json(self._as_plain(arguments_of(call))))
@@ -181,6 +180,18 @@ class Chat:
             case dict():
                 return {self._as_plain(key): self._as_plain(each) for key, each in value.items()}
         return value
+
+
+def _chars(message: Message) -> int:
+    return len(message.text) + sum(len(call.arguments) for call in message.calls)
+
+
+def _too_long(tokens: int, room: int, about: str = "") -> ContextError:
+    message = (
+        f"the prompt takes {about}{tokens} tokens, and the language model's context_tokens "
+        f"leaves room for {room}"
+    )
+    return ContextError(message, tokens, room)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

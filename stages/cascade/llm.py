@@ -15,6 +15,8 @@ from stages.threads import use_torch_threads
 if TYPE_CHECKING:
     from stages.cascade.writer import Draft
 
+_MAX_TURN_TOKENS = 128  # more than this is not what one spoken turn adds
+
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     temperature: Annotated[float, Meta(ge=0)] = 0.7
@@ -31,8 +33,8 @@ class DecoderConfig(BatchStageConfig, frozen=True, kw_only=True):
     quantization: Literal["none", "fp16"] = "none"
     threads: Count = 2
     sampling: Sampling = Sampling()
-    # One conversation's share, reply included. Older turns drop out.
-    context_tokens: Count = 2048
+    # One conversation's share, reply included. By default it is all that the model can read.
+    context_tokens: Count | None = None
     # Turns drop out beyond this too. On a CPU every token of context slows every step.
     history_tokens: Count | None = None
     # The KV of all conversations. When it is full, those that have been idle longest lose theirs.
@@ -44,9 +46,10 @@ class DecoderConfig(BatchStageConfig, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.quantization == "fp16" and (self.device, self.dtype) != ("cpu", "float32"):
             raise ValueError('quantization "fp16" is for float32 on the cpu; set it to "none"')
-        if self.context_tokens < 2 * self.sampling.max_tokens:
+        context_tokens = self.context_tokens or self.cache_tokens
+        if context_tokens < 2 * self.sampling.max_tokens:
             raise ValueError("context_tokens must be at least twice sampling.max_tokens")
-        if self.cache_tokens < self.context_tokens:
+        if self.cache_tokens < context_tokens:
             raise ValueError("cache_tokens must be at least context_tokens")
 
     def max_reply_tokens(self) -> int | None:
@@ -70,8 +73,20 @@ class DecoderStage(BatchStage["Draft"]):
         self._config = config
         self._writer = Writer(config)
 
+    async def warm(self, opening: Prompt) -> None:
+        self._writer.keep_ready(opening)
+
     def open(self, job: Job["Draft"]) -> "Draft":
-        return self._writer.begin(job.session, job.inbox.popleft(), job.seed)
+        draft = self._writer.begin(job.session, job.inbox.popleft(), job.seed)
+        for payload in draft.take_outbox():  # the session learns at once that the prompt fits
+            job.emit(payload)
+        return draft
+
+    def is_bulk(self, job: Job["Draft"]) -> bool:
+        """Nobody hears the rest of a written reply come slowly."""
+        draft = job.state
+        is_long = draft.unread > _MAX_TURN_TOKENS
+        return is_long or (draft.prompt.voice is None and (draft.written > 0 or draft.prompt.aside))
 
     def is_ready(self, job: Job["Draft"]) -> bool:
         return True

@@ -65,17 +65,21 @@ class Engine:
         except (OSError, RuntimeError, ValueError) as error:
             raise StageError(f"vLLM cannot start: {error}") from error
         self._llm.output_handler.add_done_callback(_die_with_engine)
+        self.context_tokens: int = self._llm.model_config.max_model_len
         self._request_ids = map(str, itertools.count())
 
-    async def read(self, tokens: list[int]) -> None:
+    async def read(self, tokens: list[int], session: str) -> None:
         """Put `tokens` in the prefix cache. vLLM has no request that writes nothing."""
-        async for _ in self.write(tokens, {"max_tokens": 1}, None):
+        async for _ in self.write(tokens, session, {"max_tokens": 1}, None):
             pass
 
     async def write(
-        self, tokens: list[int], sampling: Mapping[str, Any], grammar: str | None
+        self, tokens: list[int], session: str, sampling: Mapping[str, Any], grammar: str | None
     ) -> AsyncGenerator[Step]:
-        """Closing this aborts the request. Raises `StageError` if vLLM refuses it."""
+        """Closing this aborts the request. Raises `StageError` if vLLM refuses it.
+
+        Each `session` has a prefix cache of its own, or its usage would show what others had sent.
+        """
         from vllm.exceptions import GracefulHTTPError, VLLMClientError
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -87,7 +91,8 @@ class Engine:
                 output_kind=RequestOutputKind.DELTA,
                 structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
             )
-            outputs = self._llm.generate(tokens_input(tokens), params, next(self._request_ids))
+            prompt = tokens_input(tokens, cache_salt=session or None)
+            outputs = self._llm.generate(prompt, params, next(self._request_ids))
             async with aclosing(outputs):
                 async for output in outputs:
                     [delta] = output.outputs

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 
 from duplex.pipeline.payloads import Payload, Prompt, Say, Text, ToolCall, Usage
-from duplex.pipeline.stage import Count, EndReason, StageConfig, StageError, StreamStage
+from duplex.pipeline.stage import Count, EndReason, StageConfig, StreamStage
 from stages.cascade.call_grammar import LEAD, call_grammar
 from stages.cascade.llm import Sampling
 from stages.cascade.tool_calls import CallSplitter
@@ -25,13 +25,14 @@ _OTHER_WEIGHTS = (".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".pt", ".p
 class VllmConfig(StageConfig, frozen=True, kw_only=True):
     model: str
     sampling: Sampling = Sampling()
-    # One conversation's share, reply included. Older turns drop out.
-    context_tokens: Count = 4096
+    # One conversation's share, reply included. By default it is as much of the model's own
+    # context as the engine has memory for.
+    context_tokens: Count | None = None
     # vLLM's engine arguments, by their names in Python.
     engine: dict[str, Any] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.context_tokens < 2 * self.sampling.max_tokens:
+        if self.context_tokens and self.context_tokens < 2 * self.sampling.max_tokens:
             raise ValueError("context_tokens must be at least twice sampling.max_tokens")
         for theirs, ours in _OWN_KEYS.items():
             if theirs in self.engine:
@@ -57,8 +58,12 @@ class VllmStage(StreamStage):
         Engine.require()
         _, self._chat, folder = _sources(config.model)
         self._engine = Engine(
-            {"model": str(folder), "max_model_len": config.context_tokens} | config.engine
+            {"model": str(folder), "max_model_len": config.context_tokens or -1} | config.engine
         )
+
+    async def warm(self, opening: Prompt) -> None:
+        if opening.messages or opening.tools:
+            self._encode(opening)
 
     async def serve(
         self, inputs: AsyncIterator[Prompt], seed: int
@@ -66,10 +71,11 @@ class VllmStage(StreamStage):
         prompt = await anext(inputs)
         tokens = self._encode(prompt)
         if prompt.max_tokens == 0:
-            await self._engine.read(tokens)
+            yield Usage(len(tokens))  # the session learns at once that the prompt fits
+            await self._engine.read(tokens, prompt.session)
             return
         sampling = msgspec.structs.asdict(self._config.sampling)
-        room = self._config.context_tokens - len(tokens)
+        room = self._engine.context_tokens - len(tokens)
         sampling["max_tokens"] = min(prompt.max_tokens or sampling["max_tokens"], room)
         sampling["seed"] = seed
         sampling["stop_token_ids"] = [each for each in self._chat.stop_tokens if each is not None]
@@ -80,7 +86,7 @@ class VllmStage(StreamStage):
             sampling["temperature"] = 0  # arguments gain nothing from variety
 
         counted = False
-        async with aclosing(self._engine.write(tokens, sampling, grammar)) as steps:
+        async with aclosing(self._engine.write(tokens, prompt.session, sampling, grammar)) as steps:
             async for step in steps:
                 for piece in splitter.feed(step.text) + (splitter.finish() if step.ended else []):
                     yield prompt.answer(piece) if isinstance(piece, str) else piece
@@ -91,19 +97,11 @@ class VllmStage(StreamStage):
                     yield step.ended
 
     def _encode(self, prompt: Prompt) -> list[int]:
-        chat, context = self._chat, self._config.context_tokens
-        messages = chat.fit(
-            prompt.messages, context - self._config.sampling.max_tokens, prompt.tools
-        )
-        tokens = chat.encode(messages, answer=prompt.max_tokens != 0, tools=prompt.tools)
+        chat, room = self._chat, self._engine.context_tokens - self._config.sampling.max_tokens
+        tokens = chat.encode_within(prompt, room)
         if _is_forced(prompt):
             opening = chat.call_syntax.opening + LEAD
             tokens += chat.tokenizer.encode(opening, add_special_tokens=False).ids
-        if len(tokens) >= context:
-            raise StageError(
-                f"with these instructions and tools the prompt takes {len(tokens)} tokens, and "
-                f"the language model's context_tokens is {context}"
-            )
         return tokens
 
 

@@ -1,18 +1,19 @@
 """Writing many replies at once, token by token, with each session's KV kept between turns."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
+from msgspec.structs import replace
 from tokenizers.decoders import DecodeStream
 
 from duplex.pipeline.payloads import Message, Payload, Prompt, ToolCall, Usage
 from duplex.pipeline.stage import EndReason, StageError
 from stages.cascade.call_guide import CallGuide, CallGuides
 from stages.cascade.chat import Chat
-from stages.cascade.history import pinned_count
 from stages.cascade.llm import DecoderConfig
 from stages.cascade.tool_calls import CallSplitter
 from stages.hub import ModelFiles
@@ -26,11 +27,14 @@ from stages.nn.shelf import Shelf, common_length
 from stages.nn.slots import Row
 from stages.threads import use_torch_threads
 
+_PROGRESS_TOKENS = 512  # a long prompt is reported as it is read, or its job would count as stalled
+
 
 @dataclass(eq=False)
 class Draft:
     """A reply being written. The row holds the KV of the first `len(row)` tokens."""
 
+    session: int
     prompt: Prompt
     tokens: list[int]
     row: Row
@@ -43,7 +47,7 @@ class Draft:
     """The tokens from here on may be the opening of a call."""
     guide: CallGuide | None = None
     outbox: list[Payload] = field(default_factory=list)
-    usage: Usage | None = None
+    reported: tuple[int, bool] | None = None
     text: DecodeStream = field(default_factory=lambda: DecodeStream(skip_special_tokens=True))
     ended: EndReason | None = None
     error: str | None = None
@@ -56,13 +60,20 @@ class Draft:
     def give(self, pieces: Sequence[str | ToolCall]) -> None:
         self.outbox += [self.prompt.answer(p) if isinstance(p, str) else p for p in pieces]
 
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - len(self.row)
+
+    @property
+    def written(self) -> int:
+        return len(self.tokens) - self.reply_start
+
     def take_outbox(self) -> list[Payload]:
-        """What is new, with the usage if the reply has just begun or ended."""
-        written = len(self.tokens) - self.reply_start
-        has_begun = written and not self.usage
-        if self.max_tokens and not self.error and (has_begun or self.ended):
-            self.usage = Usage(self.reply_start, written, self.cached_tokens)
-            self.outbox.append(self.usage)
+        """What is new, with the usage as the prompt is read, and as the reply begins and ends."""
+        progress = min(len(self.row), self.reply_start) // _PROGRESS_TOKENS, self.written > 0
+        if not self.error and (progress != self.reported or self.ended):
+            self.reported = progress
+            self.outbox.append(Usage(self.reply_start, self.written, self.cached_tokens))
         outbox, self.outbox = self.outbox, []
         return outbox
 
@@ -85,37 +96,49 @@ class Writer:
         sources = DecoderSources(config.model)
         self._decoder = Decoder.of_checkpoint(sources.shape, sources.weights, placement)
         self._chat = sources.chat
-        if config.context_tokens > (longest := self._decoder.shape.max_position_embeddings):
+        longest = self._decoder.shape.max_position_embeddings
+        self._context = config.context_tokens or min(longest, config.cache_tokens)
+        if self._context > longest:
             raise StageError(f'context_tokens is more than the {longest} of "{config.model}"')
+        if self._context < 2 * config.sampling.max_tokens:
+            raise StageError(f"sampling.max_tokens is over half of a context of {self._context}")
         self._guides = CallGuides(self._chat, self._decoder.shape.vocab_size)
         vocabulary = self._chat.tokenizer.get_vocab().items()
         self._call_openers = [token for text, token in vocabulary if {*"<[{"} & {*text}]
+        self._stop_tokens = [token for token in self._chat.stop_tokens if token is not None]
         recipe = Recipe(partial(Decoder.load, sources.files), config.context_parallel)
         self._batcher = Batcher(self._decoder, config.cache_tokens, recipe)
-        self._batcher.capture_graphs(config.batch_size, config.context_tokens)
+        self._batcher.capture_graphs(config.batch_size, self._context)
         self._shelf = Shelf(self._batcher.pool)
 
-        warm_up = self.begin(0, Prompt([Message("user", "Hello.")], max_tokens=3), 0)
-        while not warm_up.ended:
-            self.step([warm_up])
-        warm_up.row.truncate(0)
+        self._open: list[Draft] = []
+        self._run(Prompt([Message("user", "Hello.")], max_tokens=3)).row.truncate(0)
+
+    def keep_ready(self, opening: Prompt) -> None:
+        """Read the instructions and tools that calls begin with, and keep their KV for good."""
+        if opening.messages or opening.tools:
+            turn = Message("user", "")  # some templates write nothing, or no tools, without one
+            draft = self._run(replace(opening, messages=[*opening.messages, turn]))
+            length = common_length(self._chat.preamble(opening), draft.tokens)
+            self._shelf.pin(tuple(draft.tokens[:length]), draft.row)
+            draft.row.truncate(0)
+
+    def _run(self, prompt: Prompt) -> Draft:
+        draft = self.begin(0, prompt, 0)
+        while not draft.ended:
+            self.step([draft])
+        self._open.remove(draft)
+        return draft
 
     def begin(self, session: int, prompt: Prompt, seed: int) -> Draft:
         """Start a reply on the longest prefix whose KV is at hand."""
-        context, most = self._config.context_tokens, self._config.sampling.max_tokens
-        messages = self._chat.fit(
-            prompt.messages, context - most, prompt.tools, self._config.history_tokens
-        )
-        tokens = self._chat.encode(messages, answer=prompt.max_tokens != 0, tools=prompt.tools)
-        if len(tokens) >= context:
-            raise StageError(
-                f"with these instructions and tools the prompt takes {len(tokens)} tokens, and "
-                f"the language model's context_tokens is {context}"
-            )
+        context, most = self._context, self._config.sampling.max_tokens
+        tokens = self._chat.encode_within(prompt, context - most, self._config.history_tokens)
         # The last token is read again in any case, for the logits that follow it.
         row = self._shelf.fork(session, tokens[:-1])
         wanted = most if prompt.max_tokens is None else prompt.max_tokens
         draft = Draft(
+            session,
             prompt,
             tokens,
             row,
@@ -132,12 +155,13 @@ class Writer:
             except BaseException:
                 row.truncate(0)
                 raise
+        self._open.append(draft)
         return draft
 
     @torch.inference_mode()
     def step(self, drafts: Sequence[Draft]) -> list[list[Payload]]:
         """Advance the drafts, the earlier ones first if not all can. Return what each one gives."""
-        unread = self._plan([draft for draft in drafts if not draft.ended])
+        unread = self._plan([draft for draft in drafts if not (draft.ended or draft.error)])
         if unread:
             flat = [token for tokens in unread.values() for token in tokens]
             embeddings = self._decoder.embed(
@@ -164,9 +188,9 @@ class Writer:
 
     def shelve(self, session: int, draft: Draft) -> None:
         """Keep a draft's KV for the session's next prompt, however the draft ended."""
-        messages = draft.prompt.messages
-        alone = self._chat.preamble(messages[: pinned_count(messages)], draft.prompt.tools)
-        self._shelf.keep(session, draft.tokens, draft.row, common_length(alone, draft.tokens))
+        self._open.remove(draft)
+        shared = common_length(self._chat.preamble(draft.prompt), draft.tokens)
+        self._shelf.keep(session, draft.tokens, draft.row, shared, aside=draft.prompt.aside)
 
     def forget(self, session: int) -> None:
         self._shelf.forget(session)
@@ -176,16 +200,26 @@ class Writer:
         unread: dict[Draft, list[int]] = {}
         prefill, slots = self._config.prefill_tokens, 0
         for draft in drafts:
-            count = len(draft.tokens) - len(draft.row)
+            count = draft.unread
             if count > 1:
                 count = min(count, prefill)
                 prefill -= count
-            if not self._shelf.make_room(slots + count):
-                draft.error = "replies in progress have filled the language model's cache_tokens"
-            elif count:
+            while not (draft.error or self._shelf.make_room(slots + count)):
+                slots -= len(unread.pop(self._evict(), ()))
+            if count and not draft.error:
                 unread[draft] = draft.tokens[len(draft.row) :][:count]
                 slots += count
         return unread
+
+    def _evict(self) -> Draft:
+        """Fail the newest draft of the session that holds the most KV, and free what it holds."""
+        held = Counter[int]()
+        for draft in (drafts := [draft for draft in self._open if not draft.error]):
+            held[draft.session] += len(draft.row)
+        victim = max(reversed(drafts), key=lambda draft: held[draft.session])
+        victim.error = "replies in progress have filled the language model's cache_tokens"
+        victim.row.truncate(0)
+        return victim
 
     def _choose(self, hidden: dict[Draft, torch.Tensor]) -> list[int]:
         sampling = self._config.sampling
@@ -195,6 +229,8 @@ class Writer:
         for index, draft in enumerate(hidden):
             if self._must_speak(draft):
                 logits[index, self._call_openers] = -torch.inf
+            if not draft.written:  # an empty reply would be silence
+                logits[index, self._stop_tokens] = -torch.inf
         sampled = sample(
             logits,
             [draft.generator for draft in hidden],
@@ -210,7 +246,7 @@ class Writer:
     def _must_speak(self, draft: Draft) -> bool:
         """A model not trained on tools answers a result with the same call again, without end."""
         return (
-            len(draft.tokens) == draft.reply_start
+            not draft.written
             and not self._chat.knows_tools
             and any(message.role == "tool" for message in draft.prompt.messages[-1:])
         )

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from duplex.pipeline.payloads import Prompt, Text, Usage
-from duplex.pipeline.stage import BatchStage, EndReason, Job, StageError
+from duplex.pipeline.stage import BatchStage, ContextError, EndReason, Job, StageError
 from stages.minicpmo.payloads import Cast, Place, Thought
 from stages.minicpmo.thinker.config import TurnThinkerConfig
 from stages.minicpmo.thinker.entries import Clip, Entry, Heard
-from stages.minicpmo.thinker.script import Passage
 from stages.threads import use_torch_threads
 
 if TYPE_CHECKING:
@@ -40,14 +39,6 @@ class Reply:
         return Usage(self.reading.prompt_length, self.written, self.reading.cached)
 
 
-@dataclass
-class _Recall:
-    """What makes a session's next prompt cheaper, beside its KV."""
-
-    first_turn: Passage = ()
-    embeddings: "dict[Clip, Tensor]" = field(default_factory=dict)
-
-
 class TurnThinkerStage(BatchStage[Reply]):
     Config = TurnThinkerConfig
     takes = (Prompt,)
@@ -66,7 +57,7 @@ class TurnThinkerStage(BatchStage[Reply]):
 
         self._config = config
         self._mind = Mind(config)
-        self._recalls: dict[int, _Recall] = {}
+        self._embeddings: dict[int, dict[Clip, Tensor]] = {}  # by session, of its last prompt
         marks, find = self._mind.vocabulary.marks, self._mind.vocabulary.tokenizer.token_to_id
         self._stop_tokens = {marks.tts_eos, marks.im_end, find("</s>"), find("<|endoftext|>")}
 
@@ -75,13 +66,16 @@ class TurnThinkerStage(BatchStage[Reply]):
         if prompt.must_call and prompt.max_tokens != 0:
             raise StageError('MiniCPM-o cannot call tools: set tool_choice to "auto" or "none"')
         config, script, is_spoken = self._config, self._mind.script, prompt.voice is not None
-        recall = self._recalls.get(job.session, _Recall())
         messages = list(prompt.messages)
         instructions = messages.pop(0).text if messages and messages[0].role == "system" else ""
         preamble = self._mind.checked(script.reply_preamble(instructions, prompt.voice))
         opening = script.reply_opening(is_spoken=is_spoken)
         room = config.context_tokens - config.sampling.max_tokens - len(preamble) - len(opening)
-        turns = script.latest_turns(messages, room, recall.first_turn, is_spoken=is_spoken)
+        turns = script.turns(messages, is_spoken=is_spoken)
+        if (excess := sum(map(len, turns)) - room) > 0:
+            size = len(preamble) + room + excess
+            cause = f"the prompt is {excess} tokens over the Thinker's context_tokens"
+            raise ContextError(cause, size, size - excess)
         wanted = config.sampling.max_tokens if prompt.max_tokens is None else prompt.max_tokens
         rest = [*chain(*turns), *(opening if wanted else ())]
         entries = [*preamble, *rest]
@@ -89,10 +83,9 @@ class TurnThinkerStage(BatchStage[Reply]):
         sampling, seed = config.sampling.as_asked(prompt.sampling, job.seed)
         reading = self._mind.begin(job.session, preamble, rest, sampling, seed)
         clips = {entry.clip for entry in entries if isinstance(entry, Heard)}
-        reading.embeddings = {
-            clip: recall.embeddings[clip] for clip in clips & {*recall.embeddings}
-        }
-        self._recalls[job.session] = _Recall(turns[0] if turns else (), reading.embeddings)
+        known = self._embeddings.get(job.session, {})
+        reading.embeddings = {clip: known[clip] for clip in clips & {*known}}
+        self._embeddings[job.session] = reading.embeddings
         if prompt.voice and wanted:
             job.emit(Cast(prompt.voice, prompt.sampling, is_duplex=False))
         return Reply(reading, entries, min(wanted, config.context_tokens - len(entries)), is_spoken)
@@ -130,7 +123,7 @@ class TurnThinkerStage(BatchStage[Reply]):
 
     def leave(self, session: int) -> None:
         self._mind.shelf.forget(session)
-        self._recalls.pop(session, None)
+        self._embeddings.pop(session, None)
 
     def _append(self, job: Job[Reply], token: int) -> None:
         """A block goes once the token after it is known, so the last one is never empty."""

@@ -24,14 +24,17 @@ class Shelf:
     def __init__(self, pool: SlotPool) -> None:
         self._pool = pool
         # In both, the one that has been unused longest comes first.
-        self._sessions: dict[int, _Kept] = {}
+        self._sessions: dict[tuple[int, bool], _Kept] = {}  # by session, and whether of an aside
         self._preambles: dict[tuple[Hashable, ...], Row] = {}
+        self._pinned: tuple[Hashable, ...] = ()
 
     def fork(self, session: int, tokens: Sequence[Hashable]) -> Row:
         """A row with the KV of as long a start of `tokens` as is at hand."""
         length, row = 0, Row(self._pool)
-        if last := self._sessions.get(session):
-            length, row = common_length(last.tokens, tokens), last.row
+        for aside in (False, True):
+            last = self._sessions.get((session, aside))
+            if last and (common := common_length(last.tokens, tokens)) > length:
+                length, row = common, last.row
         for preamble in list(self._preambles):
             if tuple(tokens[: len(preamble)]) == preamble:
                 self._preambles[preamble] = shared = self._preambles.pop(preamble)
@@ -40,12 +43,30 @@ class Shelf:
         return row.fork(length)
 
     def keep(
-        self, session: int, tokens: Sequence[Hashable], row: Row, preamble_length: int
+        self,
+        session: int,
+        tokens: Sequence[Hashable],
+        row: Row,
+        preamble_length: int,
+        *,
+        aside: bool = False,
     ) -> None:
-        """Take over `row`, which holds the KV of a start of `tokens`."""
-        self.forget(session)
-        self._sessions[session] = _Kept(tokens[: len(row)], row)
+        """Take over `row`, which holds the KV of a start of `tokens`.
+
+        That of an `aside` is kept beside the conversation's own.
+        """
         self.share(tuple(tokens[:preamble_length]), row)
+        kept = _Kept(tokens[: len(row)], row)
+        if other := self._sessions.pop((session, aside), None):
+            if len(other.row) > common_length(other.tokens, kept.tokens) == len(row):
+                kept, other = other, kept  # the old one holds all of the new, and more
+            other.row.truncate(0)
+        self._sessions[session, aside] = kept
+
+    def pin(self, preamble: tuple[Hashable, ...], row: Row) -> None:
+        """Share a preamble that is dropped last of all."""
+        self._pinned = preamble
+        self.share(preamble, row)
 
     def share(self, preamble: tuple[Hashable, ...], row: Row) -> None:
         """Offer all sessions the start of `row`, if it holds the whole of `preamble`."""
@@ -55,17 +76,19 @@ class Shelf:
                 self._drop_preamble()
 
     def forget(self, session: int) -> None:
-        if last := self._sessions.pop(session, None):
-            last.row.truncate(0)
+        for aside in (False, True):
+            if last := self._sessions.pop((session, aside), None):
+                last.row.truncate(0)
 
     def make_room(self, slots: int) -> bool:
         """Let go of KV until this many slots are free. Return whether they are."""
         while self._pool.free < slots and (self._sessions or self._preambles):
             if self._sessions:
-                self.forget(next(iter(self._sessions)))
+                self._sessions.pop(next(iter(self._sessions))).row.truncate(0)
             else:
                 self._drop_preamble()
         return self._pool.free >= slots
 
     def _drop_preamble(self) -> None:
-        self._preambles.pop(next(iter(self._preambles))).truncate(0)
+        oldest = next((each for each in self._preambles if each != self._pinned), self._pinned)
+        self._preambles.pop(oldest).truncate(0)

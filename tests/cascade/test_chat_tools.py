@@ -5,12 +5,10 @@ import shutil
 
 import pytest
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
-from duplex.pipeline.payloads import Message, Tool, ToolCall
+from duplex import ContextError
+from duplex.pipeline.payloads import Message, Prompt, Tool, ToolCall
 from stages.cascade.chat import CallSyntax, Chat
-from stages.cascade.history import latest_turns
 from stages.hub import ModelFiles
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -78,24 +76,22 @@ def test_tools_calls_and_results_cannot_write_control_tokens(chat, tmp_path):
             assert marked.count(control) == harmless.count(control)
 
 
-def test_tools_and_long_results_count_against_the_budget(chat):
-    calls = (ToolCall("note", "not JSON"),) * 2
-    result = Message("tool", "First " + "word " * 5000)
-    history = [Message("user", "Hello there."), Message("assistant", "Hello.")] * 40
-    history += [Message("user", "Look."), Message("assistant", "", calls), result, result]
-    tools = [Tool("note", "word " * 150)]
-    kept = chat.fit(history, 500, tools)
-    assert len(chat.encode(kept, answer=True, tools=tools)) <= 500
-    assert [message.text[:5] for message in kept[-4:]] == ["Look.", "", "First", "First"]
+def test_tools_count_against_the_room(chat):
+    prompt = Prompt([Message("user", "Look.")], tools=(Tool("note", "word " * 150),))
+    assert 150 < len(chat.encode_within(prompt, 500)) < 500
+    with pytest.raises(ContextError):
+        chat.encode_within(prompt, 150)
 
 
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 40))), st.integers(1, 200))
-def test_a_call_is_never_parted_from_its_results(turns, budget):
-    history = []
-    for calls, length in turns:
-        if calls:
-            history.append(Message("assistant", "", (ToolCall("note", "x" * length),) * calls))
-        history += [Message("tool" if calls else "user", "x" * length)] * (calls or 1)
-    kept = latest_turns(history, budget, len)
-    assert kept[-1:] == history[-1:]
-    assert sum(len(each.calls) for each in kept) == sum(each.role == "tool" for each in kept)
+STRICT = """{% for m in messages %}
+{% if m.role == "system" and not loop.first %}{{ raise_exception("system first") }}{% endif %}
+{% if loop.index0 == 1 and m.role != "user" %}{{ raise_exception("user first") }}{% endif %}
+{{ m.role }}: {{ m.content }}
+{% endfor %}"""
+
+
+def test_a_strict_template_is_shown_a_greeting_and_a_late_system_item(tmp_path):
+    said = [("system", "Rules"), ("assistant", "Hello"), ("user", "Hi"), ("system", "Verified")]
+    chat = chat_with(STRICT, tmp_path)
+    text = chat.tokenizer.decode(chat.encode([Message(*each) for each in said], answer=True))
+    assert all(words in text for _, words in said)

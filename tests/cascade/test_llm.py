@@ -4,7 +4,7 @@ import msgspec
 import pytest
 import transformers
 
-from duplex import StageError
+from duplex import ContextError
 from duplex.pipeline.payloads import Message, Prompt, Text
 from stages.cascade.chat import Chat
 from stages.cascade.llm import DecoderConfig, Sampling
@@ -103,7 +103,7 @@ def test_a_full_cache_drops_idle_sessions_and_leaving_frees_the_rest(writer):
             writer.step([draft])
             assert not draft.error
         writer.shelve(session, draft)
-    assert list(writer._shelf._sessions) == [12, 13]
+    assert [session for session, _ in writer._shelf._sessions] == [12, 13]
     for session in (12, 13):
         writer.forget(session)
     assert writer._shelf.make_room(CONFIG.cache_tokens), "no slot has leaked"
@@ -119,25 +119,46 @@ def test_sessions_share_the_kv_of_their_instructions_and_nothing_else(writer):
     assert write(writer, [prompt(QUESTIONS[0])]) == [cold]
 
 
-def test_a_message_longer_than_the_context_keeps_its_end_but_instructions_are_refused(writer, chat):
-    _, kept = chat.fit(prompt("word " * 100_000 + "Why?").messages, budget=100)
-    assert kept.text.endswith("word " * 20 + "Why?")
-    assert len(kept.text.split()) < 100
-    with pytest.raises(StageError, match=r"takes \d+ tokens.*context_tokens is 160"):
-        writer.begin(1, Prompt([Message("system", "word " * 200), Message("user", "Hi")]), 0)
+@pytest.mark.parametrize("words", [200, 100_000])
+def test_a_prompt_over_the_context_is_refused_whole_with_the_share_that_fits(writer, words):
+    with pytest.raises(ContextError, match=r"\d+ tokens.*context_tokens") as raised:
+        writer.begin(1, prompt("word " * words + "Why?"), 0)
+    assert raised.value.share_that_fits == pytest.approx(148 / words, rel=0.25)
 
 
-def test_old_turns_drop_out_in_large_steps_and_when_a_reply_has_ended(chat):
-    messages = prompt(*(f"This is message number {number}." for number in range(201))).messages
-    firsts = []
-    for count in range(2, len(messages) + 1):
-        kept = chat.fit(messages[:count], budget=400)
-        assert len(chat.encode(kept, answer=False)) <= 400
-        assert (kept[0], kept[1].role, kept[-1]) == (messages[0], "user", messages[count - 1])
-        if firsts and kept[1] != firsts[-1]:
-            assert kept[-1].role == "assistant"
-        firsts.append(kept[1])
-    assert 5 < len(set(firsts)) < 20
+def test_history_tokens_bounds_only_the_turns_before_the_last(chat):
+    assert chat.encode_within(prompt("Hi", "Hello.", "word " * 200), 1000, history_room=50)
+    with pytest.raises(ContextError, match="history_tokens"):
+        chat.encode_within(prompt("word " * 60, "Hello.", "Hi"), 1000, history_room=50)
+
+
+def test_the_configs_instructions_are_read_at_the_start_and_outlast_all_others():
+    writer = Writer(msgspec.structs.replace(CONFIG, cache_tokens=2048))
+    rules = Message("system", "Answer for the clinic. " * 10)
+    writer.keep_ready(Prompt([rules], max_tokens=0))
+    write(writer, [Prompt([Message("system", f"{n}")], max_tokens=0) for n in range(20)])
+    assert writer.begin(99, Prompt([rules, Message("user", "Hi")]), 0).cached_tokens > 50
+    with pytest.raises(ContextError):
+        writer.keep_ready(Prompt([Message("system", "word " * 140)], max_tokens=0))
+
+
+def test_an_aside_does_not_displace_the_conversations_kv(writer):
+    [reply] = write(writer, [prompt(QUESTIONS[0])])
+    write(writer, [Prompt([Message("user", "Sum up.")], max_tokens=1, aside=True)])
+    draft = writer.begin(1, prompt(QUESTIONS[0], reply, "And Italy?"), 0)
+    assert draft.unread <= 15
+    draft.row.truncate(0)
+
+
+def test_a_session_that_fills_the_cache_fails_alone():
+    writer = Writer(CONFIG)
+    flood = [writer.begin(1, prompt(f"{n} " + "word " * 95), 0) for n in range(2)]
+    while any(draft.unread > 1 for draft in flood):
+        writer.step([max(flood, key=lambda draft: draft.unread)])
+    ordinary = writer.begin(2, prompt("word " * 30), 0)
+    while not (ordinary.ended or ordinary.error):
+        writer.step([ordinary])
+    assert [bool(draft.error) for draft in (*flood, ordinary)] == [False, True, False]
 
 
 def test_a_caller_cannot_write_control_tokens(chat):

@@ -122,10 +122,9 @@ def test_an_unusable_schema_is_named_and_holds_no_cache(writer, schema):
     assert writer._shelf.make_room(writer._config.cache_tokens)
 
 
-def test_usage_comes_with_the_first_token_and_at_the_end_but_not_for_reading_ahead(writer):
-    assert not any(write(writer, ask("Tell me a story.", max_tokens=0))[1])
+def test_usage_comes_with_the_first_token_and_at_the_end(writer):
     draft, steps = write(writer, ask("Tell me a story.", max_tokens=4))
-    first, last = given(steps, Usage)
+    *_, first, last = given(steps, Usage)
     assert (first.output_tokens, last.output_tokens) == (1, 4)
     assert 0 < last.cached_tokens < last.input_tokens == draft.reply_start
 

@@ -6,7 +6,6 @@ from collections import Counter
 import pytest
 import torch
 
-from duplex import StageError
 from duplex.pipeline.payloads import Message, ToolCall, Voice
 from stages.minicpmo import dummy
 from stages.minicpmo.payloads import Place
@@ -135,7 +134,7 @@ def test_a_conversation_is_laid_out_with_its_speech_and_without_its_tools():
         Message("tool", "42"),
         Message("assistant", "Yes."),
     ]
-    assert [spelt(turn) for turn in SCRIPT.latest_turns(messages, 999, (), is_spoken=True)] == [
+    assert [spelt(turn) for turn in SCRIPT.turns(messages, is_spoken=True)] == [
         "<|im_start|>user\n<|audio_start|>~~~<|audio_end|>\ntyped<|im_end|>\n",
         "<|im_start|>assistant\n<think>\n\n</think>\n\n<|tts_bos|>Yes.<|tts_eos|><|im_end|>\n",
     ]
@@ -151,37 +150,6 @@ def test_text_that_spells_control_tokens_stays_text():
     ):
         assert text in spelt(entries)
         assert [entry for entry in entries if entry in controls] == [MARKS.im_start, MARKS.im_end]
-
-
-def test_old_turns_go_in_large_steps():
-    messages, firsts = [], [()]
-    for count in range(40):
-        messages += [Message("assistant", "ok")] * bool(count) + [Message("user", f"no. {count}")]
-        turns = SCRIPT.latest_turns(messages, 400, firsts[-1], is_spoken=False)
-        assert sum(map(len, turns)) <= 400
-        assert spelt(turns[0]).startswith("<|im_start|>user")
-        assert f"no. {count}<" in spelt(turns[-1])
-        firsts.append(turns[0])
-    assert 3 < len(set(firsts)) < 10
-
-
-@pytest.mark.parametrize(
-    ("text", "seconds", "kept"),
-    [
-        ("x" * 500 + "end", 0, "x" * 89 + "end"),
-        ("", 20, f"<|audio_start|>{'~' * 90}<|audio_end|>"),
-        ("x" * 500, 1, f"<|audio_start|>{'~' * 10}<|audio_end|>\n{'x' * 79}"),
-        ("x" * 500, 20, f"<|audio_start|>{'~' * 44}<|audio_end|>\n{'x' * 45}"),
-    ],
-    ids=["typed", "spoken", "a question after a long text", "both long"],
-)
-def test_a_message_too_long_to_fit_loses_its_oldest_speech_and_words(text, seconds, kept):
-    message = Message("user", text, pcm=noise(seconds))
-    [turn] = SCRIPT.latest_turns([Message("assistant", "Hi."), message], 100, (), is_spoken=False)
-    assert (spelt(turn), len(turn)) == (f"<|im_start|>user\n{kept}<|im_end|>\n", 100)
-    assert not seconds or max(e.at for e in turn if isinstance(e, Heard)) == 10 * seconds - 1
-    with pytest.raises(StageError, match="leaves no room"):
-        SCRIPT.latest_turns([message], 8, (), is_spoken=False)
 
 
 def draws(scores, rows=1, recent=(), **settings):

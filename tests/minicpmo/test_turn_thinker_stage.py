@@ -92,7 +92,7 @@ def test_sessions_share_only_the_preamble_and_leave_nothing_else():
     stage.leave(0)
     stage.leave(1)
     assert stage._mind.batcher.pool.free == 8 * 4096 - preamble
-    assert not stage._recalls
+    assert not stage._embeddings
 
 
 def test_replies_written_together_are_those_written_alone():

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import chain
 
 from duplex.pipeline.payloads import CLIP_RATE_HZ, LISTEN_RATE_HZ, Message, Voice
-from duplex.pipeline.stage import StageError
 from stages.minicpmo.thinker.entries import Entry, heard
 from stages.minicpmo.vocabulary import Vocabulary
 
@@ -44,64 +43,20 @@ class Script:
 
     def turn(self, message: Message, *, is_spoken: bool) -> Passage:
         """A past reply stands as it was written, so that its KV serves again."""
-        return self._framed(message, *self._content(message), is_spoken=is_spoken)
-
-    def latest_turns(
-        self, messages: Sequence[Message], room: int, first: Passage, *, is_spoken: bool
-    ) -> list[Passage]:
-        """As many as fit, but for tool calls and results.
-
-        Dropping a turn spoils the KV of all that follow. So half go at once, and the `first` that
-        was kept last time stays the first for as long as it can.
-        """
-        turns: list[Passage] = []
-        askers: list[bool] = []
-        used = 0
-        for message in reversed(messages):
-            if message.role == "tool" or not (message.text or message.pcm):
-                continue
-            turn = self.turn(message, is_spoken=is_spoken)
-            if used + len(turn) > room:
-                break
-            used += len(turn)
-            turns.insert(0, turn)
-            askers.insert(0, message.role == "user")
-        else:
-            return turns
-        if not turns:
-            return [self._shortened(message, room, is_spoken=is_spoken)]
-        if first in turns:
-            return turns[turns.index(first) :]
-        while len(turns) > 1 and (used > room // 2 or not askers[0]):
-            used -= len(turns.pop(0))
-            del askers[0]
-        return turns
-
-    def _shortened(self, message: Message, room: int, *, is_spoken: bool) -> Passage:
-        """It loses its oldest speech and words. Refused, it would be joined to all that follow."""
-        left = room - len(self._framed(message, [], [], is_spoken=is_spoken))
-        if left < 2:
-            raise StageError("the Thinker's context_tokens leaves no room for a message")
-        speech, words = self._content(message)
-        speech = speech[-max(left // 2, left - len(words)) :]
-        words = words[len(speech) - left :]
-        return self._framed(message, speech, words, is_spoken=is_spoken)
-
-    def _content(self, message: Message) -> tuple[Sequence[Entry], list[int]]:
-        return heard(message.pcm, LISTEN_RATE_HZ), self._text(message.text)
-
-    def _framed(
-        self, message: Message, speech: Sequence[Entry], words: list[int], *, is_spoken: bool
-    ) -> Passage:
-        marks = self._marks
+        marks, words = self._marks, self._text(message.text)
         if message.role == "assistant":
-            _, *opening = self.reply_opening(is_spoken=is_spoken)
-            return self._closed(*opening, *words, *[marks.tts_eos] * is_spoken)
-        opening = [*self._encode(f"{message.role}\n")]
+            _, *reply = self.reply_opening(is_spoken=is_spoken)
+            return self._closed(*reply, *words, *[marks.tts_eos] * is_spoken)
+        opening: list[Entry] = [*self._encode(f"{message.role}\n")]
         if message.pcm:
-            opening += [marks.audio_start, *speech, marks.audio_end]
+            opening += [marks.audio_start, *heard(message.pcm, LISTEN_RATE_HZ), marks.audio_end]
             opening += self._encode("\n" if message.text else "")
         return self._closed(*opening, *words)
+
+    def turns(self, messages: Sequence[Message], *, is_spoken: bool) -> list[Passage]:
+        """The model knows no tools, so calls and their results are left out."""
+        said = (each for each in messages if each.role != "tool" and (each.text or each.pcm))
+        return [self.turn(message, is_spoken=is_spoken) for message in said]
 
     def _text(self, text: str) -> list[int]:
         """Tags such as <think> are not special to the tokenizer. Cut in two, they stay text."""
