@@ -1,17 +1,24 @@
 """The loop around a stage that steps batches. A scheduler says when."""
 
 import math
+import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from duplex.ipc.board import Board
 from duplex.pipeline.chunks import Chunk, Signal
 from duplex.pipeline.meter import Meter
-from duplex.pipeline.pace import URGENT_S
+from duplex.pipeline.pace import BULK_S, GUESS_S, URGENT_S
 from duplex.pipeline.payloads import Payload
 from duplex.pipeline.plan import Wiring
 from duplex.pipeline.stage import BatchStage, BatchStageConfig
 from duplex.pipeline.stage_actor import RunningJob, StageActor
+
+# A spoken turn gives a stage no more than this to do at once. A session with more has bulk work.
+_MAX_WAITING_JOBS = 2
+# Bulk work that has had no step for this long gets one, however busy the stage is.
+_MAX_BULK_WAIT_S = 2.0
 
 
 class Claim(NamedTuple):
@@ -20,6 +27,7 @@ class Claim(NamedTuple):
     due_in_s: float
     deadline: float
     is_guess: bool
+    is_bulk: bool
     job: RunningJob
 
 
@@ -53,12 +61,15 @@ class BatchActor(StageActor):
         if self._batch:
             return []
         self._drop_cancelled()
-        ready = (job for job in self._jobs.values() if job.opened and self._stage.is_ready(job))
-        claims = sorted((self._claim(job, now) for job in ready if self._may_run(job)), key=urgency)
+        jobs = [job for job in self._jobs.values() if job.opened and self._may_run(job)]
+        ready = [job for job in jobs if self._stage.is_ready(job)]
+        waiting = Counter(
+            job.session for job in ready if 0 < self._board.yields_s(job.stamp.job) <= GUESS_S
+        )
+        claims = sorted((self._claim(job, now, waiting[job.session]) for job in ready), key=urgency)
         if self._config.max_streams is None:
             return claims
-        begun = [job for job in self._jobs.values() if job.opened and job.stepped]
-        streams = sum(self._may_run(job) and not self._claim(job, now).is_guess for job in begun)
+        streams = sum(job.stepped and not self._claim(job, now, 0).is_guess for job in jobs)
         new = [claim for claim in claims if not claim.job.stepped]
         held_back = new[max(0, self._config.max_streams - streams) :]
         return [claim for claim in claims if claim not in held_back]
@@ -70,9 +81,15 @@ class BatchActor(StageActor):
         """Make a batch of the first of `claims`, and return it."""
         if claims[0].due_in_s <= URGENT_S:  # a guess must not slow the step that a caller waits on
             claims = [claim for claim in claims if not claim.is_guess]
+        if not claims[0].is_bulk:
+            claims = [claim for claim in claims if not claim.is_bulk]
         self._batch = [claim.job for claim in claims[: self._config.batch_size]]
         for job in self._batch:
             job.stepped = True
+        served, now = {job.session for job in self._batch}, time.monotonic()
+        for job in self._jobs.values():
+            if job.session in served:
+                job.served_at = now
         self._stage.alone = alone
         return self._batch
 
@@ -105,12 +122,15 @@ class BatchActor(StageActor):
         else:
             super()._send(receiver, chunk)
 
-    def _claim(self, job: RunningJob, now: float) -> Claim:
-        deadline, yields_s = (
-            self._board.deadline(job.stamp.job),
-            self._board.yields_s(job.stamp.job),
+    def _claim(self, job: RunningJob, now: float, waiting_in_session: int) -> Claim:
+        deadline = self._board.deadline(job.stamp.job)
+        yields_s = self._board.yields_s(job.stamp.job)
+        is_bulk = yields_s > 0 and (
+            waiting_in_session > _MAX_WAITING_JOBS or self._stage.is_bulk(job)
         )
-        return Claim(max(deadline - now, yields_s), deadline, yields_s > URGENT_S, job)
+        if is_bulk and (now < job.served_at + _MAX_BULK_WAIT_S or yields_s > GUESS_S):
+            return Claim(max(yields_s, BULK_S), job.served_at, True, True, job)
+        return Claim(max(deadline - now, yields_s), deadline, yields_s > URGENT_S, False, job)
 
     def _open(self, job: RunningJob) -> None:
         job.state = self._stage.open(job)

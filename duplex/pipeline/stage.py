@@ -154,6 +154,10 @@ class BatchStage(Stage, ABC, Generic[State]):
         """Whether a step would advance the job."""
         return bool(job.inbox) or job.input_ended
 
+    def is_bulk(self, job: Job[State]) -> bool:
+        """Whether the job is far more work than a spoken turn, and so gives way to others."""
+        return False
+
     def wake_at(self) -> float:
         """When a job may become ready with nothing arriving, by `time.monotonic`."""
         return math.inf

@@ -1,5 +1,6 @@
 """What the loop around any stage does: chunks in, the board consulted, chunks out."""
 
+import time
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,7 @@ from duplex.ipc.board import Board
 from duplex.ipc.channel import Receiver, Sender
 from duplex.pipeline import chunks
 from duplex.pipeline.chunks import Chunk, End, Failed, Left, Signal, Stamp
-from duplex.pipeline.payloads import Payload
+from duplex.pipeline.payloads import Payload, Prompt
 from duplex.pipeline.plan import Wiring
 from duplex.pipeline.replicas import replica_of
 from duplex.pipeline.stage import ContextError, EndReason, InputError, Stage, StageError
@@ -38,6 +39,9 @@ class RunningJob:
         self.received = 0
         self.opened = False
         self.stepped = False
+        self.needs_credit = True
+        self.served_at = time.monotonic()
+        """When it came, or its session last had a step in this stage."""
         self.done = False
         self._send_chunk = send
         self._routes = routes
@@ -121,6 +125,8 @@ class StageActor(ABC):
             return
         job.inbox.append(body)
         if seq == 0:
+            # A call must not wait behind the words before it, which a barge-in would then cost it.
+            job.needs_credit = not (isinstance(body, Prompt) and body.tools)
             try:
                 self._open(job)
             except Exception as error:
@@ -140,9 +146,8 @@ class StageActor(ABC):
 
     def _may_run(self, job: RunningJob) -> bool:
         """Whether the job has credit and the rings have room. Until then it is skipped."""
-        return self._board.credit_ms(job.stamp.job) > 0 and not any(
-            sender.backlog_bytes for sender in self._senders.values()
-        )
+        has_credit = not job.needs_credit or self._board.credit_ms(job.stamp.job) > 0
+        return has_credit and not any(sender.backlog_bytes for sender in self._senders.values())
 
     def _fail(self, jobs: list[RunningJob], error: Exception) -> None:
         """Callers are told only what was written for them: an exception may quote anyone."""
