@@ -11,9 +11,15 @@ from stages.cascade.remote_chat_stream import Event
 from stages.cascade.remote_errors import EmptyReplyError, ReplyError
 from stages.cascade.tool_calls import CallSplitter
 
+# Where a call is required, a model that has said this much is not leading up to one.
+_MAX_PREAMBLE_CHARS = 160
+
 
 class NoCallError(EmptyReplyError):
     """The model spoke where `tool_choice` required a call."""
+
+    def __init__(self, who: str) -> None:
+        super().__init__(f"{who} made no call, though tool_choice required one")
 
 
 class Reply:
@@ -29,6 +35,7 @@ class Reply:
         self._made: dict[tuple[str, bytes], bool] = {}  # whether each call was found in the text
         self._usage = Usage()
         self._has_spoken = False
+        self._preamble_chars = 0
         self._has_reasoning_field = False
         self._is_cut_short = False
 
@@ -66,8 +73,8 @@ class Reply:
         # A client that reads a written reply is told that the limit cut its call. A caller is not.
         is_explained = self._is_cut_short and was_in_call and self._prompt.voice is None
         if not (self._has_spoken or self._made or is_explained):
-            if self._prompt.must_call and not self._is_cut_short:
-                raise NoCallError(f"{self._who} made no call, though tool_choice required one")
+            if self._preamble_chars and not was_in_call:
+                raise NoCallError(self._who)
             has_reasoned = self._has_reasoning_field or self._splitter.has_reasoned
             given = "only reasoning" if has_reasoned else "an empty reply"
             if self._is_cut_short:
@@ -92,6 +99,10 @@ class Reply:
             elif not self._prompt.must_call:
                 self._has_spoken = True  # the splitter gives no white space by itself at first
                 yield self._prompt.answer(piece)
+            elif not (self._made or self._calls.has_begun):
+                self._preamble_chars += len(piece)
+                if self._preamble_chars > _MAX_PREAMBLE_CHARS:
+                    raise NoCallError(self._who)
 
     def _is_new(self, call: ToolCall, is_in_text: bool) -> bool:
         """A server that parses a call may leave it in the text too, and it must be made once."""

@@ -24,7 +24,7 @@ def chat(body):
 
 
 def synthesise(body):
-    return [ok("audio/pcm"), to_pcm16(tones.speak(body["input"].replace("Hello.", "one")))]
+    return [ok("audio/pcm"), to_pcm16(tones.speak(body["input"]))]
 
 
 async def test_a_spoken_turn_is_answered_and_a_barge_in_cuts_the_history():

@@ -8,7 +8,7 @@ import pytest
 from duplex.pipeline.payloads import Message, Text, ToolCall
 from stages.cascade.remote_llm import RemoteSampling
 from tests.cascade.remote_chat import CLOCK, HI, RULES, answer, warmed
-from tests.cascade.remote_mock import DONE, OK, chunk, listening, refusal, says, status
+from tests.cascade.remote_mock import DONE, HANG, OK, chunk, listening, refusal, says, status
 
 YES = [Text("Yes.")]
 GREETING, NOTE = Message("assistant", "Hello."), Message("system", "It is Ada.")
@@ -147,6 +147,13 @@ async def test_an_endpoint_that_ignores_tool_choice_is_held_to_a_schema_from_the
         for _ in range(2):
             assert await answer(stage, tools=(CLOCK,), must_call=True) == [ToolCall("clock", "{}")]
     assert len(endpoint.requests) == 3
+
+
+async def test_a_model_that_talks_on_where_a_call_is_required_is_not_heard_out():
+    async with listening(ollama) as endpoint:
+        stage = await warmed(endpoint)
+        endpoint.scripts += [[OK, chunk("It is late. " * 20), HANG]]
+        assert await answer(stage, tools=(CLOCK,), must_call=True) == [ToolCall("clock", "{}")]
 
 
 async def test_a_tool_is_named_to_an_endpoint_that_refuses_required():
