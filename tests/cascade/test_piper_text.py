@@ -1,0 +1,65 @@
+"""The `piper` stage keeps written words, bounds its steps, and finds a voice's speaker."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from duplex import StageError
+from duplex.pipeline.payloads import Say, Voice
+from stages.cascade.piper import Piper, find_speaker
+from stages.cascade.tts import PiperConfig, PiperStage
+from tests.cascade.test_speech_models import FakeJob, run
+
+
+@pytest.fixture(scope="module")
+def tts():
+    return PiperStage(PiperConfig(kind="piper", threads=1))
+
+
+def test_written_words_get_the_times_of_their_spoken_forms(tts):
+    text = "Pay € 20 or $1,250.50 − to first_last@x.example for a 401(k)."
+    [chunks] = run(tts, [Say(char, Voice()) for char in text])
+    words = [word for chunk in chunks for word in chunk.words]
+    assert "".join(word.text for word in words) == text
+    seconds = {word.text: (word.end - word.start) / chunks[0].rate_hz for word in words}
+    assert seconds[" $1,250.50"] > 2 > 0.7 > seconds[" or"]
+
+
+@pytest.mark.parametrize("unit", ["你好", "7", "€", "<think>"])
+def test_a_step_plans_a_bounded_number_of_phonemes(tts, monkeypatch, unit):
+    sizes, plan = [], Piper.plan
+
+    def counting(piper, words, *rest):
+        sizes.append(piper.count_phonemes("".join(words)))
+        return plan(piper, words, *rest)
+
+    monkeypatch.setattr(Piper, "plan", counting)
+    job = FakeJob([Say(unit * 50_000, Voice())], 0)
+    job.state = tts.open(job)
+    while not job.outputs:
+        assert tts.is_ready(job)
+        tts.step([job])
+    assert max(sizes) <= 120
+    assert job.state.clauses.has_unread
+
+
+def test_a_word_too_long_for_one_step_is_written_once_and_timed_to_its_end(tts):
+    [chunks] = run(tts, [Say("7" * 20, Voice())])
+    [word] = [word for chunk in chunks for word in chunk.words]
+    assert word.text == "7" * 20
+    assert word.end == pytest.approx(sum(len(chunk.pcm) // 2 for chunk in chunks), rel=0.25)
+
+
+def test_a_speaker_is_found_by_name_or_number_or_the_choices_are_named():
+    config = SimpleNamespace(num_speakers=2, speaker_id_map={"al": 0, "7": 1}, default_speaker_id=0)
+    assert [find_speaker("v", config, each) for each in (None, "al", "7", 1)] == [0, 0, 1, 1]
+    for wrong in ("bo", 2, -1):
+        with pytest.raises(StageError, match='a number from 0 to 1, or one of "al", "7"'):
+            find_speaker("v", config, wrong)
+
+
+def test_a_speaker_that_cannot_apply_is_refused():
+    with pytest.raises(StageError, match="has only one speaker"):
+        PiperStage.pull(PiperConfig(kind="piper", speaker="al"))
+    with pytest.raises(ValueError, match='speaker names "other", but voices has en_US'):
+        PiperConfig(kind="piper", speaker={"other": 1})
