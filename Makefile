@@ -98,5 +98,6 @@ bench: .venv/.references .venv/.ray .rival/.installed
 	$(BIN)/python -m benchmarks.turn_taking
 	$(BIN)/python -m benchmarks.runtime
 	$(BIN)/python -m benchmarks.long_call
+	$(BIN)/python -m benchmarks.fairness
 	$(BIN)/python -m benchmarks.race --rival .rival/bin/python
 	tests/ray/loopback-only $(BIN)/python -m benchmarks.ray_hop

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from duplex.pipeline.payloads import Message, Prompt, Tool, ToolCall
 from duplex.pipeline.stage import ContextError, StageError
+from stages.cascade.reasoning import THOUGHT_MARKS
 from stages.cascade.tool_calls import CLOSE_TAG, OPEN_TAG
 from stages.cascade.tool_turns import arguments_of, native_tools, native_turns, plain_turns
 from stages.cascade.turn_order import in_strict_order
@@ -70,6 +71,9 @@ class Chat:
         self._controls = re.compile("|".join(map(re.escape, [*controls, *_TOOL_TAGS])))
         self._preamble: tuple[bytes, list[int]] = b"", []  # the last: most callers share one
         self._is_strict = not self._takes_any_order()
+        opening = self._render([Message("user", "?")], (), answer=True, native=False)
+        self.opens_thought = opening.rstrip().lower().endswith(tuple(THOUGHT_MARKS))
+        """The template itself begins each reply's reasoning, so the model only ends it."""
         native = self._native_syntax()
         self.knows_tools = native is not None
         self.call_syntax = native or CallSyntax(f"{OPEN_TAG}[", "arguments")

@@ -79,7 +79,8 @@ class VllmStage(StreamStage):
         sampling["max_tokens"] = min(prompt.max_tokens or sampling["max_tokens"], room)
         sampling["seed"] = seed
         sampling["stop_token_ids"] = [each for each in self._chat.stop_tokens if each is not None]
-        splitter, grammar = CallSplitter(prompt.tools), None
+        in_reasoning = self._chat.opens_thought and not _is_forced(prompt)
+        splitter, grammar = CallSplitter(prompt.tools, in_reasoning=in_reasoning), None
         if _is_forced(prompt):
             grammar = call_grammar(prompt.tools, self._chat.call_syntax.key, lenient=False)
             splitter.feed(LEAD)

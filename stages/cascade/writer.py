@@ -145,7 +145,7 @@ class Writer:
             reply_start=len(tokens),
             max_tokens=min(wanted, context - len(tokens)),
             generator=random.Random(seed),
-            splitter=CallSplitter(prompt.tools),
+            splitter=CallSplitter(prompt.tools, in_reasoning=self._chat.opens_thought),
             cached_tokens=len(row),
             speech_end=len(tokens),
         )

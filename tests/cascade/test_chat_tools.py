@@ -95,3 +95,8 @@ def test_a_strict_template_is_shown_a_greeting_and_a_late_system_item(tmp_path):
     chat = chat_with(STRICT, tmp_path)
     text = chat.tokenizer.decode(chat.encode([Message(*each) for each in said], answer=True))
     assert all(words in text for _, words in said)
+
+
+def test_a_template_that_opens_the_reasoning_itself_is_known_for_it(chat, tmp_path):
+    thinker = chat_with(STRICT + "{% if add_generation_prompt %}<think>\n{% endif %}", tmp_path)
+    assert (thinker.opens_thought, chat.opens_thought) == (True, False)

@@ -45,11 +45,13 @@ async def test_a_reply_streams_to_its_limit_and_follows_from_its_seed(stage):
     assert (first[-2].output_tokens, first[-1]) == (12, "length")
 
 
-async def test_what_was_read_ahead_is_not_read_again(stage):
+async def test_what_was_read_ahead_is_not_read_again_except_for_another_session(stage):
     history = ("Remember this list: " + "apples, pears, plums, " * 50, "I will.")
-    assert await ask(stage, *history, max_tokens=0) == []
-    *_, usage, _ = await ask(stage, *history, "What came first?", max_tokens=1)
-    assert usage.cached_tokens > usage.input_tokens / 2
+    assert not text_of(await ask(stage, *history, max_tokens=0, session="a"))
+    *_, own, _ = await ask(stage, *history, "What came first?", max_tokens=1, session="a")
+    *_, other, _ = await ask(stage, *history, "What came first?", max_tokens=1, session="b")
+    assert own.cached_tokens > own.input_tokens / 2
+    assert other.cached_tokens == 0
 
 
 @pytest.mark.parametrize("tools", [(WEATHER,), (WEATHER, CLOCK)])
