@@ -41,7 +41,7 @@ FRAMING_MARKS = (
 """Marks that are left out by themselves, while the text around them is kept."""
 
 _UNQUOTED_VALUE_MARKS = ("<parameter", "<arg_value>", '<|"', "<escape>", f"{_BAR}parameter")
-_MISTRAL_LABELS = ("[args]", "[call_id]")
+MISTRAL_LABELS = ("[args]", "[call_id]")
 _MAX_MARK_CHARS = 32
 
 
@@ -90,5 +90,5 @@ class CallText:
             self._depth += 1
         elif char in "}])":
             self._depth -= 1
-            return not (self.closing or self._depth > 0 or self._tail.endswith(_MISTRAL_LABELS))
+            return not (self.closing or self._depth > 0 or self._tail.endswith(MISTRAL_LABELS))
         return False

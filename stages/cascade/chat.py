@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
 from typing import Any, NoReturn
 
@@ -10,11 +10,12 @@ import msgspec
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 from duplex.pipeline.payloads import Message, Prompt, Tool, ToolCall
 from duplex.pipeline.stage import ContextError, StageError
 from stages.cascade.reasoning import THOUGHT_MARKS
-from stages.cascade.tool_calls import CLOSE_TAG, OPEN_TAG
+from stages.cascade.tool_calls import CLOSE_TAG, OPEN_TAG, is_mark
 from stages.cascade.tool_turns import arguments_of, native_tools, native_turns, plain_turns
 from stages.cascade.turn_order import in_strict_order
 from stages.hub import ModelFiles
@@ -66,7 +67,11 @@ class Chat:
         self._template = environment.from_string(
             source, {"raise_exception": _refuse, "strftime_now": lambda f: date.today().strftime(f)}
         )
-        added = self.tokenizer.get_added_tokens_decoder().values()
+        by_token = self.tokenizer.get_added_tokens_decoder()
+        added = by_token.values()
+        self._unspelt = {
+            token for token, each in by_token.items() if each.special and not is_mark(each.content)
+        }
         controls = [each.content for each in added if each.special or each.content[0] in "<["]
         self._controls = re.compile("|".join(map(re.escape, [*controls, *_TOOL_TAGS])))
         self._preamble: tuple[bytes, list[int]] = b"", []  # the last: most callers share one
@@ -87,6 +92,20 @@ class Chat:
         text = self._render(messages, tools, answer=answer, native=self.knows_tools)
         tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False).ids
         return tokens
+
+    def speller(self) -> Callable[[int], str]:
+        """A function that gives the text of each next token of one reply.
+
+        Special tokens have none, unless they mark reasoning or a call, which must be seen to be
+        kept out of the speech.
+        """
+        stream = DecodeStream(skip_special_tokens=False)
+
+        def spell(token: int) -> str:
+            is_silent = token in self._unspelt or token in self.stop_tokens
+            return "" if is_silent else stream.step(self.tokenizer, token) or ""
+
+        return spell
 
     def preamble(self, prompt: Prompt) -> list[int]:
         """The tokens that every conversation with its instructions and tools begins with."""

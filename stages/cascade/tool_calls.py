@@ -8,7 +8,7 @@ import structlog
 
 from duplex.pipeline.payloads import Tool, ToolCall
 from stages.cascade.call_formats import read_calls, resembles_call
-from stages.cascade.call_marks import CALL_MARKS, FRAMING_MARKS, CallText
+from stages.cascade.call_marks import CALL_MARKS, FRAMING_MARKS, MISTRAL_LABELS, CallText
 from stages.cascade.reasoning import THOUGHT_MARKS, Thought
 
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
@@ -28,6 +28,11 @@ _CANDIDATE = re.compile(rf"[<\[◁{{`]|(?:^|(?<=[{_SENTENCE_ENDS}:])) *+(?=\w)")
 _AFTER_A_MENTION = re.compile(r""" ?[.,;:!?)"'`]| \w""")
 _MAX_OPENING_CHARS = 200
 _SLICE_CHARS = 512  # each mark copies the rest of its slice, so slices keep the time linear
+
+
+def is_mark(text: str) -> bool:
+    """Whether `text` is one of the marks that reasoning and calls are written with."""
+    return text.lower() in (*_MARKS, _HEADER_END, *MISTRAL_LABELS)
 
 
 class CallSplitter:

@@ -1,4 +1,4 @@
-"""The seam to vLLM: tokens in, text out. Only an `Engine` that is built imports it."""
+"""The seam to vLLM: tokens in, tokens out. Only an `Engine` that is built imports it."""
 
 import asyncio
 import dataclasses
@@ -29,7 +29,7 @@ ENVIRONMENT = {
 
 
 class Step(NamedTuple):
-    text: str
+    tokens: list[int]
     usage: Usage
     ended: EndReason | None
 
@@ -88,6 +88,7 @@ class Engine:
         try:
             params = SamplingParams(
                 **sampling,
+                detokenize=False,
                 output_kind=RequestOutputKind.DELTA,
                 structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
             )
@@ -98,7 +99,7 @@ class Engine:
                     [delta] = output.outputs
                     written += len(delta.token_ids)
                     usage = Usage(len(tokens), written, output.num_cached_tokens or 0)
-                    yield Step(delta.text, usage, _end_reason(delta.finish_reason))
+                    yield Step([*delta.token_ids], usage, _end_reason(delta.finish_reason))
         except (GracefulHTTPError, VLLMClientError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise StageError(f"vLLM refused the request: {cause}") from error

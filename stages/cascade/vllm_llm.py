@@ -86,10 +86,11 @@ class VllmStage(StreamStage):
             splitter.feed(LEAD)
             sampling["temperature"] = 0  # arguments gain nothing from variety
 
-        counted = False
+        counted, spell = False, self._chat.speller()
         async with aclosing(self._engine.write(tokens, prompt.session, sampling, grammar)) as steps:
             async for step in steps:
-                for piece in splitter.feed(step.text) + (splitter.finish() if step.ended else []):
+                pieces = splitter.feed("".join(map(spell, step.tokens)))
+                for piece in pieces + (splitter.finish() if step.ended else []):
                     yield prompt.answer(piece) if isinstance(piece, str) else piece
                 if step.ended or not counted:  # early too, for a reply that gets interrupted
                     counted = True

@@ -2,13 +2,12 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from msgspec.structs import replace
-from tokenizers.decoders import DecodeStream
 
 from duplex.pipeline.payloads import Message, Payload, Prompt, ToolCall, Usage
 from duplex.pipeline.stage import EndReason, StageError
@@ -41,6 +40,7 @@ class Draft:
     reply_start: int
     max_tokens: int
     generator: random.Random
+    spell: Callable[[int], str]
     splitter: CallSplitter
     cached_tokens: int
     speech_end: int
@@ -48,7 +48,6 @@ class Draft:
     guide: CallGuide | None = None
     outbox: list[Payload] = field(default_factory=list)
     reported: tuple[int, bool] | None = None
-    text: DecodeStream = field(default_factory=lambda: DecodeStream(skip_special_tokens=True))
     ended: EndReason | None = None
     error: str | None = None
 
@@ -145,6 +144,7 @@ class Writer:
             reply_start=len(tokens),
             max_tokens=min(wanted, context - len(tokens)),
             generator=random.Random(seed),
+            spell=self._chat.speller(),
             splitter=CallSplitter(prompt.tools, in_reasoning=self._chat.opens_thought),
             cached_tokens=len(row),
             speech_end=len(tokens),
@@ -258,7 +258,7 @@ class Writer:
             self._end_speech(draft, "complete")
         else:
             draft.tokens.append(token)
-            text = draft.text.step(self._chat.tokenizer, token) or ""
+            text = draft.spell(token)
             draft.give(pieces := draft.splitter.feed(text))
             if pieces and "<" not in text:
                 draft.speech_end = len(draft.tokens)

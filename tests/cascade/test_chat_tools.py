@@ -27,9 +27,9 @@ def exchange(text):
     return messages, [Tool("note", text, {"properties": {text: {"enum": [text]}}})]
 
 
-def chat_with(call_template, folder):
+def chat_with(call_template, folder, template=TEMPLATE):
     shutil.copy(ModelFiles(MODEL).get("tokenizer.json"), folder)
-    config = {"eos_token": "<|im_end|>", "chat_template": TEMPLATE.replace("CALL", call_template)}
+    config = {"eos_token": "<|im_end|>", "chat_template": template.replace("CALL", call_template)}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return Chat(ModelFiles(str(folder)))
 
@@ -92,11 +92,20 @@ STRICT = """{% for m in messages %}
 
 def test_a_strict_template_is_shown_a_greeting_and_a_late_system_item(tmp_path):
     said = [("system", "Rules"), ("assistant", "Hello"), ("user", "Hi"), ("system", "Verified")]
-    chat = chat_with(STRICT, tmp_path)
+    chat = chat_with("", tmp_path, STRICT)
     text = chat.tokenizer.decode(chat.encode([Message(*each) for each in said], answer=True))
     assert all(words in text for _, words in said)
 
 
 def test_a_template_that_opens_the_reasoning_itself_is_known_for_it(chat, tmp_path):
-    thinker = chat_with(STRICT + "{% if add_generation_prompt %}<think>\n{% endif %}", tmp_path)
+    thinker = chat_with("", tmp_path, STRICT + "{% if add_generation_prompt %}<think>\n{% endif %}")
     assert (thinker.opens_thought, chat.opens_thought) == (True, False)
+
+
+def test_of_the_special_tokens_only_marks_of_reasoning_and_calls_are_spelt(tmp_path):
+    tokenizer = chat_with("", tmp_path).tokenizer
+    tokenizer.add_special_tokens(["[THINK]", "[TOOL_CALLS]"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    spell = Chat(ModelFiles(str(tmp_path))).speller()
+    tokens = tokenizer.encode("[THINK]<repo_name>Café 🍎[TOOL_CALLS]").ids
+    assert "".join(map(spell, tokens)) == "[THINK]Café 🍎[TOOL_CALLS]"

@@ -123,6 +123,7 @@ def test_an_unusable_schema_is_named_and_holds_no_cache(writer, schema):
 
 
 def test_usage_comes_with_the_first_token_and_at_the_end(writer):
+    write(writer, ask("Tell me a story.", max_tokens=0))
     draft, steps = write(writer, ask("Tell me a story.", max_tokens=4))
     *_, first, last = given(steps, Usage)
     assert (first.output_tokens, last.output_tokens) == (1, 4)

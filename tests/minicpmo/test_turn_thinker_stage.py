@@ -2,7 +2,7 @@
 
 import pytest
 
-from duplex import StageError
+from duplex import ContextError, StageError
 from duplex.pipeline.payloads import Message, Prompt, Sampling, Text, Tool, Usage, Voice
 from stages.minicpmo.payloads import Cast, Place
 from stages.minicpmo.thinker.config import ReplySampling
@@ -109,15 +109,20 @@ def test_replies_written_together_are_those_written_alone():
         assert job.of(Text) == alone.of(Text)
 
 
-def test_a_long_conversation_stays_within_the_context_and_hears_each_turn_once():
+def test_a_conversation_over_the_context_is_refused_and_each_turn_is_heard_once():
     stage = turn_thinker(context_tokens=512, batch_size=1, sampling=ReplySampling(max_tokens=16))
-    encoded, messages = count_encoded(stage), [SYSTEM]
+    encoded, messages, refusals = count_encoded(stage), [SYSTEM], 0
     for seed in range(12):
         messages.append(Message("user", "", pcm=noise(2, seed)))
-        job = answer(stage, list(messages))
+        try:
+            job = answer(stage, list(messages))
+        except ContextError:
+            refusals, messages = refusals + 1, [SYSTEM, *messages[-3:]]
+            job = answer(stage, list(messages))
         assert job.of(Usage)[-1].input_tokens <= 512 - 16
         messages.append(Message("assistant", "".join(each.text for each in job.thoughts)))
     assert len(encoded) == 1 + 12
+    assert refusals
 
 
 def test_when_replies_fill_the_cache_the_least_urgent_fails():
