@@ -98,6 +98,12 @@ def _initialism(found: Found) -> str:
     return letters(found[0]) + found.full_stop(before_names=False)
 
 
+@RULES.add(rf"(?:PIN|ZIP|SIM|HIPAA)s?{END}")
+def _acronym(found: Found) -> str:
+    """These are said as words, but some synthesisers would spell their capitals."""
+    return found[0].lower()
+
+
 @RULES.add(rf"(?<![\w'’])[A-Z]{END}(?!['’])(?:\.(?!\.))?")
 def _letter(found: Found) -> str | None:
     letter, is_dotted = found[0][0], len(found[0]) > 1
