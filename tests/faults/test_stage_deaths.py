@@ -96,3 +96,13 @@ async def test_a_model_that_stalls_for_one_caller_fails_that_response_and_no_oth
             await caller.type("blue")
             assert words_of(await caller.response()) == "you said hang blue"
             assert not caller.all("error")
+
+
+async def test_the_apology_is_heard_though_the_synthesiser_is_what_has_failed():
+    with serving(*SCRIPTED, "--set", "session.apology=no thank you") as server:
+        async with calling(server.address) as caller:
+            await caller.configure(audio={"output": {"voice": "marin", "speed": 1.2}})
+            os.kill(server.pid_of("tts"), signal.SIGSTOP)
+            await caller.type("crash")
+            failed = await caller.response()
+    assert (failed["status"], tones.hear(failed["audio"])) == ("failed", "no thank you")
