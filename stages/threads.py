@@ -1,9 +1,14 @@
 """A step that is alone in its process takes all of its stage's threads, and any other a lane's."""
 
+import os
+import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
+
+_BACKGROUND_NICE = 12  # on a core that is busy with steps, it gets a fifteenth of the time
 
 
 class Threaded(Protocol):
@@ -25,6 +30,16 @@ def for_each_width(load: Callable[[int], T], config: Threaded) -> dict[bool, T]:
     widths = {alone: _width(config, alone=alone) for alone in (True, False)}
     loaded = {width: load(width) for width in set(widths.values())}
     return {alone: loaded[width] for alone, width in widths.items()}
+
+
+def background_thread() -> ThreadPoolExecutor:
+    """A thread that the system pushes aside for any step, as it does the threads that it starts."""
+
+    def give_way() -> None:
+        if sys.platform == "linux":  # elsewhere this would slow the whole process
+            os.nice(_BACKGROUND_NICE)
+
+    return ThreadPoolExecutor(1, initializer=give_way)
 
 
 def _width(config: Threaded, *, alone: bool) -> int:

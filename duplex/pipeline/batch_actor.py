@@ -125,11 +125,13 @@ class BatchActor(StageActor):
     def _claim(self, job: RunningJob, now: float, waiting_in_session: int) -> Claim:
         deadline = self._board.deadline(job.stamp.job)
         yields_s = self._board.yields_s(job.stamp.job)
-        is_bulk = yields_s > 0 and (
-            waiting_in_session > _MAX_WAITING_JOBS or self._stage.is_bulk(job)
+        is_bulk = yields_s == BULK_S or (
+            yields_s > 0 and (waiting_in_session > _MAX_WAITING_JOBS or self._stage.is_bulk(job))
         )
-        if is_bulk and (now < job.served_at + _MAX_BULK_WAIT_S or yields_s > GUESS_S):
+        if is_bulk and (now < job.served_at + _MAX_BULK_WAIT_S or yields_s > BULK_S):
             return Claim(max(yields_s, BULK_S), job.served_at, True, True, job)
+        if is_bulk:
+            yields_s = min(yields_s, URGENT_S)
         return Claim(max(deadline - now, yields_s), deadline, yields_s > URGENT_S, False, job)
 
     def _open(self, job: RunningJob) -> None:

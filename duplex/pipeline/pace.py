@@ -8,7 +8,7 @@ UNLIMITED_MS = 2**31
 INTERRUPTION_S = 0.2  # a caller may be talking over the agent
 URGENT_S = 1.0  # a job that yields to more than this is one that nobody is waiting for
 GUESS_S = 1.1  # it is likely to be wanted, so it goes before replies that have plenty in hand
-BULK_S = 1.2  # no session asks for this: the stage sets it for work that is out of the ordinary
+BULK_S = 1.2  # far more work than a spoken turn, which stands aside for those of other callers
 WHEN_IDLE_S = 86_400
 
 

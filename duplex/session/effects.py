@@ -9,7 +9,7 @@ import msgspec
 
 from duplex.pipeline.chunks import End, Failed
 from duplex.pipeline.config import Config
-from duplex.pipeline.pace import Pace
+from duplex.pipeline.pace import BULK_S, Pace
 from duplex.pipeline.payloads import Payload
 from duplex.session.events import Event
 
@@ -73,6 +73,8 @@ class Context:
         self.voice_clip = b""
         self.client_acks = False
         self.link_up = True
+        self.is_flooding = False
+        """The client has sent much audio ahead of its time, so nobody waits on it as on speech."""
         self.now = 0.0
         self.turn = 0
         self.epoch = 0
@@ -93,6 +95,11 @@ class Context:
     @property
     def reserve_s(self) -> float:
         return self.config.playback.reserve_ms / 1000
+
+    def fair(self, pace: Pace) -> Pace:
+        if self.is_flooding and 0 < pace.yields_s < BULK_S:
+            return msgspec.structs.replace(pace, yields_s=BULK_S)
+        return pace
 
     def emit(self, event: Event, turn: int | None = None) -> None:
         event.turn = self.turn if turn is None else turn
@@ -146,7 +153,9 @@ class Work(ABC):
         context = self._context
         self._job = job = next(context.job_numbers)
         context.work[job] = self
-        context.effects.append(StartJob(job, payload, turn or context.turn, context.epoch, pace))
+        context.effects.append(
+            StartJob(job, payload, turn or context.turn, context.epoch, context.fair(pace))
+        )
         if not more_follows:
             self._feed(End())
         self._expect_output(True, anew=True)
@@ -157,7 +166,7 @@ class Work(ABC):
 
     def _steer(self, pace: Pace) -> None:
         if self._job is not None:
-            self._context.effects.append(SteerJob(self._job, pace))
+            self._context.effects.append(SteerJob(self._job, self._context.fair(pace)))
             self._expect_output(pace.credit_ms > 0)
 
     def _expect_output(self, expected: bool, *, anew: bool = False) -> None:

@@ -17,6 +17,7 @@ _SHORTEST_COMMIT_MS = 100
 _DISMISS_AFTER_MS = 300
 # With this much audio waiting, the next frames will settle a pause sooner than a guess could.
 _BACKLOG = LISTEN_RATE_HZ
+_FLOOD = 10 * LISTEN_RATE_HZ
 
 
 class ServerFloor:
@@ -86,7 +87,9 @@ class ServerFloor:
         self._tape.set_format(self._context.settings.input_format)
         if self._input_at == math.inf or not self._context.link_up:
             self._input_at = self._context.now if self._context.link_up else math.inf
-        if self._context.settings.turn_detection == "manual":
+        is_manual = self._context.settings.turn_detection == "manual"
+        self._context.is_flooding = not is_manual and self._tape.end - self._position > _FLOOD
+        if is_manual:
             self._restart_at(self._tape.start)
             return
         self._review()

@@ -104,7 +104,8 @@ class Reply:
                 if self.has_answered and not self._held:
                     self._dry_at = self.quiet_since
             if isinstance(generation, Generation):
-                generation.pace(unplayed_ms, playing=self.has_answered, held=self._held)
+                playing = self.has_answered and self.item.spoken
+                generation.pace(unplayed_ms, playing=playing, held=self._held)
             if unplayed_ms < 1 and self._outcome and self._is_all_in:
                 self._finish(self._outcome)
                 return

@@ -1,5 +1,7 @@
 """Silero, Whisper and Piper, with their real weights."""
 
+import math
+import time
 from collections import deque
 from importlib.metadata import PackageNotFoundError, distribution
 
@@ -39,8 +41,13 @@ def run(stage, *inputs, seed=0):
     jobs = [FakeJob(payloads, seed) for payloads in inputs]
     for job in jobs:
         job.state = stage.open(job)
-    while ready := [job for job in jobs if not job.done and stage.is_ready(job)]:
-        stage.step(ready)
+    while True:
+        if ready := [job for job in jobs if not job.done and stage.is_ready(job)]:
+            stage.step(ready)
+        elif (at := stage.wake_at()) < math.inf:
+            time.sleep(max(0, at - time.monotonic()))
+        else:
+            break
     return [job.outputs for job in jobs]
 
 
