@@ -221,6 +221,7 @@ class Abilities(Table, frozen=True, kw_only=True):
     lead: Lead | None = None
     detects_speech: bool = True
     transcribes: bool = True
+    streams: bool = False
     hears: bool = False
     clones: bool = False
     # Where the language model ends a reply if the session sets no limit.

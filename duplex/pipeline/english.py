@@ -24,3 +24,10 @@ DANGLING_WORDS = (
     *("is", "are", "was", "were", "am", "be", "have", "has", "had", "will", "would", "could"),
     *("should", "can", "i", "i'm", "i'd", "we", "they", "he", "she", "um", "uh", "er"),
 )
+
+ANSWERS = (
+    *("yes", "yeah", "yep", "yup", "sure", "okay", "ok", "all right", "alright", "right", "please"),
+    *("correct", "exactly", "fine", "good", "great", "no", "nope", "thanks", "thank you"),
+)
+
+DIGIT_WORDS = ("zero", "oh", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")

@@ -24,6 +24,7 @@ __all__ = [
     "Sound",
     "Speech",
     "Text",
+    "Thresholds",
     "Tool",
     "ToolCall",
     "Transcript",
@@ -67,6 +68,28 @@ class Utterance(Payload, frozen=True):
     language: str | None = None
     glance: bool = False
     hint: str = ""
+    partial: bool = False
+    """The caller is still speaking, and nobody waits for it. It must not delay any other."""
+    start: int = -1
+    """Its first sample's place in the session's audio, or -1 if it is not from there. Utterances
+    with the same `start` differ only in how far they reach."""
+    languages: tuple[str, ...] = ()
+    """With no `language`, the detected one is held to these, if there are any."""
+    last_language: str | None = None
+    """That of the caller's turns so far. A short turn is too little to tell another by."""
+
+
+class Thresholds(msgspec.Struct, array_like=True, frozen=True):
+    """What a recogniser's scores mean. Each model has levels of its own."""
+
+    word: float = 0.4
+    """From this `confidence`, a single word that the hint has can be believed."""
+    phrase: float = 0.5
+    """The phrases that the model makes of a hum or a cough come below this."""
+    unhinted_word: float = 0.6
+    """Below this, a lone word that the hint lacks is often a misheard "uh-huh"."""
+    no_speech: float = 0.07
+    """Over this `no_speech`, a single word may be a cough."""
 
 
 class Transcript(Payload, frozen=True):
@@ -77,6 +100,11 @@ class Transcript(Payload, frozen=True):
     """The geometric mean of the probabilities of its tokens."""
     no_speech: float = 0.0
     """The probability that the sound was not speech at all."""
+    language: str | None = None
+    """The code of the language that it is in, such as "de", if that is known."""
+    thresholds: Thresholds = Thresholds()
+    discarded: str = ""
+    """What the model wrote and the stage has left out, as an invention or the name of a sound."""
 
 
 class Pause(Payload, frozen=True):

@@ -112,6 +112,8 @@ class Stage:
     """Declared by the stage that takes the session's `Briefing`, `Sound` and `Hush`."""
     hears: ClassVar[bool] = False
     """It takes a `Prompt` with the caller's turns as audio, and so needs no recogniser."""
+    streams: ClassVar[bool] = False
+    """It recognises speech as it comes, so it is sent `partial` utterances all through a turn."""
     clones: ClassVar[bool] = False
     """It can imitate the clip of a `Voice`."""
 

@@ -73,6 +73,7 @@ def abilities(config: Config, routes: Routes) -> Abilities:
         lead=kinds[entries["Sound"]].lead if "Sound" in entries else None,
         detects_speech="Audio" in entries,
         transcribes="Utterance" in entries,
+        streams="Utterance" in entries and kinds[entries["Utterance"]].streams,
         hears="Prompt" in entries and kinds[entries["Prompt"]].hears,
         clones=any(
             kinds[name].clones and each.allows_clips() for name, each in config.stages.items()

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from duplex.audio.formats import AudioFormat, Samples, from_pcm16
 from duplex.audio.resample import resample
 from duplex.pipeline.payloads import LISTEN_RATE_HZ
-from duplex.session.words import words_of
+from duplex.session.language import words_of
 
 _MEMORY_S = 2
 _LONGEST_DELAY_S = 0.6

@@ -7,11 +7,13 @@ from collections import Counter
 
 import msgspec
 
+from duplex.pipeline import english
 from duplex.pipeline.chunks import End, Failed
 from duplex.pipeline.config import Config
 from duplex.pipeline.pace import BULK_S, Pace
 from duplex.pipeline.payloads import Payload
 from duplex.session.events import Event
+from duplex.session.language import Language
 
 
 class StartJob(msgspec.Struct, frozen=True):
@@ -73,6 +75,8 @@ class Context:
         self.voice_clip = b""
         self.client_acks = False
         self.link_up = True
+        self.spoken_language: str | None = None
+        """The code of the language that the caller was last heard to speak."""
         self.is_flooding = False
         """The client has sent much audio ahead of its time, so nobody waits on it as on speech."""
         self.now = 0.0
@@ -82,6 +86,19 @@ class Context:
         self.work: dict[int, Work] = {}
         self.job_numbers = itertools.count(1)
         self._ids: Counter[str] = Counter()
+
+    @property
+    def language(self) -> Language:
+        turns = self.config.turns
+        return Language(
+            interruption_hint=turns.interruption_hint,
+            stop_words=turns.stop_words,
+            backchannels=turns.backchannels,
+            answers=english.ANSWERS,
+            dangling_words=turns.dangling_words,
+            digit_words=english.DIGIT_WORDS,
+            question_marks=("?", "\N{FULLWIDTH QUESTION MARK}", "\N{ARABIC QUESTION MARK}"),
+        )
 
     @property
     def model_leads(self) -> bool:

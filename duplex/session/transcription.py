@@ -28,7 +28,10 @@ class Transcription(Work):
         settings = context.settings
         # A recogniser that has to shorten the hint keeps its end.
         hints = settings.transcription_prompt, ", ".join(settings.keywords), hint
-        utterance = Utterance(pcm, settings.language, glance, " ".join(filter(None, hints)))
+        self.language: str | None = None
+        hint = " ".join(filter(None, hints))
+        last = context.spoken_language
+        utterance = Utterance(pcm, settings.language, glance, hint, last_language=last)
         self._yields_s = context.reserve_s if yields_s is None else yields_s
         if context.config.abilities.transcribes:
             self._start(utterance, Pace(context.now, self._yields_s))
@@ -43,6 +46,7 @@ class Transcription(Work):
         assert isinstance(payload, Transcript)
         self.text = f"{self.text} {payload.text}".strip()
         self.confidence, self.no_speech = payload.confidence, payload.no_speech
+        self.language = payload.language or self.language
         # Long speech comes in pieces, and each waits its turn behind other callers.
         self._steer(Pace(self._context.now, self._yields_s))
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 from duplex.pipeline.config import Settings, TurnConfig
+from duplex.session.language import words_of
 from duplex.session.transcription import Transcription
 
-_WORD = re.compile(r"[^\W_]+(?:['’][^\W_]+)*")
 _HUM = re.compile(r"[mh]+|[aeou]+[hm]*|h[aeu]+[hm]*|u+h+u+h*")
 
 # Levels of confidence, as whisper-base gives them.
@@ -21,10 +21,6 @@ _A_SENTENCE = 4
 _PATIENCE = {"high": 0.5, "medium": 1.0, "low": 2.0}
 _ANSWER_MS = 200  # about the gap between two people's turns
 _LONGEST_WAIT_MS = 4000  # with the factors above, the limits of OpenAI's `semantic_vad`
-
-
-def words_of(text: str) -> list[str]:
-    return _WORD.findall(text.lower())
 
 
 def is_clear(heard: Transcription) -> bool:
