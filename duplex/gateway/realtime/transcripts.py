@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from duplex.gateway.realtime.responses import ServerEvent
 from duplex.session.events import PartialTranscript, Transcribed, TranscriptionFailed
-from duplex.session.words import words_of
+from duplex.session.language import words_of
 
 _PREFIX = "conversation.item.input_audio_transcription"
 _MOST_OPEN = 32  # a turn that is cleared or deleted never gets its last event
