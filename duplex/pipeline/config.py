@@ -122,6 +122,8 @@ class Settings(Table, frozen=True, kw_only=True):
     voice: Name | None = None
     speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
     language: Language | None = None
+    # With no `language`, the caller's is detected among these. The first is assumed until then.
+    languages: Annotated[tuple[Language, ...], Meta(max_length=100)] = ()
     # What the recogniser should expect: a sample of such speech, and names or jargon.
     transcription_prompt: UserText = ""
     keywords: Annotated[tuple[Keyword, ...], Meta(max_length=1000)] = ()
