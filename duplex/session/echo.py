@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from duplex.audio.formats import AudioFormat, Samples, from_pcm16
 from duplex.audio.resample import resample
 from duplex.pipeline.payloads import LISTEN_RATE_HZ
+from duplex.session.frame import Frame
 from duplex.session.language import words_of
 
 _MEMORY_S = 2
@@ -44,13 +45,17 @@ class Echo:
         self._said = (self._said + text)[-100:]
         self._audible_until = played_by + _LONGEST_DELAY_S
 
+    def note_paused(self, paused: bool, now: float) -> None:
+        """The client has been told to stop its player, or to start it again."""
+
     def is_possible(self, now: float) -> bool:
         return bool(self._sent) and now < self._audible_until
 
-    def masks(self, pcm: bytes, now: float) -> bool:
+    def masks(self, frame: Frame, now: float) -> bool:
         """Whether a frame is no louder than the known echo could be."""
-        if not (self._gain and self.is_possible(now)):
+        if frame.is_taken or not (frame.is_speech and self._gain and self.is_possible(now)):
             return False
+        pcm = frame.pcm
         if self._peak is None:
             self._peak = _peak_level(self._format.decode(bytes(self._sent)), self._format.rate_hz)
         masked = _peak_level(from_pcm16(pcm), LISTEN_RATE_HZ) < _MARGIN * self._gain * self._peak

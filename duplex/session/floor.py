@@ -7,6 +7,8 @@ from duplex.session import events
 from duplex.session.dialogue import Dialogue
 from duplex.session.effects import Context
 from duplex.session.events import RefusedError
+from duplex.session.foreground import Foreground
+from duplex.session.frame import Frame
 from duplex.session.listener import Listener
 from duplex.session.tape import SAMPLES_PER_MS, Tape
 from duplex.session.transcription import Transcription
@@ -27,6 +29,7 @@ class ServerFloor:
         self._responder = dialogue.responder
         self._tape = Tape(context.settings.input_format)
         self._listener = Listener(context, self._tape)
+        self._foreground = Foreground(context)
         self._turn: Turn | None = None
         self._position = 0  # how far the tape has been decided
         self._silent_until = 0
@@ -107,11 +110,19 @@ class ServerFloor:
         threshold = settings.threshold
         if self._turn:
             threshold = max(threshold - config.hysteresis, threshold / 2)
-        voiced = probability >= threshold and (
-            # Once the caller has the floor, the soft ends of their words are not echo.
-            self.is_taken
-            or not self._responder.echo.masks(self._tape.read(start, end), context.now)
+        frame = Frame(
+            self._tape,
+            start,
+            end,
+            probability,
+            is_speech=probability >= threshold,
+            in_turn=self._turn is not None,
+            is_taken=self.is_taken,
+            agent_speaks=self._responder.is_speaking,
+            agent_is_busy=self._dialogue.is_busy,
         )
+        is_echo = self._responder.echo.masks(frame, context.now)
+        voiced = self._foreground.admits(frame, is_echo=is_echo)
         if self._turn or self._dialogue.is_busy:
             self._idle_since = end
         if not self._turn and not voiced:
@@ -199,6 +210,7 @@ class ServerFloor:
     def _let_go(self, turn: Turn) -> None:
         turn.drop()
         if turn.item_id:
+            self._foreground.note_turn()
             self._context.emit(events.SpeechStopped(turn.item_id, self._position // SAMPLES_PER_MS))
         self._tape.forget_before(turn.voiced_until)
         self._turn, self._silent_until = None, self._position

@@ -162,6 +162,7 @@ class Reply:
             return False
         if paused != self._paused:
             self._emit(events.Paused() if paused else events.Resumed())
+            self._echo.note_paused(paused, context.now)
         self._held, self._paused = held, paused
         self._playback.set_frozen(held and context.client_can_pause, context.now)
         return True
@@ -257,7 +258,8 @@ class Reply:
                 if context.client_acks:  # so that a link which is already dead holds this reply too
                     self.acknowledge(0)
             text = "".join(word.text for word in words)
-            self._echo.note_sent(audio, text, context.now + lead_ms / 1000)
+            ahead_ms = playback.sent_ms - playback.played_ms(context.now)
+            self._echo.note_sent(audio, text, context.now + ahead_ms / 1000)
         for word in words:
             self._emit(events.TextDelta(self.id, word.text, word.start_ms))
         item.words += words
