@@ -1,142 +1,96 @@
-"""How the default server takes turns with one caller, as that caller finds it."""
+"""How turns are taken with real people: cuts against wait, and what stops a reply.
+
+The targets are a median wait of 0.5 s with 20% of the paused turns cut into, that all real words
+stop a reply, and that no cough or backchannel does.
+"""
 
 import argparse
-import asyncio
-import contextlib
 import statistics
 import time
-from collections import defaultdict
 
 import numpy as np
 
-from benchmarks import sounds
+from benchmarks.real_rig import Models, RealRig
 from duplex import events
-from duplex.audio.playhead import Playhead
-from tests.caller import RATE_HZ, calling
-from tests.native_caller import calling_natively
-from tests.serving import serving
+from duplex.audio.files import read_audio
+from duplex.audio.playhead import audible_span
+from duplex.pipeline.config_file import parse_override
+from tests import people, tones
 
-LONG_REPLY = {"instructions": "You tell long stories."}, "Tell me a long story about a ship."
-SETTLE_S = 1.2  # after a sound, by when it has ended the reply if it is going to
-
-
-def seconds(samples):
-    return len(samples) / RATE_HZ
-
-
-def median_ms(delays_s):
-    return (
-        f"{statistics.median(delays_s) * 1000:.0f} ms, p90 {np.percentile(delays_s, 90) * 1000:.0f}"
-    )
+RATE_HZ = 24000
+LEAD_IN_MS = 500
+# The first is the default. The others draw the curve.
+ENDINGS = [
+    *({"turn_detection": "semantic", "silence_ms": ms} for ms in (500, 300, 800)),
+    *({"turn_detection": "silence", "silence_ms": ms} for ms in (500, 800, 1200)),
+]
 
 
-def share(outcomes):
-    return f"{np.mean(outcomes):.0%} ({sum(outcomes)} of {len(outcomes)})"
+def end_of(models, row, settings):
+    """Return the wait after the true end, and whether the turn was ended before that."""
+    rig = RealRig(models)
+    rig.configure(**settings)
+    if row["said_before"]:
+        rig.send(events.AddItem("assistant", row["said_before"]))
+    rig.play(LEAD_IN_MS, read_audio(row["path"], RATE_HZ))
+    ends_at = LEAD_IN_MS / 1000 + float(row["end"])
+    while len(rig.all(events.SpeechStopped)) < len(rig.all(events.SpeechStarted)):
+        rig.play(100)
+    stops = [rig.time_of(event) - ends_at for event in rig.all(events.SpeechStopped)]
+    return (stops[-1] if stops else np.inf), any(at < 0 for at in stops)
 
 
-def report(measure, target, figure):
-    print(f"| {measure} | {target} | {figure} |", flush=True)
+def over_a_reply(models, row):
+    """Return how soon after its start a sound stopped a long reply, or None if it did not."""
+    rig, samples = RealRig(models), read_audio(row["path"], RATE_HZ)
+    rig.send(events.Respond(say=f"{tones.COUNTING} {tones.COUNTING} {tones.COUNTING}"))
+    rig.play(1500)
+    began_at = rig.now + audible_span(samples / np.abs(samples).max()).start / RATE_HZ
+    for piece in np.array_split(np.pad(samples, (0, 2 * RATE_HZ)), range(4800, 300_000, 4800)):
+        if len(piece) and not rig.all(events.SpeechStarted):
+            rig.play(piece)
+    return next((rig.time_of(event) - began_at for event in rig.all(events.SpeechStarted)), None)
 
 
-async def within(timeout_s, caller, *kinds):
-    with contextlib.suppress(TimeoutError):
-        return await caller.next(*kinds, timeout_s=timeout_s)
-    return None
-
-
-async def first_audio(address, questions, detection):
-    delays, spans = [], defaultdict(list)
-    for question in questions:
-        async with calling_natively(address, turn_detection=detection) as caller:
-            spoken_at = caller.microphone.say(np.pad(question, (RATE_HZ // 4, 0))) + 0.25
-            playhead = Playhead(RATE_HZ)
-            while playhead.audible_at is None:
-                delta = await caller.next("audio_delta")
-                playhead.add(delta["audio"], delta["at"])
-            delays.append(playhead.audible_at - spoken_at - seconds(question))
-            for span in (await caller.next("latency", "text_delta")).get("spans", []):
-                spans[span["stage"]].append((span["start_ms"], span["end_ms"]))
-    profile = ", ".join("{} {:.0f} to {:.0f}".format(k, *np.median(v, 0)) for k, v in spans.items())
-    return f"{median_ms(delays)} ({profile})"
-
-
-async def pauses(address, broken_off):
-    """Whether a reply starts in the pause, and, as a faster machine might, the turn is ended."""
-    replied, ended = [], []
-    for head, pause, tail in broken_off:
-        async with calling_natively(address, turn_detection="semantic") as caller:
-            began_at = caller.microphone.say(np.concatenate([head, pause, tail[: RATE_HZ // 4]]))
-            resumes_at = began_at + seconds(head) + seconds(pause)
-            await asyncio.sleep(resumes_at + 0.25 - time.monotonic())
-            replied.append(any(e["at"] < resumes_at for e in caller.all("audio_delta")))
-            ended.append(bool(caller.all("speech_stopped")))
-    return share(replied), share(ended)
-
-
-async def over_a_reply(address, noises):
-    """For each sound that trips the detector: the time to silence, and if it ended the reply."""
-    results, noises = [], list(noises)
-    while noises:
-        async with calling_natively(address, **LONG_REPLY[0]) as caller:
-            await caller.call.send(events.AddItem("user", LONG_REPLY[1]))
-            await caller.call.send(events.Respond())
-            await caller.next("audio_delta")
-            await asyncio.sleep(0.6)
-            while noises and not caller.all("response_ended"):
-                began_at = caller.microphone.say(noises[-1])
-                paused = await within(seconds(noises[-1]) + 0.3, caller, "paused", "response_ended")
-                if paused and paused["type"] == "response_ended":
-                    break  # the reply ran out first: this sound gets another
-                noises.pop()
-                if paused:
-                    verdict = await caller.next("resumed", "speech_started")
-                    if verdict["type"] == "resumed":
-                        await asyncio.sleep(0.4)
-                    results.append((paused["at"] - began_at, bool(caller.all("speech_started"))))
-                    if results[-1][1]:
-                        break
-    return results
-
-
-async def realtime_interruptions(address, interruptions):
-    delays = []
-    for sound in interruptions:
-        async with calling(address) as caller:
-            await caller.type(LONG_REPLY[1], **LONG_REPLY[0])
-            await caller.next("response.output_audio.delta")
-            await asyncio.sleep(0.6)
-            began_at = caller.microphone.say(sound)
-            kind = "input_audio_buffer.speech_started"
-            started = await within(seconds(sound) + SETTLE_S, caller, kind)
-            delays.append((started["at"] if started else time.monotonic()) - began_at)
-    return median_ms(delays)
-
-
-async def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--every", type=int, default=1, help="take only every Nth case")
-    parser.add_argument("serve", nargs="*", help="after --, options for `duplex serve`")
-    arguments = parser.parse_args()
-    cases = sounds.cases(arguments.every)
-    with serving("--set", "server.seed=1", *arguments.serve) as server:
-        address = server.address
-        figure = await first_audio(address, cases["questions"], "silence")
-        report("End of speech to first audio, 500 ms window", "700 ms", figure)
-        figure = await first_audio(address, cases["questions"], "semantic")
-        report("The same, semantic", "less", figure)
-        replied, ended = await pauses(address, cases["broken off"])
-        report("Replies that start in a 700 ms pause, semantic", "15%", replied)
-        report("Turns that are ended by such a pause", "", ended)
-        to_silence, stopped = zip(*await over_a_reply(address, cases["stops"]), strict=True)
-        report("Start of an interruption to silence, native", "200 ms", median_ms(to_silence))
-        report('"Stop", "no" and "wait" that end a reply', "95%", share(stopped))
-        figure = await realtime_interruptions(
-            address, cases["stops"][::2] + cases["questions"][::2]
+def report_endings(models, endings, verbose):
+    print("| Detection | `silence_ms` | Median wait | p90 | Turns cut | Paused turns cut |")
+    print("|---|---|---|---|---|---|")
+    for settings in endings:
+        waits, cuts = zip(*(end_of(models, r, settings) for r in people.rows("turns")), strict=True)
+        paused = {r["file"]: end_of(models, r, settings)[1] for r in people.rows("paused")}
+        print(
+            f"| {settings['turn_detection']} | {settings['silence_ms']} "
+            f"| {np.median(waits):.2f} s | {np.percentile(waits, 90, method='lower'):.2f} s "
+            f"| {sum(cuts)} of {len(cuts)} | {sum(paused.values())} of {len(paused)} |",
+            flush=True,
         )
-        report("Start of an interruption to speech_started, Realtime", "600 ms", figure)
-        ended = [stopped for _, stopped in await over_a_reply(address, cases["noises"])]
-        report("Coughs and backchannels that end a reply", "5%", share(ended))
+        if verbose:
+            print("cut:", *(name for name, was_cut in paused.items() if was_cut))
+
+
+def report_sounds(models, verbose):
+    results = [(row, over_a_reply(models, row)) for row in people.rows("sounds")]
+    for expected, sounds in (("stop", "Real words"), ("continue", "Coughs and backchannels")):
+        stopped = {r["file"]: at is not None for r, at in results if r["expect"] == expected}
+        print(f"{sounds} that stop a reply: {sum(stopped.values())} of {len(stopped)}")
+        if verbose:
+            print("wrong:", *(name for name, has in stopped.items() if has != (expected == "stop")))
+    delays = [at for row, at in results if row["kind"] == "sentence" and at is not None]
+    print(f"A sentence over a reply, to speech_started: median {statistics.median(delays):.2f} s")
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["default", "curve", "sounds"])
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is not idle")
+    parser.add_argument("--verbose", action="store_true", help="name the clips that went wrong")
+    options = parser.parse_args()
+    if not people.rows("turns"):
+        parser.exit(0, f"Skipped: there are no recordings in {people.FOLDER} (DUPLEX_PEOPLE).\n")
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    models = Models(dict(map(parse_override, options.set)), clock)
+    if options.only != "sounds":
+        report_endings(models, ENDINGS[: 1 if options.only == "default" else None], options.verbose)
+    if options.only in (None, "sounds"):
+        report_sounds(models, options.verbose)

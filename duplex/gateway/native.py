@@ -156,7 +156,9 @@ class NativeCalls:
     def _answer(self, hello: Hello, socket: WebSocket, connection: Connection) -> _Call:
         if not (hello.token or hello.snapshot):
             preset, secret_id = self._access.admit(socket, hello.api_key)
-            defaults = RealtimeCodec("duplex").open(self._config.session, preset)
+            detection = self._config.turns.native_detection or self._config.session.turn_detection
+            own = msgspec.structs.replace(self._config.session, turn_detection=detection)
+            defaults = RealtimeCodec("duplex").open(own, preset)
             settings = changed_settings(defaults, hello.settings)
             origin = Origin(secrets.token_hex(8), time.time(), secret_id)
             return self._open(origin, settings, None, hello, connection)

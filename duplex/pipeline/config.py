@@ -21,6 +21,7 @@ Name = Annotated[str, Meta(max_length=MOST_NAME_CHARS)]
 Phrase = Annotated[str, Meta(max_length=500)]
 Language = Annotated[str, Meta(pattern=r"^(auto|[A-Za-z]{2,3}([-_][A-Za-z0-9]{1,8}){0,3})?$")]
 Keyword = Annotated[str, Meta(max_length=200)]
+TurnDetection = Literal["silence", "semantic", "manual"]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 
 
@@ -134,7 +135,7 @@ class Settings(Table, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     input_format: AudioFormat = AudioFormat()
     output_format: AudioFormat = AudioFormat()
-    turn_detection: Literal["silence", "semantic", "manual"] = "silence"
+    turn_detection: TurnDetection = "silence"
     eagerness: Literal["low", "medium", "high"] = "medium"
     idle_timeout_ms: Annotated[int, Meta(ge=100, le=3_600_000)] | None = None
     # The defaults of the next three are those of OpenAI's `server_vad`, which clients expect.
@@ -168,6 +169,9 @@ class TurnConfig(Table, frozen=True, kw_only=True):
     partials: bool | None = None
     # Whether semantic turn detection also asks a stage how the pause sounds.
     audio_judge: bool = False
+    # What native clients start with. By default it is `session.turn_detection` if that is set, and
+    # otherwise "semantic" where there are words to go by. Realtime's clients expect "silence".
+    native_detection: TurnDetection | None = None
     # Speech over a reply is looked at after this much of it, and then at half the interval.
     glance_ms: Annotated[int, Meta(ge=100, le=10_000)] = 256
     # In a pipeline with no recogniser, it interrupts once it is longer than most "mhmm"s.
@@ -224,6 +228,7 @@ class Abilities(Table, frozen=True, kw_only=True):
     detects_speech: bool = True
     transcribes: bool = True
     streams: bool = False
+    judges_words: bool = False
     hears: bool = False
     clones: bool = False
     # Where the language model ends a reply if the session sets no limit.

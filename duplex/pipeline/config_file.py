@@ -59,8 +59,15 @@ def load_config(
     if is_greeting_spoken and "Say" not in routes[SESSION]:
         raise ConfigError("session.greeting: no edge leads to a stage that speaks an exact text")
     remote = {name for name, stage in stages.items() if find_kind(stage.kind).remote}
-    free = {"speculate": not remote, "partials": routes[SESSION].get("Utterance") not in remote}
-    unset = {key: value for key, value in free.items() if getattr(config.turns, key) is None}
+    is_local = routes[SESSION].get("Utterance") not in remote
+    is_semantic = able.transcribes and is_local and not able.lead
+    is_chosen = "turn_detection" in table.get("session", {}) or not is_semantic
+    defaults = {
+        "speculate": not remote,
+        "partials": is_local,
+        "native_detection": config.session.turn_detection if is_chosen else "semantic",
+    }
+    unset = {key: value for key, value in defaults.items() if getattr(config.turns, key) is None}
     turns = msgspec.structs.replace(config.turns, **unset)
     return msgspec.structs.replace(config, turns=turns, abilities=able)
 

@@ -114,9 +114,11 @@ class Pause(Payload, frozen=True):
 
 
 class Completeness(Payload, frozen=True):
-    """The probability that a `Pause` is the end of the turn."""
+    """The probability that a `Pause`, or the last message of a `Prompt`, is the end of the turn."""
 
     probability: float
+    threshold: float = 0.5
+    """Below this, the model takes the turn to be unfinished."""
 
 
 class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -9,6 +9,7 @@ from duplex.pipeline.payloads import (
     SESSION_TAKES,
     Audio,
     Briefing,
+    Completeness,
     Hush,
     Pause,
     Payload,
@@ -74,6 +75,7 @@ def abilities(config: Config, routes: Routes) -> Abilities:
         detects_speech="Audio" in entries,
         transcribes="Utterance" in entries,
         streams="Utterance" in entries and kinds[entries["Utterance"]].streams,
+        judges_words="Prompt" in entries and Completeness in kinds[entries["Prompt"]].gives,
         hears="Prompt" in entries and kinds[entries["Prompt"]].hears,
         clones=any(
             kinds[name].clones and each.allows_clips() for name, each in config.stages.items()

@@ -1,15 +1,15 @@
 """Partial transcripts: the words of a turn while it is still being spoken."""
 
-from duplex.pipeline.pace import WHEN_IDLE_S
 from duplex.pipeline.payloads import LISTEN_RATE_HZ
 from duplex.session.effects import Context
 from duplex.session.events import PartialTranscript
 from duplex.session.tape import SAMPLES_PER_MS, Tape
-from duplex.session.transcription import Transcription
+from duplex.session.transcription import Purpose, Transcription
 
 # Each pass reads the speech again from its start. Past this, that start moves up, so that the
 # cost of a pass does not grow with the turn.
 _LONGEST_PASS = 10 * LISTEN_RATE_HZ
+_STREAM_EVERY_MS = 200  # so that a streaming recogniser has little left to read as the turn ends
 
 
 class Captions:
@@ -26,12 +26,16 @@ class Captions:
         if self._pass and self._pass.done:
             self._show(item_id, self._pass.text.split())
             self._pass = None
-        every_ms = self._context.settings.partial_every_ms
+        config, every_ms = self._context.config, self._context.settings.partial_every_ms
+        if config.abilities.streams:
+            every_ms = _STREAM_EVERY_MS
+        elif not config.turns.partials:
+            return
         due = every_ms and voiced_until - self._read_until >= every_ms * SAMPLES_PER_MS
-        if due and self._context.config.turns.partials and not self._pass:
+        if due and not self._pass:
             self._read_until = voiced_until
-            pcm = self._tape.read(self._start, voiced_until)
-            self._pass = Transcription(self._context, pcm, yields_s=WHEN_IDLE_S)
+            samples = range(self._start, voiced_until)
+            self._pass = Transcription(self._context, self._tape, samples, Purpose.PARTIAL)
 
     def stop(self) -> None:
         if self._pass:
@@ -40,8 +44,9 @@ class Captions:
 
     def _show(self, item_id: str, heard: list[str]) -> None:
         words = self._settled + heard[:-1]  # the last may have been cut in two
-        if words:
+        config = self._context.config
+        if words and self._context.settings.partial_every_ms and config.turns.partials:
             self._context.emit(PartialTranscript(item_id, " ".join(words)))
-        if self._read_until - self._start >= _LONGEST_PASS:
+        if self._read_until - self._start >= _LONGEST_PASS and not config.abilities.streams:
             self._settled += heard
             self._start = self._read_until

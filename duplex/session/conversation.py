@@ -32,11 +32,17 @@ class Item:
     words: list[TimedWord] = field(default_factory=list)
     sent_ms: int = 0
     answer: str | None = None  # of a spoken reply: its text without the stock phrases
+    cut_in: bool = False  # of a reply: it began while the caller had only paused
     call: ToolCall | None = None  # of a tool call, as the model gave it
 
     @property
     def model_text(self) -> str:
-        """A model that saw the stock phrases as its own words would take to saying them."""
+        """A model that saw the stock phrases as its own words would take to saying them.
+
+        Nor is it shown a reply that cut in, so that it gets the caller's turn in one piece.
+        """
+        if self.cut_in:
+            return ""
         return (self.text or "") if self.answer is None else self.answer
 
     @classmethod

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from duplex.pipeline.chunks import Failed
 from duplex.session import events
 from duplex.session.conversation import ROOT, Conversation, Item
-from duplex.session.effects import Context
+from duplex.session.effects import Context, SetAside
 from duplex.session.events import AddItem, RefusedError, Respond
 from duplex.session.limits import MOST_ITEMS, Quota, check_item, check_request
 from duplex.session.reply import Cue, Reply
@@ -61,6 +61,13 @@ class Dialogue:
         own = (at for at in (self._speak_at, self._hold_at) if at > self._context.now)
         return min((self.responder.wake_at, *own))
 
+    @property
+    def has_asked(self) -> bool:
+        """Whether the agent's last words had a question."""
+        items = reversed(self.conversation.items)
+        said = next((text for i in items if i.role == "assistant" and (text := i.model_text)), "")
+        return any(mark in said for mark in self._context.language.question_marks)
+
     def open(self) -> None:
         self._greet_at = self._context.now + _GREET_AFTER_S
 
@@ -77,9 +84,9 @@ class Dialogue:
             self._add(item := Item.written(item_id, given), given.after)
             self._quota.charge(item, given.text)
             return
-        pcm = self._recording(given.role, given.audio)
+        tape = self._recording(given.role, given.audio)
         self._add(item := Item(item_id, "user", True, None), given.after)
-        self._await_words(item, Transcription(self._context, pcm), answer=False)
+        self._await_words(item, Transcription(self._context, tape, range(tape.end)), answer=False)
 
     def retrieve(self, item_id: str) -> None:
         item = self.responder.find_item(item_id, "item_retrieve_invalid_item_id")
@@ -218,17 +225,17 @@ class Dialogue:
             return False
         return all(item.role == "system" for item in self.conversation.items)
 
-    def _recording(self, role: events.Role, audio: bytes) -> bytes:
+    def _recording(self, role: events.Role, audio: bytes) -> Tape:
         audio_format = self._context.settings.input_format
         most_s = self._context.config.turns.max_turn_s
         if role != "user":
             raise RefusedError("invalid_value", "only a user's item can be audio")
         if len(audio) > most_s * audio_format.rate_hz * audio_format.sample_bytes:
             raise RefusedError("invalid_value", f"an item may have {most_s:g} s of audio")
-        tape = Tape(audio_format)
+        tape = Tape(audio_format, is_live=False)
         tape.append(audio)
         tape.flush()
-        return tape.read(0, tape.end)
+        return tape
 
     def _add(self, item: Item, after: str | None = None, *, committed: bool = False) -> None:
         previous_id = self.conversation.add(item, after)
@@ -246,6 +253,9 @@ class Dialogue:
     def _on_transcribed(self, turn: _Untranscribed) -> None:
         item, reading = turn.item, turn.reading
         item.text = reading.text
+        if reading.discarded:
+            what, reason = "a transcript was shortened", "the recogniser took this for no speech"
+            self._context.effects.append(SetAside(what, reason, text=reading.discarded))
         if reading.error:
             self._context.emit(events.TranscriptionFailed(item.id, reading.error))
         elif self._context.config.abilities.transcribes:

@@ -3,22 +3,27 @@
 import math
 
 from duplex.pipeline.payloads import LISTEN_RATE_HZ
-from duplex.session import events
+from duplex.session import barge_in, end_of_turn, events
 from duplex.session.dialogue import Dialogue
-from duplex.session.effects import Context
+from duplex.session.effects import Context, SetAside
 from duplex.session.events import RefusedError
 from duplex.session.foreground import Foreground
 from duplex.session.frame import Frame
 from duplex.session.listener import Listener
+from duplex.session.overheard import Overheard, Sound
+from duplex.session.reply import Reply
 from duplex.session.tape import SAMPLES_PER_MS, Tape
 from duplex.session.transcription import Transcription
-from duplex.session.turn import Turn
+from duplex.session.turn import Sequel, Turn
 
 _SHORTEST_COMMIT_MS = 100
 # A sound with no words in it is over after this long. Less would cut "So... what about" in two.
 _DISMISS_AFTER_MS = 300
 # With this much audio waiting, the next frames will settle a pause sooner than a guess could.
 _BACKLOG = LISTEN_RATE_HZ
+# Nobody reacts to a reply sooner than this, so a sound that comes before is about something else.
+_REACTION_MS = 400
+_MAX_INNER_PAUSE_MS = 3000
 _FLOOD = 10 * LISTEN_RATE_HZ
 
 
@@ -30,7 +35,9 @@ class ServerFloor:
         self._tape = Tape(context.settings.input_format)
         self._listener = Listener(context, self._tape)
         self._foreground = Foreground(context)
+        self._overheard = Overheard(context)
         self._turn: Turn | None = None
+        self._last_turn: tuple[Transcription, int] | None = None  # its words, and where they end
         self._position = 0  # how far the tape has been decided
         self._silent_until = 0
         self._idle_since = 0
@@ -50,12 +57,14 @@ class ServerFloor:
         turn, most_ms = self._turn, self._context.config.turns.max_pause_ms
         if not turn or turn.item_id or self._responder.is_uninterruptible:
             return False
-        return turn.over_reply and turn.wordless_ms < most_ms
+        return turn.over is not None and turn.wordless_ms < most_ms
 
     @property
     def wake_at(self) -> float:
         stops_at = self._input_stops_at()
         if self._turn and self._turn.deferred and not self._responder.is_uninterruptible:
+            return self._context.now
+        if self._overheard.sounds and not self._responder.reply:
             return self._context.now
         return min(self._listener.retry_at, stops_at if stops_at > self._context.now else math.inf)
 
@@ -74,7 +83,7 @@ class ServerFloor:
             )
         if turn and not (turn.item_id or self._responder.is_uninterruptible):
             self._confirm(turn)
-        reading = Transcription(self._context, self._tape.read(start, end))
+        reading = Transcription(self._context, self._tape, range(start, end))
         self._restart_at(end)
         self._dialogue.add_turn(
             turn.item_id if turn else None, reading, self._context.now, answer=False
@@ -92,6 +101,8 @@ class ServerFloor:
             self._input_at = self._context.now if self._context.link_up else math.inf
         is_manual = self._context.settings.turn_detection == "manual"
         self._context.is_flooding = not is_manual and self._tape.end - self._position > _FLOOD
+        if self._overheard.sounds and not self._responder.reply:
+            self._take_answers()
         if is_manual:
             self._restart_at(self._tape.start)
             return
@@ -130,18 +141,18 @@ class ServerFloor:
             self._tape.forget_before(end - settings.pre_roll_ms * SAMPLES_PER_MS)
             self._check_idle()
         elif not self._turn and self._ms_since(self._silent_until) >= config.min_speech_ms:
-            over_reply = self._responder.is_uninterruptible or (
-                self._responder.reply is not None and settings.interruptible
-            )
+            may_stop = self._responder.is_uninterruptible or settings.interruptible
+            over = self._responder.reply if may_stop else None
             may_be_echo = self._responder.echo.is_possible(context.now)
             self._turn = Turn(
                 context,
                 self._tape,
                 self._silent_until,
-                over_reply=over_reply,
+                over=over,
+                sequel=self._sequel(over),
                 may_be_echo=may_be_echo,
             )
-            if not (over_reply or may_be_echo):
+            if not (over or may_be_echo):
                 self._confirm(self._turn)
         if self._turn and voiced:
             self._turn.voice(end)
@@ -175,16 +186,49 @@ class ServerFloor:
             else:
                 over = turn.is_read and pause_ms >= min(_DISMISS_AFTER_MS, settings.silence_ms)
                 if verdict is False or over:
-                    self._let_go(turn)
+                    self._pass_over(turn, is_echo=verdict is False)
                 return
 
         answers = self._context.answers_turns
-        if pause_ms and pause_ms >= turn.patience_ms():
+        if turn.reading and turn.reading.done and answers and config.speculate:
+            self._dialogue.speculate(turn.reading, turn.voiced_at)
+        if not pause_ms:
+            return
+        was_asked = semantic and turn.is_read and self._dialogue.has_asked
+        if pause_ms >= turn.patience_ms(self._responder.speculation, was_asked=was_asked):
             reading = turn.take_reading(self._position)
+            self._last_turn = reading, turn.voiced_until
             self._let_go(turn)
             self._dialogue.add_turn(turn.item_id, reading, turn.voiced_at, answer=answers)
-        elif turn.reading and turn.reading.done and answers and config.speculate:
-            self._dialogue.speculate(turn.reading, turn.voiced_at)
+
+    def _sequel(self, reply: Reply | None) -> Sequel | None:
+        """Whether a sound that begins now, over `reply`, may be more of the last turn."""
+        if not (reply and reply.response.is_answer and self._last_turn):
+            return None
+        heard, ended_at = self._last_turn
+        if self._ms_since(ended_at) > _MAX_INNER_PAUSE_MS:
+            return None
+        if end_of_turn.is_broken_off(heard.text, self._context.language):
+            return Sequel.BROKEN_OFF
+        return Sequel.JUST_BEGUN if reply.played_ms < _REACTION_MS else None
+
+    def _pass_over(self, turn: Turn, *, is_echo: bool) -> None:
+        """The sound does not take the floor, but it may still prove to be an answer."""
+        if is_echo or not (turn.reading and turn.over):
+            self._overheard.set_aside(turn.reading, "it was the agent's own voice")
+        else:
+            start_ms, end_ms = turn.start // SAMPLES_PER_MS, self._position // SAMPLES_PER_MS
+            self._overheard.keep(Sound(turn.reading, start_ms, end_ms, turn.over, turn.over_ms))
+        self._let_go(turn)
+
+    def _take_answers(self) -> None:
+        context, dialogue = self._context, self._dialogue
+        for sound in self._overheard.take_answers():
+            item_id = dialogue.conversation.new_id()
+            context.emit(events.SpeechStarted(item_id, sound.start_ms))
+            dialogue.yield_floor()
+            context.emit(events.SpeechStopped(item_id, sound.end_ms))
+            dialogue.add_turn(item_id, sound.heard, context.now, answer=context.answers_turns)
 
     def _must_wait(self) -> bool:
         """Whether the next frame waits: for a reply, or for words that may end the turn."""
@@ -192,7 +236,13 @@ class ServerFloor:
             return False
         if turn.deferred or not turn.reading or turn.is_read:
             return turn.deferred
-        paused = self._ms_since(turn.voiced_until) >= self._context.settings.silence_ms
+        # Live audio goes on to the full window, in which the caller may show that more is to come.
+        settings, is_live = self._context.settings, self._tape.end - self._position < _BACKLOG // 4
+        least_ms = min(settings.silence_ms, end_of_turn.wait_ms("question", settings))
+        is_early = not is_live and turn.item_id is not None
+        paused = self._ms_since(turn.voiced_until) >= (
+            least_ms if is_early else settings.silence_ms
+        )
         return self._hangs_on_words(turn) and (paused or self._is_overlong(turn))
 
     def _hangs_on_words(self, turn: Turn) -> bool:
@@ -203,9 +253,19 @@ class ServerFloor:
 
     def _confirm(self, turn: Turn) -> None:
         turn.stop_glancing()
+        self._take_answers()
+        if turn.sequel and turn.over and turn.over.item.sent_ms and not turn.over.is_played:
+            self._withdraw(turn.over, turn.latest_words)
         turn.item_id = self._dialogue.conversation.new_id()
         self._context.emit(events.SpeechStarted(turn.item_id, turn.start // SAMPLES_PER_MS))
         self._dialogue.yield_floor()
+
+    def _withdraw(self, reply: Reply, words: str) -> None:
+        """We cut in. Unless the caller is objecting to the reply, the model is not shown it."""
+        if words and not barge_in.is_stop(words, self._context.language):
+            reply.item.cut_in = True
+            what, reason = "a reply was left out of the prompt", "the caller had only paused"
+            self._context.effects.append(SetAside(what, reason, (reply.item.id,)))
 
     def _let_go(self, turn: Turn) -> None:
         turn.drop()

@@ -4,7 +4,16 @@ from collections import deque
 
 from duplex.pipeline.chunks import End, Failed
 from duplex.pipeline.pace import GUESS_S, WHEN_IDLE_S, Pace
-from duplex.pipeline.payloads import Payload, Prompt, Say, Speech, Text, ToolCall, Usage
+from duplex.pipeline.payloads import (
+    Completeness,
+    Payload,
+    Prompt,
+    Say,
+    Speech,
+    Text,
+    ToolCall,
+    Usage,
+)
 from duplex.session.effects import Context, Work
 from duplex.session.prompting import Question
 
@@ -25,6 +34,8 @@ class Generation(Work):
         self.calls: deque[tuple[float, ToolCall]] = deque()
         """Each with the time at which it came."""
         self.usage = Usage()
+        self.may_end: bool | None = None
+        """Whether the model thinks that the caller's turn can end where the prompt has it end."""
         self.is_accepted = False
         """The model has taken the prompt as it is."""
         self.first_output_at: float | None = None
@@ -79,6 +90,8 @@ class Generation(Work):
         match payload:
             case Usage():
                 self.usage = payload
+            case Completeness(probability, threshold):
+                self.may_end = probability >= threshold
             case ToolCall():
                 self.calls.append((self._context.now, payload))
             case Speech() | Text():

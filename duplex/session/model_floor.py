@@ -76,7 +76,9 @@ class ModelFloor:
         if self._turns:
             self._turns.commit()
         else:
-            nothing = Transcription(self._context, b"")
+            nothing = Transcription(
+                self._context, self._feed.tape, range(end := self._feed.tape.end, end)
+            )
             self._dialogue.add_turn(None, nothing, self._context.now, answer=False)
 
     def clear(self) -> None:

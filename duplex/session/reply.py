@@ -55,6 +55,8 @@ class Reply:
         """When the caller began, or will begin, to wait with nothing to hear."""
         self.has_answered = False
         """Some of the answer itself has been sent, and not only a stock phrase."""
+        self.is_played = False
+        """It has been played to its end."""
         self._has_content = False  # some has been generated
         self._synthesis_s: float | None = None
         self._failure: Failed | None = None  # before there was any generation
@@ -77,12 +79,16 @@ class Reply:
         return self._is_all_in and self._unplayed_ms < _LAST_SYLLABLE_MS
 
     @property
+    def played_ms(self) -> float:
+        return self._playback.played_ms(self._context.now)
+
+    @property
     def _is_all_in(self) -> bool:
         return self._outcome is not None and not self._filler.is_active
 
     @property
     def _unplayed_ms(self) -> float:
-        return self._playback.generated_ms - self._playback.played_ms(self._context.now)
+        return self._playback.generated_ms - self.played_ms
 
     def advance(self, *, contested: bool, listening: bool) -> None:
         """Take what was generated, send what is due, and end if all has been played."""
@@ -136,8 +142,7 @@ class Reply:
         self._filler.stop()
         released = bool(self.item.sent_ms or self.item.text) and not self.response.is_aside
         if self.item.spoken:
-            estimate_ms = int(self._playback.played_ms(context.now))
-            self.item.keep_heard(estimate_ms if played_ms is None else played_ms)
+            self.item.keep_heard(int(self.played_ms) if played_ms is None else played_ms)
         for _, call in self.generation.calls if isinstance(self.generation, Generation) else ():
             self.response.drop_call(call, "the response was cancelled before a word of it")
         if isinstance(self._outcome, Failed) and not isinstance(self.generation, Remark):
@@ -280,6 +285,7 @@ class Reply:
         self._emit(events.Latency(self.id, ms(self._context.now), spans, generation.was_guess))
 
     def _finish(self, outcome: End | Failed) -> None:
+        self.is_played = True
         if self.item.spoken:
             self.item.keep_heard(math.inf)
         if self._paused:

@@ -58,6 +58,10 @@ class Responder:
     def wake_at(self) -> float:
         return min(map(_WAKE_AT, self._replies)) if self._replies else math.inf
 
+    @property
+    def speculation(self) -> Generation | None:
+        return self._speculation
+
     def find_item(self, item_id: str, code: str = "item_not_found") -> Item:
         """Clients also name a reply that is out of band, or has no place yet."""
         aside = self._last if self._last and self._last.response.request.out_of_band else None

@@ -9,7 +9,11 @@ SAMPLES_PER_MS = LISTEN_RATE_HZ // 1000
 
 
 class Tape:
-    def __init__(self, audio_format: AudioFormat, rate_hz: int = LISTEN_RATE_HZ) -> None:
+    def __init__(
+        self, audio_format: AudioFormat, rate_hz: int = LISTEN_RATE_HZ, *, is_live: bool = True
+    ) -> None:
+        self.is_live = is_live
+        """It holds the call's own audio, and not that of an item which the client has sent."""
         self._own_format = AudioFormat("pcm16", rate_hz)
         self._overflowing = False
         self.start = 0

@@ -1,42 +1,76 @@
 """The jobs that examine a stretch of the tape. Their owners look at them after every input."""
 
+from enum import Enum, auto
+
 from duplex.pipeline.chunks import End
-from duplex.pipeline.pace import Pace
-from duplex.pipeline.payloads import Completeness, Pause, Payload, Transcript, Utterance
+from duplex.pipeline.pace import GUESS_S, INTERRUPTION_S, WHEN_IDLE_S, Pace
+from duplex.pipeline.payloads import Completeness, Pause, Payload, Thresholds, Transcript, Utterance
 from duplex.session.effects import Context, Work
-from duplex.session.tape import SAMPLES_PER_MS
+from duplex.session.tape import SAMPLES_PER_MS, Tape
+
+
+class Purpose(Enum):
+    """Why words are wanted, which sets how soon and how well they are read."""
+
+    FINAL = auto()
+    SPECULATION = auto()
+    """They are final unless the caller goes on."""
+    BARGE_IN = auto()
+    """They are those of a whole sound over a reply."""
+    GLANCE = auto()
+    """They are the first of such a sound, which is still going on."""
+    PARTIAL = auto()
+
+
+_YIELDS_S = {
+    Purpose.SPECULATION: GUESS_S,
+    Purpose.BARGE_IN: INTERRUPTION_S,
+    Purpose.GLANCE: INTERRUPTION_S,
+    Purpose.PARTIAL: WHEN_IDLE_S,
+}
 
 
 class Transcription(Work):
-    """The words, maybe none. By default the caller is waiting for them."""
+    """The words in some samples of a tape, maybe none. It is the core's one way to a recogniser."""
 
     def __init__(
         self,
         context: Context,
-        pcm: bytes,
+        tape: Tape,
+        samples: range,
+        purpose: Purpose = Purpose.FINAL,
         *,
-        yields_s: float | None = None,
-        glance: bool = False,
         hint: str = "",
+        voiced_ms: float = 0,
     ) -> None:
         super().__init__(context)
-        self.audio_ms = len(pcm) // 2 // SAMPLES_PER_MS
+        pcm = tape.read(samples.start, samples.stop)
+        self.audio_ms = len(samples) // SAMPLES_PER_MS
+        self.voiced_ms = voiced_ms
+        """How long the sound had lasted."""
         self.pcm = pcm if context.config.abilities.hears else b""
         """For a language model that hears the speech itself."""
-        self.text = ""
-        self.confidence, self.no_speech = 1.0, 0.0
+        self.text = self.discarded = ""
+        self.confidence, self.no_speech, self.thresholds = 1.0, 0.0, Thresholds()
+        self.language: str | None = None
+        self._yields_s = _YIELDS_S.get(purpose, context.reserve_s)
+        if not context.config.abilities.transcribes:
+            self.take(End())
+            return
         settings = context.settings
         # A recogniser that has to shorten the hint keeps its end.
         hints = settings.transcription_prompt, ", ".join(settings.keywords), hint
-        self.language: str | None = None
-        hint = " ".join(filter(None, hints))
-        last = context.spoken_language
-        utterance = Utterance(pcm, settings.language, glance, hint, last_language=last)
-        self._yields_s = context.reserve_s if yields_s is None else yields_s
-        if context.config.abilities.transcribes:
-            self._start(utterance, Pace(context.now, self._yields_s))
-        else:
-            self.take(End())
+        utterance = Utterance(
+            pcm,
+            settings.language,
+            glance=purpose is Purpose.GLANCE,
+            hint=" ".join(filter(None, hints)),
+            partial=purpose is Purpose.PARTIAL,
+            start=samples.start if tape.is_live else -1,
+            languages=settings.languages,
+            last_language=context.spoken_language,
+        )
+        self._start(utterance, Pace(context.now, self._yields_s))
 
     def hurry(self) -> None:
         self._yields_s = min(self._yields_s, self._context.reserve_s)
@@ -46,6 +80,8 @@ class Transcription(Work):
         assert isinstance(payload, Transcript)
         self.text = f"{self.text} {payload.text}".strip()
         self.confidence, self.no_speech = payload.confidence, payload.no_speech
+        self.discarded = f"{self.discarded} {payload.discarded}".strip()
+        self.thresholds = payload.thresholds
         self.language = payload.language or self.language
         # Long speech comes in pieces, and each waits its turn behind other callers.
         self._steer(Pace(self._context.now, self._yields_s))
@@ -56,9 +92,9 @@ class Judgement(Work):
 
     def __init__(self, context: Context, pcm: bytes) -> None:
         super().__init__(context)
-        self.sounds_finished = True
+        self.sounds_finished: bool | None = None
         self._start(Pause(pcm), Pace(context.now, context.reserve_s))
 
     def _on_output(self, payload: Payload) -> None:
         assert isinstance(payload, Completeness)
-        self.sounds_finished = payload.probability >= 0.5
+        self.sounds_finished = payload.probability >= payload.threshold

@@ -1,25 +1,44 @@
 """A stretch of the caller's speech, and what has been found out about it so far."""
 
 import math
+from enum import Enum, auto
 
-from duplex.pipeline.pace import GUESS_S, INTERRUPTION_S
 from duplex.pipeline.payloads import LISTEN_RATE_HZ
-from duplex.session import words
+from duplex.session import barge_in, end_of_turn
 from duplex.session.captions import Captions
 from duplex.session.echo import Echo
 from duplex.session.effects import Context
+from duplex.session.generation import Generation
+from duplex.session.language import words_of
+from duplex.session.reply import Reply
 from duplex.session.tape import SAMPLES_PER_MS, Tape
-from duplex.session.transcription import Judgement, Transcription
+from duplex.session.transcription import Judgement, Purpose, Transcription
 
 _LONGEST_GLANCE = 2 * LISTEN_RATE_HZ
 _LONGEST_HINTED = LISTEN_RATE_HZ
+
+
+class Sequel(Enum):
+    """Why a sound over a reply is likely to be the rest of the turn that the reply answers."""
+
+    JUST_BEGUN = auto()
+    """The reply began too lately for the sound to be a reaction to it."""
+    BROKEN_OFF = auto()
+    """That turn stopped in a number, a spelling or the middle of a sentence."""
 
 
 class Turn:
     """Positions are on the tape. Near the agent's own speech, a sound has no id until confirmed."""
 
     def __init__(
-        self, context: Context, tape: Tape, onset: int, *, over_reply: bool, may_be_echo: bool
+        self,
+        context: Context,
+        tape: Tape,
+        onset: int,
+        *,
+        over: Reply | None,
+        sequel: Sequel | None,
+        may_be_echo: bool,
     ) -> None:
         self._context = context
         self._tape = tape
@@ -39,7 +58,11 @@ class Turn:
         self.deferred = False
         """It takes the floor as soon as the reply, which cannot be interrupted, is over."""
         self._may_be_echo = may_be_echo
-        self.over_reply = over_reply
+        self.over = over
+        """The reply that it was said over, if it might stop that."""
+        self.over_ms = over.played_ms if over else 0.0
+        """How much of that had been played."""
+        self.sequel = sequel
         self.wordless_ms = 0.0
         """How much of the sound has been looked at without finding that it interrupts."""
 
@@ -48,6 +71,10 @@ class Turn:
         return bool(
             self.reading and self.reading.done and (not self._judgement or self._judgement.done)
         )
+
+    @property
+    def latest_words(self) -> str:
+        return self._weighed.text if self._weighed else ""
 
     def voice(self, until: int) -> None:
         self.voiced_until = until
@@ -65,10 +92,15 @@ class Turn:
         if self.reading is None:
             self._captions.stop()
             tail = self._context.config.turns.look_after_ms * SAMPLES_PER_MS
-            pcm = self._tape.read(self.start, min(position, self.voiced_until + tail))
-            yields_s = GUESS_S if speculative else None if self.item_id else INTERRUPTION_S
-            self.reading = Transcription(self._context, pcm, yields_s=yields_s, hint=self._hint())
-            self._judgement = Judgement(self._context, pcm) if judged else None
+            samples = range(self.start, min(position, self.voiced_until + tail))
+            purpose = Purpose.FINAL if self.item_id else Purpose.BARGE_IN
+            self.reading = self._transcribe(
+                samples, Purpose.SPECULATION if speculative else purpose
+            )
+            if judged:
+                self._judgement = Judgement(
+                    self._context, self._tape.read(self.start, samples.stop)
+                )
         return self.reading
 
     def take_reading(self, position: int) -> Transcription:
@@ -89,14 +121,34 @@ class Turn:
         if self._glance:
             self._glance.stop()
 
-    def patience_ms(self) -> float:
-        settings, config = self._context.settings, self._context.config.turns
-        if settings.turn_detection != "semantic" or not self._context.config.abilities.transcribes:
+    def patience_ms(self, speculation: Generation | None, *, was_asked: bool) -> float:
+        """How long the pause must be to end the turn."""
+        context, heard = self._context, self.reading
+        settings, able = context.settings, context.config.abilities
+        if settings.turn_detection != "semantic" or not able.transcribes:
             return settings.silence_ms
-        if not (self.reading and self.is_read):
+        if not (heard and self.is_read):
             return math.inf
-        sounds_finished = not self._judgement or self._judgement.sounds_finished
-        return words.patience_ms(self.reading, settings, config, sounds_finished=sounds_finished)
+        if not words_of(heard.text):
+            return settings.silence_ms
+        verdicts = {
+            speculation and speculation.may_end,
+            self._judgement and self._judgement.sounds_finished,
+        }
+        may_end = False if False in verdicts else True if True in verdicts else None
+        reason = end_of_turn.reason_to_wait(
+            heard, context.language, may_end=may_end, was_asked=was_asked
+        )
+        wait_ms = end_of_turn.wait_ms(reason, settings)
+        if (
+            able.judges_words
+            and speculation
+            and speculation.may_end is None
+            and not speculation.done
+        ):
+            # Its verdict comes before its first token, so waiting for it delays no answer.
+            return max(wait_ms, end_of_turn.wait_ms("doubtful", settings))
+        return wait_ms
 
     def is_meant(self, echo: Echo, *, any_word: bool) -> bool | None:
         """Whether this sound takes the floor, or None if it is too soon to say.
@@ -111,7 +163,7 @@ class Turn:
             self._compared = True
             if self._may_be_echo and echo.explains(self._latest(self.onset)):
                 return False
-            if not self.over_reply:
+            if not self.over:
                 return True
         if not self._context.config.abilities.transcribes:
             return (self.voiced_until - self.onset >= config.barge_in_ms * SAMPLES_PER_MS) or None
@@ -125,28 +177,39 @@ class Turn:
             may_quote_us = self._may_be_echo and is_news and heard.text
             if may_quote_us and echo.explains(self._latest(self.onset), heard.text):
                 return False
-            if is_news and words.interrupts(heard, config, whole=whole):
+            if is_news and barge_in.interrupts(heard, self._context.language, whole=whole):
                 return True
-            if whole and any_word and words.is_clear(heard):
+            if is_news and self._goes_on(heard, whole=whole):
+                return True
+            if whole and any_word and barge_in.is_clear(heard):
                 return True
 
         if self._glance and self._glance.done:
             self.wordless_ms = (self._glanced_until - self.onset) / SAMPLES_PER_MS
         if glance_due and (not self._glance or self._glance.done):
             self._glanced_until = self.voiced_until
-            pcm = self._latest(self.start)
-            self._glance = Transcription(
-                self._context, pcm, yields_s=INTERRUPTION_S, glance=True, hint=self._hint()
-            )
+            start = max(self.start, self.voiced_until - _LONGEST_GLANCE)
+            self._glance = self._transcribe(range(start, self.voiced_until), Purpose.GLANCE)
         return None
 
     def _latest(self, start: int) -> bytes:
         return self._tape.read(max(start, self.voiced_until - _LONGEST_GLANCE), self.voiced_until)
 
-    def _hint(self) -> str:
-        """Only for a few words over a reply: it makes the recogniser see them in noise too."""
-        short = self.voiced_until - self.onset < _LONGEST_HINTED
-        return self._context.config.turns.interruption_hint if self.over_reply and short else ""
+    def _goes_on(self, heard: Transcription, *, whole: bool) -> bool:
+        """The rest of a turn takes the floor back with any real word, however doubtful."""
+        if not (whole or self.sequel is Sequel.BROKEN_OFF):
+            return False
+        return bool(self.sequel and barge_in.meant_words(heard.text, self._context.language))
+
+    def _transcribe(self, samples: range, purpose: Purpose) -> Transcription:
+        """The hint is only for a few words over a reply, as it is also heard where it is not."""
+        voiced = self.voiced_until - self.onset
+        is_hinted = self.over and voiced < _LONGEST_HINTED and self.sequel is not Sequel.BROKEN_OFF
+        hint = self._context.language.interruption_hint if is_hinted else ""
+        voiced_ms = voiced / SAMPLES_PER_MS
+        return Transcription(
+            self._context, self._tape, samples, purpose, hint=hint, voiced_ms=voiced_ms
+        )
 
     def _drop_reading(self) -> None:
         for work in (self.reading, self._judgement):

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta
 
 from duplex.audio.formats import from_pcm16
 from duplex.pipeline.payloads import LISTEN_RATE_HZ, Completeness, Pause
@@ -22,6 +24,8 @@ class SmartTurnConfig(BatchStageConfig, frozen=True, kw_only=True):
     device: Device = "cpu"
     threads: Count = 1
     batch_size: Count = 1
+    # At 0.5 it holds back many turns that are over.
+    threshold: Annotated[float, Meta(ge=0, le=1)] = 0.1
 
 
 class SmartTurnStage(BatchStage[None]):
@@ -38,6 +42,7 @@ class SmartTurnStage(BatchStage[None]):
 
         with ModelFiles(config.model).reading(config.file) as path:
             self._model = open_session(path, config.device, config.threads)
+        self._threshold = config.threshold
         self._judge(b"")
 
     def open(self, job: Job[None]) -> None:
@@ -46,7 +51,7 @@ class SmartTurnStage(BatchStage[None]):
     def step(self, jobs: Sequence[Job[None]]) -> None:
         # One by one: the model scales its activations per batch, so neighbours would sway it.
         for job in jobs:
-            job.emit(Completeness(self._judge(job.inbox.popleft().pcm)))
+            job.emit(Completeness(self._judge(job.inbox.popleft().pcm), self._threshold))
             job.finish()
 
     def _judge(self, pcm: bytes) -> float:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from duplex.pipeline.payloads import Prompt, Say, Text, ToolCall, Usage
+from duplex.pipeline.payloads import Completeness, Prompt, Say, Text, ToolCall, Usage
 from duplex.pipeline.stage import BatchStage, BatchStageConfig, Count, Job
 from stages.options import Device, DType, Ranks
 from stages.threads import use_torch_threads
@@ -59,7 +59,7 @@ class DecoderConfig(BatchStageConfig, frozen=True, kw_only=True):
 class DecoderStage(BatchStage["Draft"]):
     Config = DecoderConfig
     takes = (Prompt,)
-    gives = (Say, Text, ToolCall, Usage)
+    gives = (Say, Text, ToolCall, Usage, Completeness)
 
     @classmethod
     def pull(cls, config: DecoderConfig) -> Sequence[Path]:

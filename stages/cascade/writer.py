@@ -13,6 +13,7 @@ from duplex.pipeline.payloads import Message, Payload, Prompt, ToolCall, Usage
 from duplex.pipeline.stage import EndReason, StageError
 from stages.cascade.call_guide import CallGuide, CallGuides
 from stages.cascade.chat import Chat
+from stages.cascade.ending import Ending
 from stages.cascade.llm import DecoderConfig
 from stages.cascade.tool_calls import CallSplitter
 from stages.hub import ModelFiles
@@ -45,6 +46,8 @@ class Draft:
     cached_tokens: int
     speech_end: int
     """The tokens from here on may be the opening of a call."""
+    last_word: int | None
+    """Where the caller's last word is, until what may follow it has been weighed."""
     guide: CallGuide | None = None
     outbox: list[Payload] = field(default_factory=list)
     reported: tuple[int, bool] | None = None
@@ -101,6 +104,7 @@ class Writer:
             raise StageError(f'context_tokens is more than the {longest} of "{config.model}"')
         if self._context < 2 * config.sampling.max_tokens:
             raise StageError(f"sampling.max_tokens is over half of a context of {self._context}")
+        self._ending = Ending(self._chat)
         self._guides = CallGuides(self._chat, self._decoder.shape.vocab_size)
         vocabulary = self._chat.tokenizer.get_vocab().items()
         self._call_openers = [token for text, token in vocabulary if {*"<[{"} & {*text}]
@@ -134,7 +138,8 @@ class Writer:
         context, most = self._context, self._config.sampling.max_tokens
         tokens = self._chat.encode_within(prompt, context - most, self._config.history_tokens)
         # The last token is read again in any case, for the logits that follow it.
-        row = self._shelf.fork(session, tokens[:-1])
+        last_word = self._ending.last_word(prompt, tokens)
+        row = self._shelf.fork(session, tokens[: last_word or -1])
         wanted = most if prompt.max_tokens is None else prompt.max_tokens
         draft = Draft(
             session,
@@ -148,6 +153,7 @@ class Writer:
             splitter=CallSplitter(prompt.tools, in_reasoning=self._chat.opens_thought),
             cached_tokens=len(row),
             speech_end=len(tokens),
+            last_word=last_word,
         )
         if prompt.must_call and prompt.tools and draft.max_tokens:
             try:
@@ -170,6 +176,11 @@ class Writer:
             hidden = self._batcher.step(
                 [draft.row for draft in unread], embeddings.split([*map(len, unread.values())])
             )
+            for draft, states in zip(unread, hidden, strict=True):
+                if draft.last_word is not None and draft.last_word < len(draft.row):
+                    logits = self._decoder.logits(states[None, draft.last_word - len(draft.row)])
+                    draft.outbox.append(self._ending.completeness(logits[0]))
+                    draft.last_word = None
             caught_up = {
                 draft: states[-1]
                 for draft, states in zip(unread, hidden, strict=True)

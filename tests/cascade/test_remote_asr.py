@@ -6,11 +6,11 @@ import math
 
 import pytest
 import soundfile
+from duplex.session.words import interrupts
 
 from duplex import StageError
 from duplex.pipeline.config import TurnConfig
 from duplex.pipeline.payloads import Prompt, Utterance
-from duplex.session.words import interrupts
 from stages.cascade.remote_asr import OpenAITranscriptionConfig, OpenAITranscriptionStage
 from stages.cascade.remote_config import Fallback
 from tests.cascade.remote_mock import HANG, listening, refusal, status

@@ -69,7 +69,9 @@ def test_a_speculation_is_not_used_if_its_prompt_has_changed(rig):
     ("said", "eagerness", "waits_ms"),
     [
         ("what time", "medium", 250),
-        ("red green", "medium", 500),
+        ("red green", "medium", 400),
+        ("red green blue red green", "medium", 1000),
+        ("one two", "medium", 1600),
         ("my name is", "high", 2000),
         ("my name is", "medium", 4000),
         ("my name is", "low", 8000),

@@ -26,7 +26,7 @@ export class Settings {
       },
     });
     this.#fields.instructions.value = this.#chosen.instructions ?? "";
-    this.#fields.turn_detection.value = this.#chosen.turn_detection ?? "silence";
+    this.#fields.turn_detection.value = this.#chosen.turn_detection ?? "semantic";
     form.onsubmit = (submission) => submission.preventDefault();
     form.onchange = ({ target: { name, value } }) => {
       if (!name || name === "api_key") return;
