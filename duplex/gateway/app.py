@@ -34,6 +34,7 @@ from duplex.recording.writer import recorders
 from duplex.session.events import RefusedError
 from duplex.session.observer import Observe, SessionLog
 from duplex.session.roster import Roster
+from duplex.session.stock_phrases import cached_phrases
 
 _NO_LIFESPAN = (
     "the app's lifespan is not running, so it has no stages; a service that mounts it must pass "
@@ -101,7 +102,7 @@ class Gateway:
             metrics = Metrics()
             async with (
                 recorders(self._config, metrics.recordings_stopped.inc) as recorded,
-                run_pipeline(self._config) as pipeline,
+                run_pipeline(self._config, cached_phrases(self._config)) as pipeline,
             ):
                 observe: list[Observe] = [SessionLog, lambda *_: metrics, *recorded]
                 brakes = [recorder.make_room for recorder in recorded]

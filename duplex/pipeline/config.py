@@ -9,7 +9,8 @@ from msgspec import Meta
 
 from duplex.audio.formats import AudioFormat
 from duplex.pipeline import english
-from duplex.pipeline.payloads import Sampling, Say, Tool, Voice
+from duplex.pipeline.language_tags import TAG_PATTERN, check_tag
+from duplex.pipeline.payloads import Sampling, Tool
 from duplex.pipeline.stage import Count, Lead, StageConfig
 
 Milliseconds = Annotated[int, Meta(ge=0, le=3_600_000)]
@@ -19,7 +20,7 @@ MOST_TOOLS_CHARS = 1_000_000
 UserText = Annotated[str, Meta(max_length=MOST_TEXT_CHARS)]
 Name = Annotated[str, Meta(max_length=MOST_NAME_CHARS)]
 Phrase = Annotated[str, Meta(max_length=500)]
-Language = Annotated[str, Meta(pattern=r"^(auto|[A-Za-z]{2,3}([-_][A-Za-z0-9]{1,8}){0,3})?$")]
+Language = Annotated[str, Meta(pattern=rf"^(auto|{TAG_PATTERN})?$")]
 Keyword = Annotated[str, Meta(max_length=200)]
 TurnDetection = Literal["silence", "semantic", "manual"]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
@@ -111,9 +112,10 @@ class Settings(Table, frozen=True, kw_only=True):
     # Spoken word for word as the call opens.
     greeting: UserText = ""
     # Spoken when a spoken reply fails, so that the line does not go dead. "" turns it off.
-    apology: Phrase = english.APOLOGY
+    # By default, this and the next are in the language of the voice.
+    apology: Phrase | None = None
     # Spoken when the caller has waited `holding_after_ms` for an answer. "" turns it off.
-    holding_phrase: Phrase = english.HOLDING_PHRASE
+    holding_phrase: Phrase | None = None
     # The phrase takes a second and the answer waits for it, so sooner would slow ordinary turns.
     holding_after_ms: Annotated[int, Meta(ge=200, le=3_600_000)] = 2500
     tools: Tools = ()
@@ -124,7 +126,7 @@ class Settings(Table, frozen=True, kw_only=True):
     speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
     language: Language | None = None
     # With no `language`, the caller's is detected among these. The first is assumed until then.
-    languages: Annotated[tuple[Language, ...], Meta(max_length=100)] = ()
+    languages: Annotated[tuple[Language, ...], Meta(max_length=1000)] = ()
     # What the recogniser should expect: a sample of such speech, and names or jargon.
     transcription_prompt: UserText = ""
     keywords: Annotated[tuple[Keyword, ...], Meta(max_length=1000)] = ()
@@ -145,8 +147,9 @@ class Settings(Table, frozen=True, kw_only=True):
     auto_respond: bool = True
     interruptible: bool = True
 
-    def say(self, text: str, clip: bytes = b"") -> Say:
-        return Say(text, Voice(self.voice, self.speed, clip))
+    @property
+    def named_language(self) -> str | None:
+        return None if self.language in ("", "auto") else self.language
 
     @property
     def offered_tools(self) -> tuple[Tool, ...]:
@@ -154,6 +157,14 @@ class Settings(Table, frozen=True, kw_only=True):
         if isinstance(choice := self.tool_choice, NamedTool):
             return tuple(tool for tool in self.tools if tool.name == choice.name)
         return () if choice == "none" else self.tools
+
+
+def check_languages(settings: Settings) -> None:
+    """Raises `ValueError`, which names the key."""
+    if named := settings.named_language:
+        check_tag(named, "language")
+    for tag in settings.languages:
+        check_tag(tag, "languages")
 
 
 class TurnConfig(Table, frozen=True, kw_only=True):
@@ -233,6 +244,8 @@ class Abilities(Table, frozen=True, kw_only=True):
     clones: bool = False
     # Where the language model ends a reply if the session sets no limit.
     max_reply_tokens: int | None = None
+    # The voices that speak an exact text, each with its language, or "" if it speaks any.
+    voices: dict[str, str] = msgspec.field(default_factory=dict)
 
 
 class PipelineConfig(Table, frozen=True, kw_only=True):

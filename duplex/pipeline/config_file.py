@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from duplex.assets import asset_folder
-from duplex.pipeline.config import Config, check_tools
+from duplex.pipeline.config import Config, check_languages, check_tools
 from duplex.pipeline.kinds import find_kind
 from duplex.pipeline.replicas import flatten, replicate
 from duplex.pipeline.schema import ConfigError, convert, nearest
@@ -44,6 +44,7 @@ def load_config(
     config = convert(table | {"stages": {}}, Config)
     try:
         check_tools(config.session.tools)
+        check_languages(config.session)
     except ValueError as error:
         raise ConfigError(f"session.{error}") from None
     stages = {name: _stage(name, tables) for name in tables}

@@ -1,7 +1,4 @@
-"""The default phrases, and the word lists of turn-taking. A config replaces them."""
-
-APOLOGY = "Sorry, something went wrong. Could you say that again?"
-HOLDING_PHRASE = "One moment, please."
+"""The word lists of turn-taking. A config replaces them."""
 
 INTERRUPTION_HINT = "Mm-hmm. Stop. Uh-huh. Wait. Yeah. No. Okay."
 
@@ -24,10 +21,3 @@ DANGLING_WORDS = (
     *("is", "are", "was", "were", "am", "be", "have", "has", "had", "will", "would", "could"),
     *("should", "can", "i", "i'm", "i'd", "we", "they", "he", "she", "um", "uh", "er"),
 )
-
-ANSWERS = (
-    *("yes", "yeah", "yep", "yup", "sure", "okay", "ok", "all right", "alright", "right", "please"),
-    *("correct", "exactly", "fine", "good", "great", "no", "nope", "thanks", "thank you"),
-)
-
-DIGIT_WORDS = ("zero", "oh", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")

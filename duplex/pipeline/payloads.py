@@ -1,9 +1,12 @@
 """What sessions and stages say to each other. A payload's type is its port: edges route by it."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
+
+from duplex.pipeline.language_tags import code_of, is_same_tag
 
 __all__ = [
     "CLIP_RATE_HZ",
@@ -168,6 +171,24 @@ class Voice(msgspec.Struct, array_like=True, frozen=True):
     speed: float = 1.0
     clip: bytes = b""
     """Speech to imitate, in place of the named voice. Only a stage that `clones` is given one."""
+    language: str | None = None
+    """The BCP 47 tag of the language that the text is likely to be in, if that is known."""
+
+    def choose(self, voices: Mapping[str, str]) -> str:
+        """Return the name of the voice to speak in.
+
+        `voices` has each one's language, or "" if it speaks any, and the first is the default.
+        A voice of the right language goes before the named one, and so does one that speaks any.
+        """
+        if not (wanted := self.language):
+            return self.name if self.name and self.name in voices else next(iter(voices))
+
+        def fit(name: str) -> tuple[bool, ...]:
+            tag = voices[name]
+            is_right = code_of(tag) == code_of(wanted)
+            return is_right, not tag, name == self.name, is_same_tag(tag, wanted)
+
+        return max(voices, key=fit)
 
 
 Temperature = Annotated[float, msgspec.Meta(ge=0, le=10)]

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from duplex.ipc.board import BoardWriter
 from duplex.ipc.ring import Ring
 from duplex.pipeline.config import Config, Settings
 from duplex.pipeline.meter import Meter
-from duplex.pipeline.payloads import Message, Prompt
+from duplex.pipeline.payloads import Message, Prompt, Say
 from duplex.pipeline.phrases import PhraseCache
 from duplex.pipeline.plan import Plan, StagePlan, Wiring
 from duplex.pipeline.replicas import Replicas, flatten, replicate
@@ -43,8 +43,11 @@ class Pipeline:
 
 
 @asynccontextmanager
-async def run_pipeline(config: Config) -> AsyncIterator[Pipeline]:
-    """Start every stage and keep it running. Raises `StartError` if one cannot be loaded."""
+async def run_pipeline(config: Config, phrases: Sequence[Say] = ()) -> AsyncIterator[Pipeline]:
+    """Start every stage and keep it running, with the audio of `phrases` made in advance.
+
+    Raises `StartError` if a stage cannot be loaded.
+    """
     routes, replicas = route(config), replicate(config.stages)
     async with AsyncExitStack() as stack:
         board = BoardWriter.create(config.server.max_sessions * _JOBS_PER_SESSION)
@@ -57,8 +60,8 @@ async def run_pipeline(config: Config) -> AsyncIterator[Pipeline]:
         for name in flatten(replicas):
             meters[name] = meter = Meter.create()
             stack.callback(os.close, meter.fd)
-        phrases = PhraseCache(config)
-        switchboard = Switchboard(routes, rings, board, replicas, phrases.find)
+        cache = PhraseCache()
+        switchboard = Switchboard(routes, rings, board, replicas, cache.find)
         stack.callback(switchboard.close)
 
         supervisors = [
@@ -73,7 +76,7 @@ async def run_pipeline(config: Config) -> AsyncIterator[Pipeline]:
         await asyncio.gather(*tasks)
         tasks += [asyncio.create_task(supervisor.watch()) for supervisor in supervisors]
         if "Say" in routes[SESSION]:
-            await phrases.fill(switchboard)
+            await cache.fill(phrases, switchboard, config.pipeline.stall_timeout_s)
         yield Pipeline(switchboard, supervisors, rings, meters)
 
 

@@ -57,6 +57,10 @@ class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         """The voices that the stage offers to clients."""
         return ()
 
+    def languages_by_voice(self) -> dict[str, str]:
+        """The language tag of each of `voice_names`, or "" for a voice that speaks any."""
+        return dict.fromkeys(self.voice_names(), "")
+
     def allows_clips(self) -> bool:
         """False if, with these keys, a stage that `clones` would ignore a voice's clip."""
         return True

@@ -81,6 +81,7 @@ def abilities(config: Config, routes: Routes) -> Abilities:
             kinds[name].clones and each.allows_clips() for name, each in config.stages.items()
         ),
         max_reply_tokens=writer.max_reply_tokens() if writer else None,
+        voices=config.stages[entries["Say"]].languages_by_voice() if "Say" in entries else {},
     )
 
 

@@ -174,6 +174,8 @@ class _Builder:
                 self._unended.discard(entry)
             case {"type": "transcribed" | "partial_transcript", "text": str(text)}:
                 entry.text = text
+                if isinstance(language := event.get("language"), str):
+                    entry.remarks.append(f"language {language}")
             case {"type": "transcription_failed", "message": str(message)}:
                 entry.remarks.append(f"not transcribed: {message}")
             case {"type": "truncated", "played_ms": int(played_ms), "text": str(text)}:

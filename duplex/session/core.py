@@ -11,7 +11,7 @@ from functools import partial
 import msgspec
 
 from duplex.pipeline.chunks import End, Failed
-from duplex.pipeline.config import Config, Settings, check_tools
+from duplex.pipeline.config import Config, Settings, check_languages, check_tools
 from duplex.pipeline.payloads import Payload
 from duplex.pipeline.schema import ConfigError, convert
 from duplex.session import events
@@ -68,6 +68,7 @@ def changed_settings(settings: Settings, changes: dict[str, object]) -> Settings
     try:
         given = convert(changes, Settings)  # only what changes, since the tools may be large
         check_tools(given.tools)
+        check_languages(given)
     except (ConfigError, ValueError) as error:
         raise RefusedError("invalid_value", str(error)) from None
     return msgspec.structs.replace(settings, **{name: getattr(given, name) for name in changes})

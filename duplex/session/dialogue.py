@@ -9,15 +9,16 @@ from duplex.session import events
 from duplex.session.conversation import ROOT, Conversation, Item
 from duplex.session.effects import Context, SetAside
 from duplex.session.events import AddItem, RefusedError, Respond
+from duplex.session.language_choice import spoken_after
 from duplex.session.limits import MOST_ITEMS, Quota, check_item, check_request
 from duplex.session.reply import Cue, Reply
 from duplex.session.responder import Responder, not_active
+from duplex.session.stock_phrases import stock_phrase
 from duplex.session.tape import Tape
 from duplex.session.transcription import Transcription
 
 _MOST_UNTRANSCRIBED = 16
 _MOST_KEPT = 2 * MOST_ITEMS  # turns and replies are never refused, so an endless call must forget
-_SILENCE = "(The user has said nothing for a while.)"
 # A client sets its audio format after the session has opened, and before it sends any audio.
 _GREET_AFTER_S = 1.0
 # Told that the caller has begun to speak, Realtime clients flush their player, and cancel or
@@ -114,7 +115,7 @@ class Dialogue:
         self._await_words(item, reading, answer=answer)
 
     def add_silence(self, start_ms: int, end_ms: int) -> None:
-        item = Item(self.conversation.new_id(), "user", True, _SILENCE)
+        item = Item(self.conversation.new_id(), "user", True, self._context.language.silence_note)
         self._context.emit(events.TimedOut(item.id, start_ms, end_ms))
         self._add(item, committed=True)
         self._answer_due = self._context.answers_turns
@@ -122,7 +123,7 @@ class Dialogue:
     def speculate(self, reading: Transcription, spoken_at: float) -> None:
         if not self._untranscribed and self._is_worth_answering(reading):
             turn = Item("", "user", True, reading.text, pcm=reading.pcm)
-            self.responder.speculate(turn, spoken_at)
+            self.responder.speculate(turn, spoken_at, self._language_after(reading))
 
     def cancel(self, response_id: str | None) -> None:
         reply = self.responder.reply
@@ -198,7 +199,10 @@ class Dialogue:
     def _hold_at(self) -> float:
         """When a slow recogniser makes us begin the answer early, for its holding phrase."""
         settings, turns = self._context.settings, self._untranscribed
-        if not (turns and turns[0].answer and settings.speak and settings.holding_phrase):
+        if not (turns and turns[0].answer and settings.speak):
+            return math.inf
+        context = self._context
+        if not stock_phrase(context.config, settings, "holding_phrase", context.language_tag):
             return math.inf
         if self.responder.reply or settings.transcribe_only:
             return math.inf
@@ -259,13 +263,19 @@ class Dialogue:
         if reading.error:
             self._context.emit(events.TranscriptionFailed(item.id, reading.error))
         elif self._context.config.abilities.transcribes:
-            self._context.emit(events.Transcribed(item.id, item.text, reading.audio_ms))
+            self._context.spoken_language = self._language_after(reading)
+            language = self._context.spoken_language if item.text else None
+            self._context.emit(events.Transcribed(item.id, item.text, reading.audio_ms, language))
         needs_answer = self._is_worth_answering(reading) or bool(reading.error)
         self._answer_due |= turn.answer and needs_answer
         if self._early and not (needs_answer or self._untranscribed):
             self._early.fail("no words were heard in the turn")
         if needs_answer or not self._untranscribed:
             self._early = None
+
+    def _language_after(self, turn: Transcription) -> str | None:
+        context = self._context
+        return spoken_after(context.settings, context.spoken_language, turn.text, turn.language)
 
     def _is_worth_answering(self, reading: Transcription) -> bool:
         """A sound in which the recogniser finds no words is not. Without one, any is."""

@@ -7,13 +7,15 @@ from collections import Counter
 
 import msgspec
 
-from duplex.pipeline import english
 from duplex.pipeline.chunks import End, Failed
-from duplex.pipeline.config import Config
+from duplex.pipeline.config import Config, Settings
+from duplex.pipeline.language_tags import code_of
 from duplex.pipeline.pace import BULK_S, Pace
 from duplex.pipeline.payloads import Payload
 from duplex.session.events import Event
 from duplex.session.language import Language
+from duplex.session.language_choice import session_tag
+from duplex.session.languages import language_for
 
 
 class StartJob(msgspec.Struct, frozen=True):
@@ -86,19 +88,20 @@ class Context:
         self.work: dict[int, Work] = {}
         self.job_numbers = itertools.count(1)
         self._ids: Counter[str] = Counter()
+        self._language = self._look_up_language()
+
+    @property
+    def language_tag(self) -> str | None:
+        """The session's language, or None while nothing says what it is."""
+        return session_tag(self.settings, self.spoken_language)
 
     @property
     def language(self) -> Language:
-        turns = self.config.turns
-        return Language(
-            interruption_hint=turns.interruption_hint,
-            stop_words=turns.stop_words,
-            backchannels=turns.backchannels,
-            answers=english.ANSWERS,
-            dangling_words=turns.dangling_words,
-            digit_words=english.DIGIT_WORDS,
-            question_marks=("?", "\N{FULLWIDTH QUESTION MARK}", "\N{ARABIC QUESTION MARK}"),
-        )
+        """The words of the session's language, which is English until something says otherwise."""
+        settings, spoken, language = self._language
+        if settings is not self.settings or spoken != self.spoken_language:
+            self._language = _, _, language = self._look_up_language()
+        return language
 
     @property
     def model_leads(self) -> bool:
@@ -126,6 +129,11 @@ class Context:
     def new_id(self, prefix: str) -> str:
         self._ids[prefix] += 1
         return f"{prefix}_{self.session_id}_{self._ids[prefix]}"
+
+    def _look_up_language(self) -> tuple[Settings, str | None, Language]:
+        """It is read on every frame, so it is kept together with what it follows from."""
+        language = language_for(code_of(self.language_tag or "en"), self.config.turns)
+        return self.settings, self.spoken_language, language
 
 
 class Work(ABC):

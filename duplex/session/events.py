@@ -271,6 +271,8 @@ class Transcribed(Event):
     item_id: str
     text: str
     audio_ms: int
+    language: str | None = None
+    """The code of the caller's language, such as "de", if the turn has words and that is known."""
 
 
 class TranscriptionFailed(Event):

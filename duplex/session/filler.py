@@ -1,14 +1,13 @@
 """The stock phrases that keep the line alive while a spoken reply is slow, or when it fails."""
 
 import math
-from typing import Literal
 
 from duplex.pipeline.config import Settings
 from duplex.pipeline.payloads import Say, Speech
 from duplex.session.effects import Context
 from duplex.session.generation import Generation
-
-Phrase = Literal["holding_phrase", "apology"]
+from duplex.session.language_choice import session_tag
+from duplex.session.stock_phrases import Phrase, stand_in, stock_phrase
 
 # A synthesiser that has made no sound of a phrase by then may be the very thing that is wrong.
 _PATIENCE_S = 1.5
@@ -42,17 +41,15 @@ class Filler:
     @property
     def holding_after_s(self) -> float:
         """How long a silence must be to get the holding phrase. It is twice that for a repeat."""
-        if not (self._is_on and self._settings.holding_phrase):
+        if not (self._is_on and self._own("holding_phrase")):
             return math.inf
         return self._settings.holding_after_ms / 1000 * (2 if self._times_held else 1)
 
     def say(self, phrase: Phrase) -> None:
         self._times_held += phrase == "holding_phrase"
-        own = self._settings.say(getattr(self._settings, phrase), self._context.voice_clip)
-        defaults = self._context.config.session
-        stock = defaults.say(getattr(defaults, phrase))
-        if self._is_on and own.text:
-            self._fallback = stock if stock.text and stock != own else None
+        if self._is_on and (own := self._own(phrase)):
+            cached = stand_in(self._context.config, phrase, own.voice.language)
+            self._fallback = cached if cached != own else None
             self._start(own)
 
     def take(self) -> list[Speech]:
@@ -72,6 +69,11 @@ class Filler:
         if self._job:
             self._job.stop()
             self._job = None
+
+    def _own(self, phrase: Phrase) -> Say | None:
+        context, settings = self._context, self._settings
+        tag = session_tag(settings, context.spoken_language)
+        return stock_phrase(context.config, settings, phrase, tag, context.voice_clip)
 
     def _start(self, say: Say) -> None:
         self._job = Generation(self._context, say, speculative=False, since=self._context.now)

@@ -1,16 +1,37 @@
-"""What a session needs to know of the language that its caller speaks."""
+"""This module says what a session knows of a language, and splits a text into words."""
 
 import re
+import unicodedata
+from functools import lru_cache
 
 import msgspec
 
-_WORD = re.compile(r"[^\W_]+(?:['’][^\W_]+)*")
+QUESTION_MARKS = ("?", "？", "؟")
+
+# Vowel signs and accents, which `\w` leaves out, and the joiners that some scripts put in a word.
+_MARKS = "\u200c\u200d" + "".join(
+    char for char in map(chr, range(0x300, 0xAC00)) if unicodedata.category(char) in ("Mn", "Mc")
+)
+# Scripts with no spaces between words: Thai, Lao, Burmese, Khmer, kana and Chinese characters.
+_UNSPACED = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u3400-\u9fff"
+    "\uf900-\ufaff\uff66-\uff9f\U00020000-\U000323af"
+)
+_CHARACTER = rf"(?=\w)[{_UNSPACED}][{_MARKS}]*"
+_LETTERS = rf"(?:[^\W_{_UNSPACED}][{_MARKS}]*)+"
+_WORD = re.compile(rf"{_CHARACTER}|{_LETTERS}(?:'{_LETTERS})*")
+_WRITTEN_WORD = re.compile(rf" ?(?:[{_UNSPACED}][^\w ]*|[^ {_UNSPACED}]+)")
+_IS_CHARACTER = re.compile(_CHARACTER)
 
 
 class Language(msgspec.Struct, frozen=True, kw_only=True):
-    """The words by which turns are taken, and the stock phrases. Lists are in lower case."""
+    """A language has words by which turns are taken, and stock phrases. Lists are in lower case.
+
+    An entry may be several words to `words_of`, as most are in Chinese.
+    """
 
     interruption_hint: str
+    """Told what to expect, the recogniser gets a single clipped word right far more often."""
     stop_words: tuple[str, ...]
     """One of these at the start of speech ends a reply."""
     backchannels: tuple[str, ...]
@@ -20,8 +41,43 @@ class Language(msgspec.Struct, frozen=True, kw_only=True):
     dangling_words: tuple[str, ...]
     """A sentence that stops at one of these has more to come."""
     digit_words: tuple[str, ...]
-    question_marks: tuple[str, ...]
+    question_marks: tuple[str, ...] = QUESTION_MARKS
+    full_stops: tuple[str, ...] = (".", "!", "。", "！", "।", "۔")
+    """The other marks that close a sentence."""
+    pause_marks: tuple[str, ...] = (",", "..", "…", "-", "，", "、", "،")
+    """The marks that leave a sentence open."""
+    apology: str
+    holding_phrase: str
+    silence_note: str
+    """What the language model is told when the caller has been idle."""
+
+    def begins_with_stop_word(self, text: str) -> bool:
+        """One other word may come before it, as in "oh, wait"."""
+        words = tuple(words_of(text))
+        phrases = _phrases(self.stop_words)
+        return any(words[at : at + len(each)] == each for each in phrases for at in (0, 1))
+
+    def ends_with_dangling_word(self, text: str) -> bool:
+        words = tuple(words_of(text))
+        return any(words[-len(each) :] == each for each in _phrases(self.dangling_words))
 
 
 def words_of(text: str) -> list[str]:
-    return _WORD.findall(text.lower())
+    """Return the words in lower case. In a script with no spaces, each character is one."""
+    return _WORD.findall(unicodedata.normalize("NFC", text).lower().replace("’", "'"))
+
+
+def written_words(text: str) -> list[str]:
+    """Split a text into pieces that keep their case, their marks and the space before them."""
+    return _WRITTEN_WORD.findall("".join(f" {each}" for each in text.split()))
+
+
+def length_in_words(text: str) -> float:
+    """Figures do not count, and two characters of a script with no spaces count as one word."""
+    words = (word for word in words_of(text) if not word.isdigit())
+    return sum(0.5 if _IS_CHARACTER.match(word) else 1 for word in words)
+
+
+@lru_cache(maxsize=64)
+def _phrases(entries: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:
+    return tuple(tuple(words) for entry in entries if (words := words_of(entry)))

@@ -48,7 +48,7 @@ class SessionLog:
         self._log = log = self._log.bind(turn=event.turn, epoch=event.epoch)
         match event:
             case events.Transcribed():
-                log.info("turn transcribed", audio_ms=event.audio_ms)
+                log.info("turn transcribed", audio_ms=event.audio_ms, language=event.language)
             case events.TranscriptionFailed():
                 log.warning("transcription failed", cause=event.message)
             case events.Lagging():

@@ -10,6 +10,7 @@ from duplex.pipeline.config import Settings
 from duplex.pipeline.payloads import Message, Prompt, Tool, ToolCall, Voice
 from duplex.session.conversation import Conversation, Item
 from duplex.session.effects import Context, SetAside
+from duplex.session.language_choice import session_tag
 from duplex.session.window import Window, size_of
 
 # A quarter of a million tokens. It bounds what each turn of an endless call sends to a stage.
@@ -32,12 +33,17 @@ class Prompter:
         *,
         items: Sequence[Item] | None = None,
         aside: bool = False,
+        spoken: str | None = None,
     ) -> "Question":
-        """Ask for the answer to `items`, by default the conversation."""
+        """Ask for the answer to `items`, by default the conversation.
+
+        `spoken` is the caller's language, if a turn that is not yet committed will change it.
+        """
+        language = session_tag(settings, spoken or self.context.spoken_language)
         must_call = settings.tool_choice not in ("auto", "none")
         blank = Prompt(
             [],
-            voice_for(settings, clip),
+            voice_for(settings, clip, language),
             settings.max_tokens,
             settings.offered_tools,
             must_call,
@@ -97,8 +103,8 @@ def fixed_size(instructions: str, tools: Sequence[Tool]) -> int:
     return len(instructions.encode(errors="replace")) + len(msgspec.json.encode(tools))
 
 
-def voice_for(settings: Settings, clip: bytes) -> Voice | None:
-    return Voice(settings.voice, settings.speed, clip) if settings.speak else None
+def voice_for(settings: Settings, clip: bytes, language: str | None) -> Voice | None:
+    return Voice(settings.voice, settings.speed, clip, language) if settings.speak else None
 
 
 def _paired(items: Iterable[Item]) -> Iterator[Message]:

@@ -9,11 +9,12 @@ from duplex.session import events
 from duplex.session.echo import Echo
 from duplex.session.effects import Context
 from duplex.session.events import Span, Status
-from duplex.session.filler import Filler, Phrase
+from duplex.session.filler import Filler
 from duplex.session.generation import Generation
 from duplex.session.playback import Playback
 from duplex.session.remarks import Remark
 from duplex.session.response import Response
+from duplex.session.stock_phrases import Phrase
 from duplex.session.transcription import Transcription
 
 # A frame may leave this early or late, on the back of any input. Sessions are then as staggered as

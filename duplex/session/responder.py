@@ -90,10 +90,10 @@ class Responder:
         self._reading_ahead = self._generate(question, self._context.now, speculative=True)
         return self._reading_ahead
 
-    def speculate(self, turn: Item, spoken_at: float) -> None:
+    def speculate(self, turn: Item, spoken_at: float, language: str | None) -> None:
         """Begin, unseen, the answer to what may turn out to be the whole turn."""
         if not (self._speculation or self.reply):
-            question = self._ask(self._context.settings, turn)
+            question = self._ask(self._context.settings, turn, spoken=language)
             if not _fault(question.prompt):
                 self._speculation = self._generate(question, spoken_at, speculative=True)
 
@@ -201,9 +201,9 @@ class Responder:
     def _in_band(self) -> list[Reply]:
         return [reply for reply in self._replies if not reply.response.request.out_of_band]
 
-    def _ask(self, settings: Settings, *added: Item) -> Question:
+    def _ask(self, settings: Settings, *added: Item, spoken: str | None = None) -> Question:
         items = [*self._conversation.items, *added]
-        return self.prompter.ask(settings, self._context.voice_clip, items=items)
+        return self.prompter.ask(settings, self._context.voice_clip, items=items, spoken=spoken)
 
     def _begin(self, reply: Reply) -> None:
         """A speculation is used if it was given the very prompt that would be given now."""

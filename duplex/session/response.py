@@ -8,6 +8,7 @@ from duplex.session import events
 from duplex.session.conversation import ROOT, Conversation, Item
 from duplex.session.effects import Context, SetAside
 from duplex.session.events import Event, RefusedError, Respond, Status
+from duplex.session.language_choice import session_tag
 from duplex.session.prompting import Prompter, Question, voice_for
 
 _OVERRIDES = [name for name in Respond.__struct_fields__ if name in Settings.__struct_fields__]
@@ -55,7 +56,12 @@ class Response:
         request, settings = self.request, self.settings
         clip = b"" if request.voice else self._context.voice_clip
         if request.say:
-            voice = voice_for(settings, clip)
+            configured = self._context.config.session
+            if request.say == configured.greeting:  # it is not in whatever the caller speaks
+                language = session_tag(configured)
+            else:
+                language = session_tag(settings, self._context.spoken_language)
+            voice = voice_for(settings, clip, language)
             return Say(request.say, voice) if voice else Text(request.say)
         own_instructions = settings.instructions != self._context.settings.instructions
         aside = request.out_of_band or own_instructions or self._given is not None

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from duplex.pipeline.payloads import Say, Voice
 from stages.cascade.spoken.pronouncer import (
@@ -77,12 +77,14 @@ class Clauses:
 
 
 async def stream_clauses(
-    inputs: AsyncIterator[Say], first_chars: int, pronouncer: Pronouncer
+    inputs: AsyncIterator[Say], first_chars: int, pronouncer_for: Callable[[Voice], Pronouncer]
 ) -> AsyncIterator[tuple[list[SpokenWord], Voice]]:
     """Yield each clause of a job's text as soon as it is whole, with the voice to say it in."""
-    clauses, voice = Clauses(first_chars, pronouncer), Voice()
+    if not (say := await anext(inputs, None)):
+        return
+    clauses, voice = Clauses(first_chars, pronouncer_for(say.voice)), say.voice
     while True:
-        if say := await anext(inputs, None):
+        if say:
             voice = say.voice
             clauses.push(say.text)
         else:
@@ -95,3 +97,4 @@ async def stream_clauses(
                 await asyncio.sleep(0)  # other callers' jobs share this event loop
         if not say:
             return
+        say = await anext(inputs, None)

@@ -5,11 +5,12 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.audio.resample import Resampler
@@ -24,6 +25,7 @@ from stages.cascade.remote_timing import Timing, letters
 from stages.cascade.spoken import Language, Pronouncer, SpokenWord, check_lexicon, spoken_text
 
 _MAX_SLICE_S = 1
+_MAX_PRONOUNCERS = 32
 _USUAL_LETTERS_PER_S = 15.0  # English at 150 words a minute
 _PACE_MEMORY_LETTERS = 200  # how much of the old pace a new clause is weighed against
 _OPENAI_VOICES = ("alloy", "ash", "coral", "echo", "fable", "nova", "onyx", "sage", "shimmer")
@@ -54,14 +56,24 @@ class OpenAISpeechConfig(EndpointConfig, frozen=True, kw_only=True):
     first_clause_chars: Count = 24
     # With "auto", English rules apply only to a reply whose words show it to be English.
     language: Language = "auto"
+    # The language of each voice that has one of its own. A session in it gets that voice.
+    voice_languages: dict[str, Language] = msgspec.field(default_factory=dict)
     lexicon: dict[str, Any] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_lexicon(self.lexicon)
+        for name in self.voice_languages:
+            if name not in self.voices:
+                known = ", ".join(self.voices)
+                raise ValueError(f'voice_languages names "{name}", but voices has {known}')
 
     def voice_names(self) -> Sequence[str]:
         return self.voices
+
+    def languages_by_voice(self) -> dict[str, str]:
+        tags = {name: self.voice_languages.get(name, self.language) for name in self.voices}
+        return {name: "" if tag == "auto" else tag for name, tag in tags.items()}
 
 
 @dataclass
@@ -103,7 +115,8 @@ class OpenAISpeechStage(StreamStage):
             voices = other.voices or config.voices
             clients.append(SpeechClient(endpoint(other), voices, other.rate_hz))
         self._failover = Failover(config, clients)
-        self._pronouncer = Pronouncer(config.language, config.lexicon)
+        self._languages = config.languages_by_voice()
+        self._pronouncer = lru_cache(_MAX_PRONOUNCERS)(partial(Pronouncer, lexicon=config.lexicon))
         # At speed 1, as each voice has lately been heard to speak.
         self._s_per_letter = dict.fromkeys(config.voices, 1 / _USUAL_LETTERS_PER_S)
 
@@ -111,7 +124,7 @@ class OpenAISpeechStage(StreamStage):
         await self._failover.warm(opening)
 
     async def serve(self, inputs: AsyncIterator[Say], seed: int) -> AsyncGenerator[Speech]:
-        clauses = stream_clauses(inputs, self._config.first_clause_chars, self._pronouncer)
+        clauses = stream_clauses(inputs, self._config.first_clause_chars, self._pronouncer_for)
         tasks: list[asyncio.Task[None]] = []
 
         def record_next(rate_hz: int) -> _Recording:
@@ -130,6 +143,11 @@ class OpenAISpeechStage(StreamStage):
             for task in tasks:
                 task.cancel()
 
+    def _pronouncer_for(self, voice: Voice) -> Pronouncer:
+        if language := self._languages[voice.choose(self._languages)]:
+            return self._pronouncer(language)
+        return self._pronouncer("auto", expected=voice.language)
+
     async def _record(
         self, clauses: AsyncIterator[tuple[list[SpokenWord], Voice]], recording: _Recording
     ) -> None:
@@ -143,8 +161,9 @@ class OpenAISpeechStage(StreamStage):
         recording.changed.set()
 
     async def _download(self, recording: _Recording, voice: Voice) -> None:
-        config, began = self._config, time.monotonic()
-        name = voice.name if voice.name in config.voices else config.voices[0]
+        name, began = voice.choose(self._languages), time.monotonic()
+        if name != replace(voice, language=None).choose(self._languages):
+            voice = replace(voice, name=name)  # any other name stays, for a fallback that has it
         recording.s_per_letter = self._s_per_letter[name] / voice.speed
         clause, resampler = Clause(spoken_text(recording.words), voice), None
         async with aclosing(self._failover.ask(clause)) as pieces:

@@ -1,5 +1,7 @@
 """The `piper` stage speaks a text clause by clause, as the text arrives."""
 
+import json
+import re
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -57,6 +59,20 @@ class PiperConfig(BatchStageConfig, frozen=True, kw_only=True):
     def voice_names(self) -> Sequence[str]:
         return self.voices
 
+    def languages_by_voice(self) -> dict[str, str]:
+        return {name: self._language_of(name) for name in self.voices}
+
+    def _language_of(self, voice: str) -> str:
+        """Nothing is downloaded for this: on the hub, a voice's name begins with its locale."""
+        named = re.match(r"[a-z]+_[A-Z]+(?=-)", voice)
+        from_name = named[0] if named else ""
+        try:
+            table = json.loads(Path(self.model, f"{voice}.onnx.json").expanduser().read_bytes())
+            stated: str = table.get("language", {}).get("code") or from_name
+            return stated or table["espeak"]["voice"]
+        except (OSError, RuntimeError, ValueError, LookupError, AttributeError, TypeError):
+            return from_name  # if the file is at fault, loading the voice will say how
+
 
 @dataclass
 class Synthesis:
@@ -108,14 +124,15 @@ class PiperStage(BatchStage[Synthesis]):
 
         # ONNX Runtime fixes a session's threads as it opens it.
         self._pipers = for_each_width(load, config)
+        self._languages = {name: piper.language for name, piper in self._pipers[True].items()}
         self._pronouncers = {
-            name: Pronouncer(piper.language, config.lexicon, letter_names(piper.language))
-            for name, piper in self._pipers[True].items()
+            name: Pronouncer(language, config.lexicon, letter_names(language))
+            for name, language in self._languages.items()
         }
 
     def open(self, job: Job[Synthesis]) -> Synthesis:
         voice: Voice = job.inbox[0].voice
-        name = voice.name if voice.name in self._pronouncers else self._config.voices[0]
+        name = voice.choose(self._languages)
         clauses = Clauses(self._config.first_clause_chars, self._pronouncers[name])
         return Synthesis(name, voice.speed, np.random.default_rng(job.seed), clauses)
 

@@ -1,5 +1,6 @@
 """The `piper` stage keeps written words, bounds its steps, and finds a voice's speaker."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -63,3 +64,17 @@ def test_a_speaker_that_cannot_apply_is_refused():
         PiperStage.pull(PiperConfig(kind="piper", speaker="al"))
     with pytest.raises(ValueError, match='speaker names "other", but voices has en_US'):
         PiperConfig(kind="piper", speaker={"other": 1})
+
+
+def test_the_language_picks_among_the_voices_by_what_their_files_state(tmp_path):
+    files = PiperStage.pull(PiperConfig(kind="piper"))
+    graph = next(path for path in files if path.suffix == ".onnx")
+    table = json.loads(next(path for path in files if path.suffix == ".json").read_bytes())
+    for name, code in (("ada", "en_US"), ("bea", "de_DE")):
+        (tmp_path / f"{name}.onnx").symlink_to(graph)
+        stated = table | {"language": {"code": code}}
+        (tmp_path / f"{name}.onnx.json").write_text(json.dumps(stated))
+    config = PiperConfig(kind="piper", model=str(tmp_path), voices=("ada", "bea"), threads=1)
+    assert config.languages_by_voice() == {"ada": "en_US", "bea": "de_DE"}
+    job = FakeJob([Say("Hallo", Voice("ada", language="de"))], 0)
+    assert PiperStage(config).open(job).voice == "bea"

@@ -180,3 +180,21 @@ def test_however_wrong_the_guess_every_word_comes_in_order_within_the_audio(size
     words, starts, ends = map(list, zip(*timed, strict=True))
     assert (words, starts, ends) == (texts, sorted(starts), sorted(ends))
     assert ends[-1] <= sum(sizes)
+
+
+@pytest.mark.parametrize(("language", "name"), [("de-AT", "bea"), ("fr", "ada"), (None, "ada")])
+async def test_the_session_s_language_picks_the_voice_that_is_listed_for_it(
+    endpoint, language, name
+):
+    options = {"voices": ("ada", "bea"), "voice_languages": {"bea": "de"}}
+    await whole(speak(endpoint, "Hi", voice=Voice("ada", language=language), **options))
+    assert endpoint.bodies[0]["voice"] == name
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "spoken"),
+    [("de", "120", "120"), ("en-GB", "Bravo 120", "Bravo one hundred and twenty")],
+)
+async def test_figures_are_read_in_the_session_s_language(endpoint, language, text, spoken):
+    await whole(speak(endpoint, text, voice=Voice(language=language)))
+    assert endpoint.bodies[0]["input"] == spoken

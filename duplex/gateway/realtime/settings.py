@@ -8,6 +8,7 @@ from msgspec.structs import astuple, replace
 from duplex.audio.formats import AudioFormat
 from duplex.gateway.realtime import beta, requests
 from duplex.pipeline.config import Settings
+from duplex.pipeline.language_tags import is_language
 from duplex.session.events import RefusedError
 
 _PCM_RATE_HZ = 24000
@@ -137,8 +138,10 @@ def _transcription_changes(given: requests.Transcription | None) -> Changes:
     language = given.language
     if given.languages and not language:
         language = given.languages[0] if len(given.languages) == 1 else "auto"
+    # These are only hints, so one that names no language must not cost the rest of the update.
     return _without_none(
-        language=language,
+        language="auto" if language and not is_language(language) else language,
+        languages=given.languages and [*filter(is_language, given.languages)],
         transcription_prompt=given.prompt,
         keywords=given.keywords,
         partial_every_ms=_PARTIAL_EVERY_MS[given.delay or "medium"],

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from duplex.gateway.realtime.responses import ServerEvent
 from duplex.session.events import PartialTranscript, Transcribed, TranscriptionFailed
-from duplex.session.language import words_of
+from duplex.session.language import words_of, written_words
 
 _PREFIX = "conversation.item.input_audio_transcription"
 _MOST_OPEN = 32  # a turn that is cleared or deleted never gets its last event
@@ -21,13 +21,14 @@ class _Caption:
     unsure: list[str] = field(default_factory=list)
 
     def delta(self, text: str, *, final: bool) -> str:
-        news = self._beyond_sent(text.split())
+        news = self._beyond_sent(written_words(text))
         pairs = zip(_bare(news), _bare(self.unsure), strict=False)
         sure = len(news) if final else len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
-        space = " " if self.sent and sure else ""
+        delta = "".join(news[:sure])
+        delta = delta if self.sent else delta.lstrip()
         self.sent += news[:sure]
         self.unsure = news[sure:]
-        return space + " ".join(news[:sure])
+        return delta
 
     def _beyond_sent(self, words: list[str]) -> list[str]:
         """A later reading may have more or fewer words for what has been sent."""
@@ -59,7 +60,10 @@ class TranscriptEvents:
             yield f"{_PREFIX}.delta", place | {"delta": delta}
         if isinstance(event, Transcribed):
             usage = {"type": "duration", "seconds": event.audio_ms / 1000}
-            yield f"{_PREFIX}.completed", place | {"transcript": event.text, "usage": usage}
+            result: dict[str, object] = {"transcript": event.text, "usage": usage}
+            if event.language:
+                result["languages"] = [{"code": event.language}]
+            yield f"{_PREFIX}.completed", place | result
         else:
             self._captions[event.item_id] = caption
             if len(self._captions) > _MOST_OPEN:

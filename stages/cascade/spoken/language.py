@@ -24,9 +24,13 @@ _WORD = re.compile(r"(?<![\w.@/-])[^\W\d_]+(?:'[^\W\d_]+)?(?![\w@/]|\.\w)")
 
 
 class LanguageGuess:
-    """A guess weighs the words of one reply so far. In doubt it says that they are not English."""
+    """A guess weighs the words of one reply so far.
 
-    def __init__(self) -> None:
+    In doubt it says what it was told to expect, or else that they are not English.
+    """
+
+    def __init__(self, expects_english: bool | None) -> None:
+        self._expects_english = expects_english
         self._english = 0
         self._other = 0
         self._unknown = 0
@@ -44,5 +48,9 @@ class LanguageGuess:
 
     @property
     def is_english(self) -> bool:
-        """A reply that has had no word yet, such as "$20", counts as English too."""
+        if self._expects_english:
+            return self._english >= self._other
+        if self._expects_english is False:
+            return self._english > self._other + self._unknown
+        # A reply that has had no word yet, such as "$20", counts as English too.
         return self._english > self._other or not (self._other or self._unknown)

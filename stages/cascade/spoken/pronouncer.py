@@ -50,6 +50,7 @@ class Pronouncer:
     """A pronouncer holds the rules of one voice, and is shared by all its replies.
 
     `letter_names` respells the letters that the synthesiser would misread when they stand alone.
+    If `language` is "auto", the `expected` one holds until a reply's words show otherwise.
     """
 
     def __init__(
@@ -57,13 +58,16 @@ class Pronouncer:
         language: str,
         lexicon: Mapping[str, str],
         letter_names: Mapping[str, str] | None = None,
+        expected: str | None = None,
     ) -> None:
-        family, *subtags = re.split("[-_]", language.lower())
-        region = next((tag for tag in subtags if len(tag) == 2), "us")
+        self.guesses_language = language.lower() == "auto"
+        likely = (self.guesses_language and expected) or language
+        family, *subtags = re.split("[-_]", likely.lower())
+        self.expects_english = None if family == "auto" else family in ("en", "eng")
+        region = next((tag for tag in subtags if len(tag) == 2 and self.expects_english), "us")
         self.lexicon = Lexicon(lexicon)
-        self.guesses_language = family == "auto"
         self.english = None
-        if family in ("en", "eng", "auto"):
+        if self.guesses_language or self.expects_english:
             self.english = english.English(region, letter_names or {})
 
 
@@ -73,7 +77,8 @@ class WordReader:
     def __init__(self, pronouncer: Pronouncer) -> None:
         self._lexicon = pronouncer.lexicon
         self._english = pronouncer.english
-        self._guess = LanguageGuess() if pronouncer.guesses_language else None
+        guess = LanguageGuess(pronouncer.expects_english)
+        self._guess = guess if pronouncer.guesses_language else None
         self._run: list[WrittenWord] = []
         self._before = ""
 

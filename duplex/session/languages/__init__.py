@@ -1,0 +1,41 @@
+"""This package holds the languages that have word lists and stock phrases, one in each module."""
+
+from msgspec.structs import replace
+
+from duplex.pipeline.config import TurnConfig
+from duplex.session.language import Language
+from duplex.session.languages.chinese import CHINESE
+from duplex.session.languages.english import ENGLISH
+from duplex.session.languages.french import FRENCH
+from duplex.session.languages.german import GERMAN
+from duplex.session.languages.portuguese import PORTUGUESE
+from duplex.session.languages.spanish import SPANISH
+
+LANGUAGES = {
+    "en": ENGLISH,
+    "es": SPANISH,
+    "de": GERMAN,
+    "fr": FRENCH,
+    "pt": PORTUGUESE,
+    "zh": CHINESE,
+}
+
+# Another language's backchannels may be real words here, and its hint would be written down.
+_ANY_OTHER = replace(
+    ENGLISH,
+    interruption_hint="",
+    stop_words=("stop",),
+    backchannels=("ok", "okay"),
+    answers=("ok", "okay"),
+    dangling_words=(),
+    digit_words=(),
+)
+
+_CONFIG_KEYS = ("interruption_hint", "stop_words", "backchannels", "dangling_words")
+
+
+def language_for(code: str, turns: TurnConfig) -> Language:
+    """Return the words of a language, with those that the config sets in their place."""
+    unset = TurnConfig()
+    given = {k: value for k in _CONFIG_KEYS if (value := getattr(turns, k)) != getattr(unset, k)}
+    return replace(LANGUAGES.get(code, _ANY_OTHER), **given)
