@@ -8,7 +8,6 @@ import msgspec
 from msgspec import Meta
 
 from duplex.audio.formats import AudioFormat
-from duplex.pipeline import english
 from duplex.pipeline.language_tags import TAG_PATTERN, check_tag
 from duplex.pipeline.payloads import Sampling, Tool
 from duplex.pipeline.stage import Count, Lead, StageConfig
@@ -191,11 +190,11 @@ class TurnConfig(Table, frozen=True, kw_only=True):
     max_pause_ms: Milliseconds = 2500
     # A turn ends by the clock if the client sends no audio for this long.
     input_timeout_s: Seconds = 3.0
-    # Told what to expect, the recogniser gets a single clipped word right far more often.
-    interruption_hint: str = english.INTERRUPTION_HINT
-    stop_words: tuple[str, ...] = english.STOP_WORDS
-    backchannels: tuple[str, ...] = english.BACKCHANNELS
-    dangling_words: tuple[str, ...] = english.DANGLING_WORDS
+    # By default, these four are those of the session's language.
+    interruption_hint: str | None = None
+    stop_words: tuple[str, ...] | None = None
+    backchannels: tuple[str, ...] | None = None
+    dangling_words: tuple[str, ...] | None = None
     # A turn that never pauses is ended here, so that a noisy line is still answered.
     max_turn_s: Seconds = 120.0
     # For a model that hears the turns as audio, how much is kept. Past it, the older half goes.

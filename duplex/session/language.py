@@ -57,6 +57,9 @@ class Language(msgspec.Struct, frozen=True, kw_only=True):
         phrases = _phrases(self.stop_words)
         return any(words[at : at + len(each)] == each for each in phrases for at in (0, 1))
 
+    def is_answer(self, text: str) -> bool:
+        return tuple(words_of(text)) in _phrases(self.answers)
+
     def ends_with_dangling_word(self, text: str) -> bool:
         words = tuple(words_of(text))
         return any(words[-len(each) :] == each for each in _phrases(self.dangling_words))

@@ -6,11 +6,11 @@ import math
 
 import pytest
 import soundfile
-from duplex.session.words import interrupts
 
 from duplex import StageError
-from duplex.pipeline.config import TurnConfig
 from duplex.pipeline.payloads import Prompt, Utterance
+from duplex.session.barge_in import interrupts
+from duplex.session.languages.english import ENGLISH
 from stages.cascade.remote_asr import OpenAITranscriptionConfig, OpenAITranscriptionStage
 from stages.cascade.remote_config import Fallback
 from tests.cascade.remote_mock import HANG, listening, refusal, status
@@ -85,7 +85,7 @@ async def test_a_real_word_interrupts_and_an_invented_one_is_dropped(
 ):
     heard = await hear(stage_at(endpoint, script))
     assert (heard.text, heard.confidence) == (text, pytest.approx(confidence))
-    assert interrupts(heard, TurnConfig(), whole=True) == bool(text)
+    assert interrupts(heard, ENGLISH, whole=True) == bool(text)
 
 
 async def test_a_model_that_refuses_segments_is_not_asked_for_them_again(endpoint):
@@ -157,7 +157,7 @@ async def test_a_hint_that_is_too_long_for_groq_keeps_its_end(endpoint):
     assert endpoint.bodies[-1]["prompt"].endswith("Zoë, Stop.")
 
 
-HINT = TurnConfig().interruption_hint
+HINT = ENGLISH.interruption_hint
 
 
 @pytest.mark.parametrize(

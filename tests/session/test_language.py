@@ -43,7 +43,8 @@ def test_a_stop_word_counts_at_the_start(code, text, stops):
     assert LANGUAGES[code].begins_with_stop_word(text) == stops
 
 
-def test_a_dangling_word_may_be_several_characters():
+def test_a_dangling_word_or_an_answer_may_be_several_characters():
+    assert LANGUAGES["zh"].is_answer("好的。")
     assert LANGUAGES["zh"].ends_with_dangling_word("我想订票，但是")
     assert not LANGUAGES["zh"].ends_with_dangling_word("是")
 

@@ -36,6 +36,5 @@ _CONFIG_KEYS = ("interruption_hint", "stop_words", "backchannels", "dangling_wor
 
 def language_for(code: str, turns: TurnConfig) -> Language:
     """Return the words of a language, with those that the config sets in their place."""
-    unset = TurnConfig()
-    given = {k: value for k in _CONFIG_KEYS if (value := getattr(turns, k)) != getattr(unset, k)}
+    given = {key: value for key in _CONFIG_KEYS if (value := getattr(turns, key)) is not None}
     return replace(LANGUAGES.get(code, _ANY_OTHER), **given)
