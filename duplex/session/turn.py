@@ -131,24 +131,22 @@ class Turn:
             return math.inf
         if not words_of(heard.text):
             return settings.silence_ms
-        verdicts = {
-            speculation and speculation.may_end,
-            self._judgement and self._judgement.sounds_finished,
-        }
-        may_end = False if False in verdicts else True if True in verdicts else None
-        reason = end_of_turn.reason_to_wait(
-            heard, context.language, may_end=may_end, was_asked=was_asked
-        )
-        wait_ms = end_of_turn.wait_ms(reason, settings)
-        if (
-            able.judges_words
-            and speculation
-            and speculation.may_end is None
-            and not speculation.done
-        ):
-            # Its verdict comes before its first token, so waiting for it delays no answer.
-            return max(wait_ms, end_of_turn.wait_ms("doubtful", settings))
-        return wait_ms
+
+        def wait_ms(*verdicts: bool | None) -> float:
+            given = [verdict for verdict in verdicts if verdict is not None]
+            may_end = all(given) if given else None
+            reason = end_of_turn.reason_to_wait(
+                heard, context.language, may_end=may_end, was_asked=was_asked
+            )
+            return end_of_turn.wait_ms(reason, settings)
+
+        by_ear = self._judgement.sounds_finished if self._judgement else None
+        by_words = speculation.may_end if speculation else None
+        if able.judges_words and speculation and by_words is None and not speculation.done:
+            # The verdict comes before the answer's first token, so waiting for it delays no answer.
+            bounded_ms = min(wait_ms(False), end_of_turn.wait_ms("doubtful", settings))
+            return max(wait_ms(by_ear), bounded_ms)
+        return wait_ms(by_ear, by_words)
 
     def is_meant(self, echo: Echo, *, any_word: bool) -> bool | None:
         """Whether this sound takes the floor, or None if it is too soon to say.

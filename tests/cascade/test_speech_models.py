@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import transformers
 
-from benchmarks import sounds
 from duplex import StageError
 from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.audio.resample import resample
@@ -19,7 +18,7 @@ from stages.cascade.judge import SmartTurnConfig, SmartTurnStage
 from stages.cascade.tts import PiperConfig, PiperStage
 from stages.cascade.vad import SileroConfig, SileroStage
 from stages.mel import log_mel
-from tests import speech, tones
+from tests import sounds, speech, tones
 
 
 class FakeJob:

@@ -5,9 +5,8 @@ import numpy as np
 from openai import AsyncOpenAI
 from websockets.asyncio.client import connect
 
-from benchmarks import sounds
 from duplex.audio.formats import from_pcm16, to_pcm16
-from tests import speech, tones
+from tests import sounds, speech, tones
 from tests.caller import TRANSCRIBED, calling, transcribed, words_of
 from tests.native_caller import calling_natively
 
