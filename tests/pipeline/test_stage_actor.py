@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +14,7 @@ from duplex.ipc.ring import Ring
 from duplex.pipeline.batch_actor import BatchActor
 from duplex.pipeline.chunks import End, Failed
 from duplex.pipeline.meter import Meter
-from duplex.pipeline.pace import GUESS_S, Pace
+from duplex.pipeline.pace import BULK_S, GUESS_S, Pace
 from duplex.pipeline.payloads import Message, Prompt, Text
 from duplex.pipeline.plan import Wiring
 from duplex.pipeline.replicas import replicate
@@ -219,3 +220,64 @@ async def test_a_session_that_floods_a_stage_leaves_room_for_another(bench, monk
     assert await bench.outcome(30) == End()
     bench.start(31, "later")
     assert await bench.outcome(31) == End()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """For the stage and its scheduler, time stands still until a test moves it."""
+    clock = SimpleNamespace(now=time.monotonic())
+    clock.monotonic = lambda: clock.now
+    for module in ("batch_actor", "scheduler", "stage_actor"):
+        monkeypatch.setattr(f"duplex.pipeline.{module}.time", clock)
+    return clock
+
+
+def step_slowly(bench, clock, step_s):
+    """Each step is of one job, and takes `step_s`."""
+    step = bench.stage.step
+
+    def slow_step(jobs):
+        step(jobs)
+        clock.now += step_s
+
+    bench.stage.step = slow_step
+    bench.configure(batch_size=1)
+
+
+def start_bulk(bench, kind):
+    """Give the first session bulk work, which spells only "b"."""
+    if kind == "flood":
+        for job in range(3):
+            bench.start(job, "bbb", yields_s=0.6)
+    elif kind == "is_bulk":
+        bench.stage.is_bulk = lambda job: job.state[0] == "b"
+        bench.start(0, "bbb", yields_s=0.6)
+    else:
+        bench.start(0, "bbb", yields_s=BULK_S)
+
+
+@pytest.mark.parametrize("kind", ["flood", "is_bulk", "pace"])
+async def test_bulk_work_stands_aside_until_another_callers_turn_is_over(bench, clock, kind):
+    start_bulk(bench, kind)
+    bench.start(3, "ooo", line=bench.connect(), deadline=1, yields_s=0.6)
+    assert await bench.outcome(3) == End()
+    assert bench.stage.steps == ["o", "o", "o"]
+    clock.now += 0.1
+    assert await bench.outcome(0) == End()
+
+
+@pytest.mark.parametrize("kind", ["flood", "is_bulk"])
+async def test_bulk_work_gets_a_step_every_two_seconds_however_busy_the_stage(bench, clock, kind):
+    step_slowly(bench, clock, 0.75)
+    start_bulk(bench, kind)
+    bench.start(3, "o" * 7, line=bench.connect(), deadline=1, yields_s=0.6)
+    assert await bench.outcome(3) == End()
+    assert "".join(bench.stage.steps).startswith("oooboobo")
+
+
+async def test_sessions_take_turns_at_bulk_work(bench, clock):
+    step_slowly(bench, clock, 0.01)
+    bench.start(1, "aaaa", yields_s=BULK_S)
+    bench.start(2, "bbbb", line=bench.connect(), yields_s=BULK_S)
+    assert [await bench.outcome(1), await bench.outcome(2)] == [End(), End()]
+    assert "ababab" in "".join(bench.stage.steps)
