@@ -18,6 +18,25 @@ def test_a_text_is_said_as_a_person_would_and_keeps_its_written_form(case):
     assert "".join(map(written, streamed)) == case.written
 
 
+@pytest.mark.parametrize(
+    ("text", "spoken"),
+    [
+        ("Take Hwy 290 W to Austin.", "Take Highway two ninety West to Austin."),
+        ("Take Route 66 E to I-10 W.", "Take Route sixty-six East to I ten West."),
+        ("It uses 290 W at most.", "It uses two hundred ninety watts at most."),
+        ("It's 12 Oak St. Dr. Lee is in.", "It's twelve Oak Street.|Doctor Lee is in."),
+        ("Use the 2nd fl. door.", "Use the second Floor door."),
+        ("Take 2 x 500 mg now.", "Take two times five hundred milligrams now."),
+        ("It is 2 x 4 ft wide.", "It is two by four feet wide."),
+        ("Open 8a-5:30p daily.", "Open eight A M to five thirty P M daily."),
+        ("Your policy no. is ready.", "Your policy number is ready."),
+    ],
+)
+def test_a_short_form_is_told_from_another_that_is_written_alike(text, spoken):
+    assert said(text) == spoken
+    assert read(text) == read([text])
+
+
 @given(st.lists(st.sampled_from([*PIECES, *" " * 200, *"-/.,:\n"]), max_size=60), st.integers(1, 9))
 def test_any_mixture_is_read_alike_in_any_pieces_and_leaves_no_digit_unsaid(pieces, size):
     text = "".join(pieces)

@@ -67,6 +67,11 @@ def _before_number(found: Found) -> str | None:
     return None if is_answer else _BEFORE_NUMBERS[found[1]]
 
 
+@RULES.add(r"[Nn]o\.(?= is\b)")
+def _number_of_something(found: Found) -> str | None:
+    return "number" if found.follows(r"\w ") else None
+
+
 @RULES.add(r"(?:(?<=[a-z] )v\.(?= [A-Z])|Co\.)")
 def _versus_or_company(found: Found) -> str:
     return "versus" if found[0] == "v." else "Company" + found.full_stop(before_names=False)

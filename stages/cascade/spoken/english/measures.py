@@ -2,6 +2,7 @@
 
 import unicodedata
 
+from stages.cascade.spoken.english.places import HIGHWAY
 from stages.cascade.spoken.english.rule import END, Found, Rules, any_of, table
 from stages.cascade.spoken.english.words import NUMBER, cardinal, ordinal, quantity
 
@@ -101,6 +102,8 @@ def _height(found: Found) -> str:
 def _measure(found: Found) -> str | None:
     if found["unit"] in ("W", "V") and found["gap"] and found.precedes(r"\.? [A-Z\d]"):
         return None  # as in "12 W Elm St."
+    if found["unit"] == "W" and found.follows(HIGHWAY):
+        return None
     is_adjective = found["gap"] == "-" or _describes_noun(found)
     unit = _unit(found["unit"] or found["glued"], plural=found["count"] != "1" and not is_adjective)
     return f"{quantity(found['count'], found.british)} {unit}{found.full_stop()}"

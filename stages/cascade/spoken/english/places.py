@@ -12,7 +12,7 @@ _STREETS = table(
     "Trl Trail, Fwy Freeway, Expy Expressway"
 )
 _ROOMS = table(
-    "Apt|APT|apt Apartment, Ste|STE Suite, Rm Room, Bldg Building, Fl|Flr Floor, Rte Route"
+    "Apt|APT|apt Apartment, Ste|STE Suite, Rm Room, Bldg Building, Fl|Flr|fl|flr Floor, Rte Route"
 )
 _COMPASS = table(
     "N North, S South, E East, W West, NE Northeast, NW Northwest, SE Southeast, SW Southwest"
@@ -34,11 +34,13 @@ STATE = any_of(*_STATES)
 SHORT_PLACE = any_of(*_STREETS, *_ROOMS, *_COMPASS)
 ROOM = (
     r"(?:(?i:apartment|suite|room|unit|flat|building|gate|seat|route|highway|flight|box|platform)"
-    rf"|{any_of(*_ROOMS)}\.?)"
+    rf"|{any_of(*_ROOMS, 'Hwy')}\.?)"
 )
 _STREET = any_of(*_STREETS, *_STREETS.values(), "Way", "Broadway", "Plaza", "Close", "Loop", "Row")
 _NAME = rf"(?:(?!{WEEKDAY} )[A-Z][a-z][\w'’-]*|\d+(?:st|nd|rd|th)|(?:St|Mt|[NS][EW]?|[EW])\.?)"
 _HOUSE = rf"(?<![:\d])\b\d+[A-Z]? (?:{_NAME} ){{1,4}}"
+HIGHWAY = r"\b(?:(?:Hwy|Highway|Route|Rte|Interstate|Loop)\.? |(?:I|US|SR|FM)[- ])"
+"""What stands before the number of a road."""
 _ZIP = rf"\d{{5}}(?:-\d{{4}})?{END}"
 
 
@@ -56,7 +58,7 @@ def _compass_point(found: Found) -> str | None:
         rf" (?:{_NAME} ){{1,3}}{_STREET}{END}"
     ):
         return _COMPASS[found[1]]
-    if found.follows(rf"{_NAME} {_STREET}\.? "):
+    if found.follows(rf"{_NAME} {_STREET}\.? |{HIGHWAY}\d+ "):
         return _COMPASS[found[1]] + found.full_stop(before_names=False)
     return None
 
@@ -64,6 +66,8 @@ def _compass_point(found: Found) -> str | None:
 @RULES.add(rf"({any_of(*_STREETS)}){END}\.?")
 def _street(found: Found) -> str | None:
     short = found[1]
+    if short == "Dr" and found.follows(rf"{_NAME} {_STREET}\. "):
+        return None  # the address has ended, as in "12 Oak St. Dr. Lee is in."
     if short in ("St", "Dr") and not found.follows(_HOUSE):
         # "Elm Dr." is a street, and "Call Dr. Lee" has a doctor in it.
         if not found.follows(rf"\b{_NAME} ") or found.follows(rf"(?:{WEEKDAY}|{MONTH}) "):

@@ -15,6 +15,7 @@ _SIGNS = table(
     "§ section, № number, →|-> to, ²|^2 squared, ³|^3 cubed, ^|** to the power of"
 )
 _AMOUNT = rf"(?:{CURRENCY} ?)?\.?\d"
+_DOSE = r"(?:mg|mcg|g|m[lL]|IU)\b"
 _NOON = r"(?i:noon|midnight)\b"
 
 
@@ -57,7 +58,8 @@ def _slash(found: Found) -> str | None:
 @RULES.add(r"[*x]")
 def _star(found: Found) -> str | None:
     if found.follows(r"\d ?") and found.precedes(r" ?\d"):
-        return "times" if found[0] == "*" or found.precedes(r" ?\S+ ?=") else "by"
+        is_product = found.precedes(rf" ?\S+ ?=| ?[\d.,]+ ?{_DOSE}")
+        return "times" if found[0] == "*" or is_product else "by"
     return "star" if found[0] == "*" else None
 
 

@@ -22,6 +22,13 @@ def _twelve_hour(found: Found) -> str:
     return f"{_clock(found[1], found[2])} {letters(found[3])}{stop}"
 
 
+@RULES.add(rf"(1[0-2]|[1-9])(?::([0-5]\d))?([ap])[-–](1[0-2]|[1-9])(?::([0-5]\d))?([ap]){END}")
+def _short_range(found: Found) -> str:
+    """As in "8a-5p"."""
+    ends = (f"{_clock(found[at], found[at + 1])} {letters(found[at + 2] + 'm')}" for at in (1, 4))
+    return " to ".join(ends)
+
+
 @RULES.add(rf"(1[0-2]|[1-9])(?:[:.]([0-5]\d))?(?= ?[-–] ?\d\d?(?:[:.]\d\d)? ?{MERIDIEM})")
 def _start_of_range(found: Found) -> str:
     return _clock(found[1], found[2])
