@@ -17,6 +17,7 @@ OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
 _HEADER_MARKS, _HEADER_END = ("<|start|>", "<|channel|>"), "<|message|>"
 # This is what is left of its headers when a server strips special tokens.
 _BARE_ANALYSIS, _BARE_FINAL = "analysis", "assistantfinal"
+_BARE_CALLS = "functools["  # Phi-4's mark is a plain word, before a list of calls
 _THOUGHT_ENDS = frozenset(THOUGHT_MARKS.values())
 _MARKS = sorted({*THOUGHT_MARKS, *_THOUGHT_ENDS, *CALL_MARKS, *FRAMING_MARKS, *_HEADER_MARKS})
 _MARK = re.compile("|".join(map(re.escape, _MARKS)), re.IGNORECASE | re.ASCII)
@@ -135,6 +136,11 @@ class CallSplitter:
             if text[8].isupper():
                 self._inside, self.has_reasoned = Thought(_BARE_FINAL), True
                 return text
+        if self._tools and not self._is_mid_sentence and _could_be(text, _BARE_CALLS):
+            if len(text) < len(_BARE_CALLS):
+                return self._hold(text)
+            self._inside = CallText(None)
+            return text[len(_BARE_CALLS) - 1 :]
         opening, openings = text[:_MAX_OPENING_CHARS], self._names
         if text[0] in "[{`":
             opening, openings = "".join(opening.split()), self._bare_openings
@@ -199,6 +205,11 @@ class CallSplitter:
             self._pieces[-1] = last + text
         elif text:
             self._pieces.append(text)
+
+
+def _could_be(text: str, mark: str) -> bool:
+    """Whether `text` begins with `mark`, or may once more of it has come."""
+    return mark.startswith(text[: len(mark)])
 
 
 def _opening_of(text: str, openings: Sequence[str]) -> str | None:

@@ -152,6 +152,11 @@ def test_a_marked_call_is_not_spoken_even_with_no_tools_or_in_mid_sentence(call)
     assert split_both_ways(f"Let me see {call}", tools=()) == ("Let me see", [])
 
 
+def test_phis_plain_word_is_a_mark_only_before_a_list():
+    assert split_both_ways(f"functools[{WHOLE}, {WHOLE}]") == ("", [json.loads(ARGS)] * 2)
+    assert split_both_ways("functools is a module. fun") == ("functools is a module. fun", [])
+
+
 def test_calls_that_follow_one_mark_are_all_made():
     assert split_both_ways(f"<|python_tag|>{WHOLE}; {WHOLE}") == ("", [json.loads(ARGS)] * 2)
 
