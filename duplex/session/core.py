@@ -109,8 +109,10 @@ class Core:
                 context.link_up = up
             case Open():
                 self._open(given)
-        if self._check and self._check.is_decided(context):
-            self._settle()
+        if self._check:
+            self._check = self._check.narrowed()
+            if self._check.is_decided(context):
+                self._settle()
         self._floor.advance()
         self._dialogue.advance(
             floor_is_free=self._floor.is_free,
@@ -217,7 +219,9 @@ class Core:
             size = fixed_size(*new) + sum(size_of(each) for each in items if each.role == "system")
             responder = self._dialogue.responder
             if size >= MIN_CHECKED_BYTES and (probe := responder.probe(settings, *added)):
-                self._check = FitCheck(probe, accept, refuse)
+                alone = partial(responder.probe, settings, *added, only_system=True)
+                has_turns = any(each.role != "system" for each in items)
+                self._check = FitCheck(probe, accept, refuse, alone if has_turns else None)
                 return
         accept()
 

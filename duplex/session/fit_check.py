@@ -19,6 +19,8 @@ class FitCheck(NamedTuple):
     probe: Generation
     accept: Callable[[], None]
     refuse: Callable[[RefusedError], None]
+    probe_alone: Callable[[], Generation | None] | None
+    """Asks again without what has been said, as the caller's last turn may be at fault."""
 
     @property
     def gives_up_at(self) -> float:
@@ -26,6 +28,14 @@ class FitCheck(NamedTuple):
 
     def is_decided(self, context: Context) -> bool:
         return self.probe.is_accepted or self.probe.done or context.now >= self.gives_up_at
+
+    def narrowed(self) -> "FitCheck":
+        """Return the check to go on with, once its probe has been answered."""
+        outcome = self.probe.outcome
+        is_too_long = isinstance(outcome, Failed) and outcome.share_that_fits is not None
+        if is_too_long and self.probe_alone and (probe := self.probe_alone()):
+            return self._replace(probe=probe, probe_alone=None)
+        return self
 
     def settle(self) -> None:
         match self.probe.outcome:

@@ -79,9 +79,13 @@ class Responder:
             return
         self.probe(self._context.settings)
 
-    def probe(self, settings: Settings, *added: Item) -> Generation | None:
+    def probe(
+        self, settings: Settings, *added: Item, only_system: bool = False
+    ) -> Generation | None:
         """Have it read the prompt that these would give, which also shows whether that fits."""
-        question = self._ask(settings, *added)
+        items = [*self._conversation.items, *added]
+        items = [item for item in items if item.role == "system" or not only_system]
+        question = self.prompter.ask(settings, self._context.voice_clip, items=items)
         if not (question.prompt.messages or question.prompt.tools):
             return None
         # To a model that hears, the voice is part of the prompt.
