@@ -7,6 +7,7 @@ last turn always stay. A cut costs the model its prefix cache, so each frees muc
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from weakref import WeakKeyDictionary
 
 from duplex.session.conversation import Item
@@ -59,11 +60,23 @@ class Window:
         awaited = {item.call_id for item in new}
         pinned |= {item for item in items if item.call_id in awaited}
         return (
-            self._drop_results(old, excess, room)
+            self._drop_refused(items, pinned, room)
+            or self._drop_results(old, excess, room)
             or self._shorten_results(new, room / 2)
             or self._drop_turns(items, pinned, excess, room)
             or self._shorten_results(new, 0.9 * self._size(new) - excess)
         )
+
+    def _drop_refused(self, items: list[Item], pinned: set[Item], room: float) -> SetAside | None:
+        """A turn that was too long to be answered must not take all that came before it along."""
+        said = [item for item in items if item.role != "system" and (item.model_text or item.pcm)]
+        gone = [
+            item
+            for item, following in pairwise(said)
+            if item.role == following.role == "user" and item not in pinned and size_of(item) > room
+        ]
+        self._cuts.update(dict.fromkeys(gone))
+        return _set_aside("turns that are too long by themselves were left out of the prompt", gone)
 
     def _drop_results(self, results: list[Item], excess: float, room: float) -> SetAside | None:
         results = [item for item in results if len(self._text(item)) > len(_RESULT_GONE)]

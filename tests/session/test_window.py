@@ -93,6 +93,23 @@ def test_a_last_turn_that_cannot_fit_fails_whole_and_costs_no_history(rig):
     assert (NAME in texts(shown(rig)), rig.set_aside) == (True, [])
 
 
+def test_a_turn_that_could_not_fit_is_all_that_the_next_turn_loses(rig):
+    exchange(rig, NAME)
+    rig.send(AddItem("user", "do not cancel " * 1000, item_id="long"))
+    shown(rig, "failed")
+    exchange(rig, "who am i", answer=None)
+    assert texts(shown(rig)) == ["Be kind.", NAME, "one", "who am i"]
+    assert [cut.item_ids for cut in rig.set_aside] == [("long",)]
+
+
+def test_a_turn_that_cannot_fit_is_no_reason_to_refuse_instructions(rig):
+    rig.send(AddItem("user", "do not cancel " * 1000))
+    rig.configure(instructions="x" * 2000)
+    rig.wait(1)
+    assert not rig.all(Rejected)
+    assert rig.all(events.Configured)[-1].settings.instructions == "x" * 2000
+
+
 def test_the_cuts_of_an_out_of_band_response_are_its_own(rig):
     for question in (NAME, *["red " * 50] * 10):
         exchange(rig, question)
