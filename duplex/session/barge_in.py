@@ -33,14 +33,10 @@ def meant_words(text: str, language: Language) -> set[str]:
     return {part for part in parts if not _HUM.fullmatch(part)}
 
 
-def is_stop(text: str, language: Language) -> bool:
-    return not set(language.stop_words).isdisjoint(words_of(text)[:2])
-
-
 def interrupts(heard: Transcription, language: Language, *, whole: bool) -> bool:
     """Whether speech over a reply is meant to stop it. Unless `whole`, it is only its start."""
     meant, levels = meant_words(heard.text, language), heard.thresholds
-    if is_clear(heard) and is_stop(heard.text, language):
+    if is_clear(heard) and language.begins_with_stop_word(heard.text):
         return True
     is_enough = whole or heard.voiced_ms >= _MAX_BACKCHANNEL_MS
     if is_clear(heard) and is_enough and meant and heard.confidence >= levels.unhinted_word:

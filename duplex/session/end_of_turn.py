@@ -3,7 +3,7 @@
 from typing import Literal
 
 from duplex.pipeline.config import Settings
-from duplex.session.language import Language, words_of
+from duplex.session.language import Language, length_in_words, words_of
 from duplex.session.transcription import Transcription
 
 Reason = Literal["question", "answer", "remark", "doubtful", "dictation", "unlikely", "dangling"]
@@ -22,8 +22,6 @@ _EAGERNESS = {"high": 0.5, "medium": 1.0, "low": 2.0}
 _MAX_WAIT_MS = 4000  # with the factors above, the limits of OpenAI's `semantic_vad`
 # Callers who say more than this are explaining something, and pause between their sentences.
 _MAX_SHORT_WORDS = 4
-_TRAILING_OFF = (",", "..", "…", "-", "\N{FULLWIDTH COMMA}", "、")
-_CLOSINGS = (".", "!", "。", "\N{FULLWIDTH EXCLAMATION MARK}", "।")
 _QUOTES = "\"')”\N{RIGHT SINGLE QUOTATION MARK} "
 
 
@@ -36,8 +34,8 @@ def is_broken_off(text: str, language: Language) -> bool:
     words = words_of(text)
     return bool(words) and (
         _is_dictation(words, language)
-        or words[-1] in language.dangling_words
-        or text.rstrip(_QUOTES).endswith(_TRAILING_OFF)
+        or language.ends_with_dangling_word(text)
+        or text.rstrip(_QUOTES).endswith(language.pause_marks)
     )
 
 
@@ -53,19 +51,21 @@ def reason_to_wait(
     asks = ending.endswith(language.question_marks)
     is_believed = heard.confidence >= heard.thresholds.word
     if asks and len(words) > 1 and is_believed:  # a lone "What" is always written as a question
-        is_whole = may_end is not False and (may_end or words[-1] not in language.dangling_words)
+        is_whole = may_end is not False and (
+            may_end or not language.ends_with_dangling_word(ending)
+        )
         return "question" if is_whole else "doubtful"
     if _is_dictation(words, language):
         return "dictation"
     if is_broken_off(heard.text, language):
         # "I think so." and "Yes, I would" end in such a word too.
-        is_closed = ending.endswith(_CLOSINGS) and not ending.endswith("..")
+        is_closed = ending.endswith(language.full_stops) and not ending.endswith("..")
         return "doubtful" if may_end or (is_closed and may_end is None) else "dangling"
-    if " ".join(words) in language.answers:
+    if language.is_answer(ending):
         return "answer" if was_asked else "remark"
     if may_end is False:
         return "unlikely"
-    if asks or not is_believed or len(words) > _MAX_SHORT_WORDS:
+    if asks or not is_believed or length_in_words(ending) > _MAX_SHORT_WORDS:
         return "doubtful"
     return "answer" if was_asked else "remark"
 

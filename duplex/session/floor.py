@@ -3,7 +3,7 @@
 import math
 
 from duplex.pipeline.payloads import LISTEN_RATE_HZ
-from duplex.session import barge_in, end_of_turn, events
+from duplex.session import end_of_turn, events
 from duplex.session.dialogue import Dialogue
 from duplex.session.effects import Context, SetAside
 from duplex.session.events import RefusedError
@@ -262,7 +262,7 @@ class ServerFloor:
 
     def _withdraw(self, reply: Reply, words: str) -> None:
         """We cut in. Unless the caller is objecting to the reply, the model is not shown it."""
-        if words and not barge_in.is_stop(words, self._context.language):
+        if words and not self._context.language.begins_with_stop_word(words):
             reply.item.cut_in = True
             what, reason = "a reply was left out of the prompt", "the caller had only paused"
             self._context.effects.append(SetAside(what, reason, (reply.item.id,)))

@@ -65,7 +65,7 @@ def test_a_file_saved_on_windows_is_read(tmp_path, encoding):
         ("server", 3, "server: expected a table"),
         ("pipeline.edges", [*EDGES, "llm -> tss"], 'named "tss"; did you mean "tts"'),
         ("pipeline.edges", [*EDGES, "vad -> tts"], 'nothing.*did you mean "vad -> session"'),
-        ("pipeline.edges", EDGES[:-2], "no edge carries llm's Text"),
+        ("pipeline.edges", EDGES[:-2], "no edge carries llm's .*Text"),
         ("pipeline.edges", EDGES[1:], "no edge carries session's Audio"),
         ("pipeline.edges", ["llm"], "not of the form"),
         ("stages.spare.kind", "silero", "stages.spare: no edge"),

@@ -122,3 +122,13 @@ def test_words_that_the_recogniser_left_out_are_recorded(rig):
     )
     rig.play("red", 1500)
     assert [each.text for each in rig.set_aside] == ["Thanks for watching."]
+
+
+def test_a_chinese_stop_word_ends_a_reply_and_a_chinese_backchannel_does_not():
+    rig = Rig(**{"session.language": "zh"})
+    usual, words = rig._outputs, {"red": "嗯，好的。", "green": "等一下。"}
+    rig._outputs = lambda job, payload: [
+        Transcript(words.get(each.text, "")) if isinstance(each, Transcript) else each
+        for each in usual(job, payload)
+    ]
+    assert over(rig, f"{STATEMENT} {STATEMENT}", 1000, "red", 1500, "green") == ["等一下。"]
