@@ -1,44 +1,61 @@
-"""What Whisper's short window costs in words, and saves in time.
+"""This measures word errors on recordings of real people, through the default `whisper` stage.
 
-A few clips are a noisy measure: a shift of 50 ms changes words. So each is read at several.
+Arguments such as `min_window_s=30` replace keys of the stage. It runs on one thread.
 """
 
+import sys
 import time
+from collections import defaultdict
 
 import numpy as np
 
-from duplex.load.questions import bundled_texts, read_questions
-from duplex.pipeline.payloads import LISTEN_RATE_HZ
-from stages.cascade.asr import Clip
-from tests import speech
+from duplex.audio.files import read_audio
+from duplex.audio.formats import to_pcm16
+from duplex.cli import config_options
+from duplex.pipeline.payloads import LISTEN_RATE_HZ, Utterance
+from stages.cascade.asr import WhisperStage
+from tests import dictation, people, speech
+from tests.cascade.jobs import transcribed
 
-OFFSETS_S = np.arange(0.05, 0.45, 0.05)
-TAIL_S = 0.1
-WINDOWS = {"short, the default": {}, "30 s": {"min_window_s": 30}}
-
-
-def padded(samples, offset_s):
-    return np.pad(samples, (int(offset_s * LISTEN_RATE_HZ), int(TAIL_S * LISTEN_RATE_HZ)))
+MARGINS = (4800, 1024)  # a session sends 300 ms before the speech, and 64 ms after it
 
 
-def measure(whisper, labelled):
-    clips, said = zip(*labelled, strict=True)
-    began = time.perf_counter()
-    heard = [whisper.transcribe([Clip(clip, "<|en|>")])[0].text for clip in clips]
-    each_ms = 1000 * (time.perf_counter() - began) / len(clips)
-    words = sum(len(text.split()) for text in said)
-    return f"{speech.word_error_rate(said, heard):.1%} of {words} words, {each_ms:.0f} ms"
+def cases():
+    """Yield the name of a row, a clip's language, its samples and what is said."""
+    for row in people.rows("words"):
+        kind, samples = row["kind"], read_audio(row["path"], LISTEN_RATE_HZ)
+        if kind.startswith("lang-"):
+            yield kind, kind.removeprefix("lang-"), samples, row["transcript"]
+        elif kind != "phone-auto":  # its transcripts are a model's
+            yield "English", "en", samples, row["transcript"]
+    for row in people.rows("paused"):
+        if row["kind"] == "dictation":
+            yield "Dictation", "en", read_audio(row["path"], LISTEN_RATE_HZ), row["transcript"]
+    for digits in dictation.NUMBERS:
+        for take in range(3):
+            yield "Digits with pauses", "en", *dictation.dictated(digits, take)
 
 
 def main():
-    clips = speech.labelled_clips(LISTEN_RATE_HZ)
-    shifted = [(padded(samples, at), text) for samples, text in clips for at in OFFSETS_S]
-    questions = zip(read_questions(LISTEN_RATE_HZ), bundled_texts().values(), strict=True)
-    asked = [(padded(question.samples, OFFSETS_S[-1]), text) for question, text in questions]
-    print("| Window | Labelled clips | The load tester's questions |")
-    for name, options in WINDOWS.items():
-        whisper = speech.whisper(quantization="int8", threads=2, **options)
-        print(f"| {name} | {measure(whisper, shifted)} | {measure(whisper, asked)} |", flush=True)
+    if not people.rows("words"):
+        sys.exit(f"There are no recordings in {people.FOLDER}: set DUPLEX_PEOPLE.")
+    keys = [f"stages.asr.{each}" for each in ("threads=1", *sys.argv[1:])]
+    stage = WhisperStage(config_options.load("cpu", keys, {}).stages["asr"])
+    results = defaultdict(list)
+    for name, language, samples, said in cases():
+        began = time.process_time()
+        heard = transcribed(stage, Utterance(to_pcm16(np.pad(samples, MARGINS))))
+        cpu_ms = 1000 * (time.process_time() - began)
+        is_mistaken = heard.language not in (language, None)
+        results[name, language].append((said, heard.text, is_mistaken, cpu_ms))
+    print("| Speech | Clips | Word errors | In another language | CPU time a clip |")
+    print("|---|---|---|---|---|")
+    for (name, language), rows in sorted(results.items()):
+        said, heard, mistaken, cpu_ms = zip(*rows, strict=True)
+        errors = speech.word_error_rate(said, heard, language, letters=name == "Dictation")
+        print(
+            f"| {name} | {len(rows)} | {errors:.1%} | {sum(mistaken)} | {np.mean(cpu_ms):.0f} ms |"
+        )
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 from functools import cache
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import numpy as np
 from duplex.audio.files import read_audio
 from duplex.audio.formats import from_pcm16
 from duplex.audio.resample import resample
-from stages.cascade.asr import Clip, WhisperConfig
+from stages.cascade.clips import Clip
+from stages.cascade.whisper_config import WhisperConfig
 from stages.hub import ModelFiles
 
 RECORDINGS = Path(os.environ.get("DUPLEX_SPEECH", Path(__file__).parents[2] / "shared" / "speech"))
@@ -28,7 +30,7 @@ SENTENCES = (
 def voice(name="en_US-john-medium"):
     from stages.cascade.piper import Piper
 
-    return Piper(ModelFiles("rhasspy/piper-voices"), name, "cpu", 2)
+    return Piper(ModelFiles("rhasspy/piper-voices"), name, "cpu", 1)
 
 
 @cache
@@ -41,13 +43,13 @@ def synthesise(text, rate_hz=24000, name="en_US-john-medium", speed=1.0):
 
 @cache
 def whisper(**options):
-    from stages.cascade.whisper import Whisper
+    from stages.cascade.whisper_recogniser import Recogniser
 
-    return Whisper(WhisperConfig(kind="whisper", **options))
+    return Recogniser(WhisperConfig(kind="whisper", **options))
 
 
 def transcribe(samples, rate_hz=24000):
-    return whisper().transcribe([Clip(resample(samples, rate_hz, 16000), "<|en|>")])[0].text
+    return whisper().transcribe([Clip(resample(samples, rate_hz, 16000), "en")])[0].text
 
 
 def labelled_clips(rate_hz=24000):
@@ -67,6 +69,20 @@ def _normaliser():
     return EnglishTextNormalizer(json.loads(spellings.read_text()))
 
 
-def word_error_rate(said, heard):
-    """Over lists of texts, after Whisper's normaliser."""
-    return jiwer.wer([*map(_normaliser(), said)], [*map(_normaliser(), heard)])
+def _words(text, language, letters):
+    if language != "en":
+        words = re.findall(r"\w" if language == "zh" else r"\w+", text.lower())
+        return " ".join(words)
+    # The normaliser deletes what is in brackets, and reads "5, 5" otherwise than "5-5".
+    text = _normaliser()(re.sub(r"[()]|(?<=\d)[.,-](?=\s*\d)", " ", text))
+    return " ".join(re.findall(r"\w" if letters else r"\d|[^\W\d]+", text))
+
+
+def word_error_rate(said, heard, language="en", letters=False):
+    """Compare lists of texts, English after Whisper's normaliser. Each digit counts as a word.
+
+    So does each Chinese character, and with `letters` each letter.
+    """
+    return jiwer.wer(
+        *([_words(text, language, letters) for text in each] for each in (said, heard))
+    )

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 
 from duplex.pipeline.payloads import LISTEN_RATE_HZ, Prompt, Transcript, Utterance
 from duplex.pipeline.stage import StreamStage
+from stages.cascade.hints import agree, last_bytes, may_echo, recites
 from stages.cascade.remote_client import Client
 from stages.cascade.remote_config import EndpointConfig, Fallback
 from stages.cascade.remote_endpoint import Endpoint
 from stages.cascade.remote_errors import EndpointError
 from stages.cascade.remote_failover import Failover
-from stages.cascade.remote_hint import agree, last_bytes, may_echo, recites
-from stages.cascade.sound_labels import without_labels
+from stages.cascade.sound_labels import split_labels
 
 _MIN_SAMPLES = LISTEN_RATE_HZ // 10  # OpenAI refuses less
 _MAX_HINT_BYTES = 896  # Groq refuses more
@@ -189,7 +189,7 @@ class OpenAITranscriptionStage(StreamStage):
         text = result.text
         if len(segments) < len(result.segments or ()):
             text = " ".join(segment.text for segment in segments)
-        text = without_labels(text)
+        text, _ = split_labels(text)
         logprobs = [each.logprob for each in result.logprobs or ()]
         logprobs += [each.avg_logprob for each in segments]
         # A server with nothing to put in these fields may put 0, which no real reading averages.

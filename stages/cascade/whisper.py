@@ -1,4 +1,4 @@
-"""Whisper on CTranslate2, reading a window only a little longer than the speech."""
+"""This module runs Whisper on CTranslate2, with a window only a little longer than the speech."""
 
 import math
 import re
@@ -9,27 +9,37 @@ from typing import NamedTuple
 import ctranslate2
 import numpy as np
 
-from duplex.pipeline.payloads import LISTEN_RATE_HZ, Transcript
+from duplex.audio.formats import Samples
+from duplex.pipeline.payloads import LISTEN_RATE_HZ
 from duplex.pipeline.stage import StageError
-from stages.cascade.asr import FULL_WINDOW_S, Clip, WhisperConfig
-from stages.cascade.sound_labels import without_labels
+from stages.cascade.clips import Clip
+from stages.cascade.spoken_language import ENGLISH
+from stages.cascade.whisper_config import FULL_WINDOW_S, WhisperConfig
 from stages.cascade.whisper_conversion import WhisperSources
 from stages.mel import HOP, log_mel
 from stages.options import device_index
 from stages.threads import for_each_width
 
-_MOST_TOKENS = 224
+_MAX_TOKENS = 224
 _GLANCE_TOKENS = 4
-_MOST_HINT_TOKENS = 200
-_TOKENS_PER_S = 8  # brisk English takes 5
-_REPEATED = re.compile(r"\b(\w.{5,}?)(?:\W+\1\b)+|\b(\w+)(?:\W+\2\b){3,}", re.IGNORECASE)
+_MAX_HINT_TOKENS = 200
+_TOKENS_PER_S = 8  # brisk English takes 5, and other languages get twice as many
+_DETECTION_S = 4
+_TIMESTAMP = re.compile(r"<\|[\d.]+\|>")
 
 
-class _Reading(NamedTuple):
+class Decoding(NamedTuple):
+    """This is what the model wrote for a clip."""
+
     text: str
     confidence: float
     no_speech: float
+    language: str
     ran_on: bool
+    """It was still writing when it reached its limit of tokens."""
+    window_s: int
+    encoded: ctranslate2.StorageView | None
+    """The encoder's output, if the clip was not part of a batch."""
 
     @property
     def is_invented(self) -> bool:
@@ -38,8 +48,10 @@ class _Reading(NamedTuple):
 
 
 class Whisper:
+    """This is one model. It gives what the model wrote, with no judgement of it."""
+
     def __init__(self, config: WhisperConfig) -> None:
-        self._config = config
+        self.config = config
         device = config.device.partition(":")[0]
         if device == "cuda" and device_index(config.device) >= ctranslate2.get_cuda_device_count():
             raise StageError(f'device is "{config.device}", but CTranslate2 finds no such GPU')
@@ -50,7 +62,8 @@ class Whisper:
                 + ", ".join(sorted(supported))
             )
         sources = WhisperSources(config.model, compute_type)
-        self._tokenizer, self._languages = sources.tokenizer, sources.languages
+        self._tokenizer = sources.tokenizer
+        self.languages = {token.strip("<|>") for token in sources.languages}
 
         def load(threads: int) -> ctranslate2.models.Whisper:
             try:
@@ -73,63 +86,67 @@ class Whisper:
     def use_threads(self, *, alone: bool) -> None:
         self._model = self._models[alone]
 
-    def language_token(self, language: str) -> str | None:
-        """The token for a code such as "de" or "pt-BR". None, for "auto", means to detect it."""
-        if language == "auto":
-            return None
-        token = f"<|{re.split('[-_]', language)[0].lower()}|>"
-        if token not in self._languages:
-            known = " ".join(sorted(each.strip("<|>") for each in self._languages))
-            raise StageError(f"language {language[:40]!r} is not auto or one of: {known}")
-        return token
-
-    def transcribe(self, clips: Sequence[Clip]) -> list[Transcript]:
-        """Clips with the same length of window and the same hint are read together."""
-        windows = [self._window_s(clip) for clip in clips]
-        readings: dict[int, _Reading] = {}
+    def decode(self, clips: Sequence[Clip]) -> list[Decoding]:
+        """Clips with the same length of window and the same hint are decoded together."""
         groups = defaultdict(list)
         for index, clip in enumerate(clips):
-            groups[windows[index], clip.hint].append(index)
-        for (window_s, _), group in groups.items():
-            readings |= zip(group, self._read([clips[i] for i in group], window_s), strict=True)
-        return [self._guard(readings[i], clips[i], windows[i]) for i in range(len(clips))]
+            groups[self._window_s(clip), clip.hint, clip.glance].append(index)
+        decodings: dict[int, Decoding] = {}
+        for (window_s, *_), indices in groups.items():
+            group = [clips[index] for index in indices]
+            encoded = self._encode([clip.samples for clip in group], window_s)
+            decodings |= zip(indices, self._generate(group, encoded, window_s), strict=True)
+        return [decodings[index] for index in range(len(clips))]
+
+    def decode_again(self, clip: Clip, earlier: Decoding, window_s: int) -> Decoding:
+        """Decode in the same language. With the same window, the encoder's work is used again."""
+        encoded = earlier.encoded
+        if encoded is None or window_s != earlier.window_s:
+            encoded = self._encode([clip.samples], window_s)
+        return self._generate([clip._replace(language=earlier.language)], encoded, window_s)[0]
+
+    def detect(self, clip: Clip) -> str:
+        """Return the language of a clip, judged from its start."""
+        window_s = math.ceil(max(_DETECTION_S, self.config.glance_window_s))
+        start = clip.samples[: window_s * LISTEN_RATE_HZ]
+        return self._languages_of([clip], self._encode([start], window_s))[0]
 
     def _window_s(self, clip: Clip) -> int:
-        clip_s = len(clip.samples) / LISTEN_RATE_HZ
-        window_s = max(clip_s + self._config.padding_s, self._config.shortest_window_s)
-        if clip.glance:  # it ends before the repeating would start, so it needs less
-            window_s = max(clip_s + 1, self._config.shortest_window_s / 2)
+        window_s = max(clip.seconds + self.config.padding_s, self.config.shortest_window_s)
+        if clip.glance:
+            window_s = max(clip.seconds + 1, self.config.glance_window_s)
         return min(math.ceil(window_s), FULL_WINDOW_S)
 
-    def _guard(self, reading: _Reading, clip: Clip, window_s: int) -> Transcript:
-        """A short window can make Whisper repeat itself. The full one tells if the speaker did."""
-        doubtful = reading.ran_on or _REPEATED.search(reading.text)
-        if doubtful and window_s < FULL_WINDOW_S and not (clip.glance or reading.is_invented):
-            [reading] = self._read([clip], FULL_WINDOW_S)
-        text = _REPEATED.sub(r"\1\2", reading.text) if reading.ran_on else reading.text
-        text = without_labels(text)
-        has_words = any(map(str.isalnum, text)) and not reading.is_invented
-        return Transcript(text if has_words else "", reading.confidence, reading.no_speech)
-
-    def _encode(self, clips: Sequence[Clip], window_s: int) -> ctranslate2.StorageView:
+    def _encode(self, clips: Sequence[Samples], window_s: int) -> ctranslate2.StorageView:
         frames = window_s * LISTEN_RATE_HZ // HOP
-        features = np.stack([log_mel(clip.samples, self._model.n_mels, frames) for clip in clips])
+        features = np.stack([log_mel(samples, self._model.n_mels, frames) for samples in clips])
         return self._model.encode(ctranslate2.StorageView.from_array(features))
 
-    def _read(self, clips: Sequence[Clip], window_s: int) -> list[_Reading]:
-        encoded = self._encode(clips, window_s)
-        prompts = [["<|startoftranscript|>", "<|notimestamps|>"] for _ in clips]
-        if self._model.is_multilingual:
-            known = all(clip.language for clip in clips)
-            detected = [] if known else self._model.detect_language(encoded)
-            for index, (prompt, clip) in enumerate(zip(prompts, clips, strict=True)):
-                prompt[1:1] = clip.language or detected[index][0][0], "<|transcribe|>"
-        if hint := clips[0].hint:
-            told = self._tokenizer.encode(f" {hint}", add_special_tokens=False).tokens
-            prompts = [
-                ["<|startofprev|>", *told[-_MOST_HINT_TOKENS:], *prompt] for prompt in prompts
-            ]
-        limit = max(_most_tokens(clip, window_s) for clip in clips)
+    def _languages_of(self, clips: Sequence[Clip], encoded: ctranslate2.StorageView) -> list[str]:
+        if not self._model.is_multilingual:
+            return [ENGLISH] * len(clips)
+        languages = [clip.expected_language for clip in clips]
+        if any(clip.needs_detection for clip in clips):
+            for index, ranking in enumerate(self._model.detect_language(encoded)):
+                if (clip := clips[index]).needs_detection:
+                    probabilities = {token.strip("<|>"): each for token, each in ranking}
+                    languages[index] = clip.prior.choose(probabilities, len(clip.samples))
+        return languages
+
+    def _prompt(self, language: str, hint: str) -> list[str]:
+        task = [f"<|{language}|>", "<|transcribe|>"] if self._model.is_multilingual else []
+        prompt = ["<|startoftranscript|>", *task, "<|notimestamps|>"]
+        if not hint:
+            return prompt
+        told = self._tokenizer.encode(f" {hint}", add_special_tokens=False).tokens
+        return ["<|startofprev|>", *told[-_MAX_HINT_TOKENS:], *prompt]
+
+    def _generate(
+        self, clips: Sequence[Clip], encoded: ctranslate2.StorageView, window_s: int
+    ) -> list[Decoding]:
+        languages = self._languages_of(clips, encoded)
+        prompts = [self._prompt(language, clips[0].hint) for language in languages]
+        limit = max(_max_tokens(*each, window_s) for each in zip(clips, languages, strict=True))
         results = self._model.generate(
             encoded,
             prompts,
@@ -140,19 +157,22 @@ class Whisper:
             return_no_speech_prob=True,
         )
         return [
-            _Reading(
-                self._tokenizer.decode(result.sequences_ids[0]).strip(),
+            Decoding(
+                _TIMESTAMP.sub("", self._tokenizer.decode(result.sequences_ids[0])).strip(),
                 math.exp(result.scores[0]),
                 result.no_speech_prob,
+                language,
                 ran_on=len(result.sequences_ids[0]) >= limit - 4,
+                window_s=window_s,
+                encoded=encoded if len(clips) == 1 else None,
             )
-            for result in results
+            for result, language in zip(results, languages, strict=True)
         ]
 
 
-def _most_tokens(clip: Clip, window_s: int) -> int:
+def _max_tokens(clip: Clip, language: str, window_s: int) -> int:
     if clip.glance:
         return _GLANCE_TOKENS
-    if window_s == FULL_WINDOW_S:  # it has the last word, so it gets room for any script
-        return _MOST_TOKENS
-    return min(_MOST_TOKENS, 16 + _TOKENS_PER_S * len(clip.samples) // LISTEN_RATE_HZ)
+    # The full window has the last word, so it gets room for any script.
+    per_s = _TOKENS_PER_S * (4 if window_s == FULL_WINDOW_S else 1 if language == ENGLISH else 2)
+    return min(_MAX_TOKENS, 16 + int(per_s * clip.seconds))

@@ -9,7 +9,7 @@ from duplex import StageError
 from duplex.pipeline.payloads import Say, Voice
 from stages.cascade.piper import Piper, find_speaker
 from stages.cascade.tts import PiperConfig, PiperStage
-from tests.cascade.test_speech_models import FakeJob, run
+from tests.cascade.jobs import FakeJob, run
 
 
 @pytest.fixture(scope="module")

@@ -1,58 +1,20 @@
 """Silero, Whisper and Piper, with their real weights."""
 
-import math
-import time
-from collections import deque
 from importlib.metadata import PackageNotFoundError, distribution
 
 import numpy as np
 import pytest
 import transformers
 
-from duplex import StageError
 from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.audio.resample import resample
-from duplex.pipeline.payloads import Audio, Pause, Say, Utterance, Voice
-from stages.cascade.asr import Clip, WhisperConfig, WhisperStage
+from duplex.pipeline.payloads import Audio, Pause, Say, Voice
 from stages.cascade.judge import SmartTurnConfig, SmartTurnStage
 from stages.cascade.tts import PiperConfig, PiperStage
 from stages.cascade.vad import SileroConfig, SileroStage
 from stages.mel import log_mel
 from tests import sounds, speech, tones
-
-
-class FakeJob:
-    session = 0
-
-    def __init__(self, payloads, seed):
-        self.inbox, self.seed = deque(payloads), seed
-        self.outputs, self.input_ended, self.done = [], True, False
-
-    def emit(self, payload):
-        self.outputs.append(payload)
-
-    def finish(self):
-        self.done = True
-
-
-def run(stage, *inputs, seed=0):
-    """The outputs of one job for each list of payloads."""
-    jobs = [FakeJob(payloads, seed) for payloads in inputs]
-    for job in jobs:
-        job.state = stage.open(job)
-    while True:
-        if ready := [job for job in jobs if not job.done and stage.is_ready(job)]:
-            stage.step(ready)
-        elif (at := stage.wake_at()) < math.inf:
-            time.sleep(max(0, at - time.monotonic()))
-        else:
-            break
-    return [job.outputs for job in jobs]
-
-
-@pytest.fixture(scope="module")
-def asr():
-    return WhisperStage(WhisperConfig(kind="whisper", language="en"))
+from tests.cascade.jobs import run
 
 
 @pytest.fixture(scope="module")
@@ -87,48 +49,6 @@ def test_mel_frames_equal_those_of_transformers(bins):
     extract = transformers.WhisperFeatureExtractor(feature_size=bins)
     expected = extract(samples, sampling_rate=16000).input_features[0, :, :800]
     np.testing.assert_allclose(log_mel(samples, bins, 800), expected, atol=1e-3)
-
-
-def test_speech_longer_than_thirty_seconds_is_heard_to_its_end(asr):
-    said = [
-        *speech.SENTENCES,
-        *(f"Carriage number {n} is waiting at the station." for n in range(21, 31)),
-    ]
-    samples = np.concatenate([speech.synthesise(text, 16000) for text in said])
-    assert len(samples) > 35 * 16000
-    [pieces] = run(asr, [Utterance(to_pcm16(samples))])
-    assert speech.word_error_rate([" ".join(said)], [" ".join(p.text for p in pieces)]) < 0.1
-
-
-def test_a_window_short_enough_to_make_whisper_repeat_itself_is_caught():
-    whisper = speech.whisper(padding_s=0, min_window_s=1)
-    said = ["Go forward.", "Ten of clubs.", "Thank you.", "Where is it?"]
-    clips = [Clip(speech.synthesise(text, 16000), "<|en|>") for text in said]
-    unguarded = [whisper._read([clip], whisper._window_s(clip))[0] for clip in clips]
-    looping = [
-        index
-        for index, reading in enumerate(unguarded)
-        if reading.ran_on and not reading.is_invented
-    ][:1]
-    assert looping
-    guarded = [heard.text for heard in whisper.transcribe([clips[i] for i in looping])]
-    assert speech.word_error_rate([said[i] for i in looping], guarded) < 0.5
-
-
-def test_the_language_can_be_set_or_detected(asr):
-    pcm = to_pcm16(speech.synthesise(speech.SENTENCES[1], 16000))
-    english, detected, russian = run(
-        asr, *([Utterance(pcm, code)] for code in ("en-GB", "auto", "ru"))
-    )
-    assert english[0].text == detected[0].text != russian[0].text
-
-
-def test_an_unknown_language_is_ignored_in_a_session_and_refused_in_the_config(asr):
-    pcm = to_pcm16(speech.synthesise(speech.SENTENCES[1], 16000))
-    hinted, detected = run(asr, [Utterance(pcm, "tlh")], [Utterance(pcm, "auto")])
-    assert hinted[0].text == detected[0].text != ""
-    with pytest.raises(StageError, match=r"'klingon' is not auto or one of: af .* de "):
-        WhisperStage(WhisperConfig(kind="whisper", language="klingon"))
 
 
 def test_a_clause_voiced_in_slices_is_the_clause_voiced_whole():

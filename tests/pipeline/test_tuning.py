@@ -5,8 +5,8 @@ import pytest
 from duplex import ConfigError, load_config
 from duplex.cli import config_options
 from duplex.pipeline.replicas import replicate
-from stages.cascade.asr import WhisperConfig
 from stages.cascade.llm import Sampling
+from stages.cascade.whisper_config import WhisperConfig
 
 DEFAULT = load_config().stages
 
@@ -19,7 +19,7 @@ def with_flags(llm=None, stt=None, assignments=()):
 def test_the_default_models_are_tuned_also_when_they_are_named():
     assert with_flags(DEFAULT["llm"].model, DEFAULT["asr"].model) == DEFAULT
     assert (DEFAULT["llm"].sampling.temperature, DEFAULT["llm"].sampling.max_tokens) == (0.2, 160)
-    assert (DEFAULT["asr"].language, DEFAULT["asr"].shortest_window_s) == ("en", 8)
+    assert [each.shortest_window_s for each in DEFAULT["asr"].for_each_model()] == [8, 8]
 
 
 def test_other_models_inherit_no_tuning_however_they_are_chosen(tmp_path):
@@ -28,7 +28,7 @@ def test_other_models_inherit_no_tuning_however_they_are_chosen(tmp_path):
     from_file = load_config(tmp_path / "c.toml").stages
     for stages in (with_flags("org/chat", "org/ears"), with_flags(assignments=keys), from_file):
         assert stages["llm"].sampling == Sampling()
-        assert (stages["asr"].language, stages["asr"].shortest_window_s) == ("auto", 30)
+        assert (stages["asr"].multilingual_model, stages["asr"].shortest_window_s) == ("", 30)
 
 
 @pytest.mark.parametrize(("model", "max_tokens"), [(None, 160), ("org/chat", 256)])
@@ -44,7 +44,8 @@ def test_what_the_user_sets_wins(model, max_tokens):
 
 def test_each_replica_is_tuned_for_its_own_model():
     config = load_config("cpu", {"stages.asr.replicas": [{}, {"model": "org/ears"}]})
-    assert [each.language for each in replicate(config.stages)["asr"].values()] == ["en", "auto"]
+    replicas = replicate(config.stages)["asr"].values()
+    assert [each.multilingual_model for each in replicas] == ["openai/whisper-base", ""]
 
 
 def test_a_whisper_stage_that_sets_nothing_has_the_short_window():

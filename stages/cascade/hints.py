@@ -1,4 +1,4 @@
-"""This module handles the hint of a hosted recogniser, which may give it back for a noise."""
+"""This module handles the hint of a recogniser, which may give it back for a noise."""
 
 import re
 from difflib import SequenceMatcher
@@ -27,6 +27,12 @@ def may_echo(text: str, hint: str) -> bool:
         return False
     heard, hinted = _words(text), _words(hint)
     return heard in hinted or (hinted in heard and len(hint.split()) >= _MIN_RECITED_WORDS)
+
+
+def is_from(text: str, hint: str) -> bool:
+    """Whether `text` has words, and the hint has every one of them."""
+    heard = set(_words(text).split())
+    return bool(heard) and heard <= set(_words(hint).split())
 
 
 def agree(hinted: str, unhinted: str) -> bool:

@@ -1,0 +1,24 @@
+"""This module finds the loops that a recogniser falls into, and keeps numbers out of it."""
+
+import re
+
+_DIGITS = "zero|oh|one|two|three|four|five|six|seven|eight|nine"
+_REPEATED = re.compile(r"\b(\w.{5,}?)(?:\W+\1\b)+|\b(\w+)(?:\W+\2\b){3,}", re.IGNORECASE)
+_DICTATED = re.compile(rf"\d|\b(?:{_DIGITS})\b|^(?:\w\b\W*)+$", re.IGNORECASE)
+
+
+def repeats(text: str) -> bool:
+    """Whether a phrase comes twice running, or a word four times."""
+    return bool(_REPEATED.search(text))
+
+
+def fold(text: str) -> str:
+    """Write each repeated phrase once. Digits and spelled letters are left as they are."""
+
+    def once(match: re.Match[str]) -> str:
+        unit = match[1] or match[2]
+        return match[0] if _DICTATED.search(unit) else unit
+
+    while (folded := _REPEATED.sub(once, text)) != text:
+        text = folded
+    return text
