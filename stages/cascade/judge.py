@@ -25,7 +25,7 @@ class SmartTurnConfig(BatchStageConfig, frozen=True, kw_only=True):
     threads: Count = 1
     batch_size: Count = 1
     # At 0.5 it holds back many turns that are over.
-    threshold: Annotated[float, Meta(ge=0, le=1)] = 0.1
+    threshold: Annotated[float, Meta(ge=0, le=1)] = 0.02
 
 
 class SmartTurnStage(BatchStage[None]):

@@ -111,7 +111,7 @@ def test_what_the_recording_cannot_tell_is_marked(tmp_path):
     imagined, _ = what_if(read_recording(path), {"session.silence_ms": 300})
     assert said(imagined, "user") == ["my name", "is ada"]
     spoken = [entry for entry in imagined.entries if entry.role != "dropped"]
-    assert [bool(entry.doubt) for entry in spoken] == [False, False, True, True]
+    assert [bool(entry.doubt) for entry in spoken] == [False, False, True, False]
     assert "the caller had only paused" in replay(path, "--set", "session.silence_ms=300")
     output = replay(path, "--check", "--set", "session.silence_ms=300")
     assert "[unknown]" in output
