@@ -8,9 +8,7 @@ from duplex.audio.formats import Samples
 from duplex.pipeline.payloads import LISTEN_RATE_HZ
 from stages.cascade.spoken_language import LanguagePrior
 
-_MAX_PIECE = 26 * LISTEN_RATE_HZ  # leaves the default padding inside Whisper's 30 s
-_MIN_PIECE = 16 * LISTEN_RATE_HZ
-_CUT_FRAME = LISTEN_RATE_HZ // 5
+_CUT_FRAME = LISTEN_RATE_HZ // 8
 
 
 class Clip(NamedTuple):
@@ -37,15 +35,19 @@ class Clip(NamedTuple):
         return not (self.language or self.glance) and self.prior.may_change(len(self.samples))
 
 
-def split_at_pauses(samples: Samples) -> list[Samples]:
-    """Cut long speech into pieces that Whisper can read, each at the quietest moment in reach."""
+def split_at_pauses(samples: Samples, min_s: float = 16, max_s: float = 26) -> list[Samples]:
+    """Cut speech into pieces, each at the quietest moment in reach.
+
+    By default they fit Whisper's 30 s, with the default padding.
+    """
+    shortest, longest = int(min_s * LISTEN_RATE_HZ), int(max_s * LISTEN_RATE_HZ)
+    # Cuts stop short of the end: a scrap left over would be misheard.
+    scrap = min(shortest // 2, 2 * LISTEN_RATE_HZ)
     pieces = []
-    while len(samples) > _MAX_PIECE:
-        # Stop short of the end: a scrap left over would be misheard.
-        reach = min(_MAX_PIECE, len(samples) - 2 * LISTEN_RATE_HZ) // _CUT_FRAME * _CUT_FRAME
-        frames = samples[_MIN_PIECE:reach].reshape(-1, _CUT_FRAME)
-        cut = _MIN_PIECE + int((np.square(frames).sum(axis=1).argmin() + 0.5) * _CUT_FRAME)
+    while len(samples) > longest:
+        reach = samples[shortest : min(longest, len(samples) - scrap)]
+        frames = reach[: len(reach) // _CUT_FRAME * _CUT_FRAME].reshape(-1, _CUT_FRAME)
+        cut = shortest + int((np.square(frames).sum(axis=1).argmin() + 0.5) * _CUT_FRAME)
         pieces.append(samples[:cut])
         samples = samples[cut:]
-    pieces.append(samples)
-    return pieces
+    return [*pieces, samples]

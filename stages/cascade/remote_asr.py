@@ -1,18 +1,20 @@
 """This is the `openai-transcription` stage, for any server with OpenAI's audio transcriptions."""
 
+import asyncio
 import io
 import math
 import re
 import statistics
 import wave
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import httpx
 import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
+from duplex.audio.formats import from_pcm16
 from duplex.pipeline.payloads import LISTEN_RATE_HZ, Prompt, Transcript, Utterance
 from duplex.pipeline.stage import StreamStage
 from stages.cascade.hints import agree, last_bytes, may_echo, recites
@@ -22,6 +24,8 @@ from stages.cascade.remote_endpoint import Endpoint
 from stages.cascade.remote_errors import EndpointError
 from stages.cascade.remote_failover import Failover
 from stages.cascade.sound_labels import split_labels
+from stages.cascade.speech_presence import SpeechPresence
+from stages.cascade.spoken_language import LanguagePrior, language_code, language_named
 
 _MIN_SAMPLES = LISTEN_RATE_HZ // 10  # OpenAI refuses less
 _MAX_HINT_BYTES = 896  # Groq refuses more
@@ -48,6 +52,8 @@ class OpenAITranscriptionConfig(EndpointConfig, frozen=True, kw_only=True):
     # and too little for a full stop, which recognisers also put after half a sentence, to hurry
     # the end of a turn.
     assumed_confidence: Annotated[float, Meta(ge=0, le=1)] = 0.7
+    # Words are dropped if a local detector finds no speech in the audio.
+    check_speech: bool = True
 
 
 class _Segment(msgspec.Struct):
@@ -69,6 +75,12 @@ class _Result(msgspec.Struct):
     text: str
     segments: list[_Segment] | None = None
     logprobs: list[_Token] | None = None
+    language: Any = None
+
+
+class _Answer(NamedTuple):
+    result: _Result
+    discarded: str = ""
 
 
 class _Dialect(msgspec.Struct, frozen=True):
@@ -78,7 +90,7 @@ class _Dialect(msgspec.Struct, frozen=True):
     max_hint_bytes: int | None = None
 
 
-class _TranscriptionClient(Client[_Dialect, Utterance, _Result]):
+class _TranscriptionClient(Client[_Dialect, Utterance, _Answer]):
     """This asks one transcription endpoint."""
 
     def __init__(self, config: OpenAITranscriptionConfig, fallback: Fallback | None = None) -> None:
@@ -97,7 +109,7 @@ class _TranscriptionClient(Client[_Dialect, Utterance, _Result]):
 
     async def send(
         self, request: Utterance, dialect: _Dialect, *, is_probe: bool
-    ) -> AsyncGenerator[_Result]:
+    ) -> AsyncGenerator[_Answer]:
         fields: dict[str, Any] = {"model": dialect.model, **_FORMATS[dialect.response_format]}
         fields |= self.endpoint.extra_body
         if language := self._language_of(request):
@@ -108,12 +120,14 @@ class _TranscriptionClient(Client[_Dialect, Utterance, _Result]):
         result = await self._post(request, fields | ({"prompt": hint} if hint else {}), is_probe)
         self._has_worked = True
         self._has_taken_a_language |= bool(language)
+        answer = _Answer(result)
         if recites(result.text, hint):
-            result = _Result("")
+            answer = _Answer(_Result(""), result.text)
         elif may_echo(result.text, hint):  # only the sound can tell whether the caller said it
             unhinted = await self._post(request, fields, is_probe)
-            result = result if agree(result.text, unhinted.text) else unhinted
-        yield result
+            if not agree(result.text, unhinted.text):
+                answer = _Answer(unhinted, result.text)
+        yield answer
 
     def alternatives(
         self, request: Utterance, dialect: _Dialect, refusal: EndpointError, *, is_probe: bool
@@ -140,8 +154,7 @@ class _TranscriptionClient(Client[_Dialect, Utterance, _Result]):
             yield replace(dialect, response_format=simpler)
 
     def _language_of(self, utterance: Utterance) -> str | None:
-        language = utterance.language or self._language
-        return None if language == "auto" else re.split("[-_]", language)[0].lower()
+        return _language_to_name(utterance, self._language)
 
     async def _post(self, utterance: Utterance, fields: dict[str, Any], is_probe: bool) -> _Result:
         files = {"file": ("speech.wav", _wav(utterance.pcm), "audio/wav")}
@@ -167,6 +180,7 @@ class OpenAITranscriptionStage(StreamStage):
 
     def __init__(self, config: OpenAITranscriptionConfig) -> None:
         self._config = config
+        self._presence = SpeechPresence()
         fallbacks = [_TranscriptionClient(config, config.fallback)] if config.fallback else []
         self._failover = Failover(config, [_TranscriptionClient(config), *fallbacks])
 
@@ -176,20 +190,41 @@ class OpenAITranscriptionStage(StreamStage):
     async def serve(
         self, inputs: AsyncIterator[Utterance], seed: int
     ) -> AsyncGenerator[Transcript]:
-        [result] = [each async for each in self._failover.ask(await anext(inputs))]
-        yield self._transcript(result)
+        utterance = await anext(inputs)
+        [answer] = [each async for each in self._failover.ask(utterance)]
+        transcript = self._transcript(answer, utterance)
+        allowed = _prior(utterance).allowed
+        is_detected = transcript.text and answer.result.language and not self._named(utterance)
+        if allowed and is_detected and transcript.language not in allowed:
+            utterance = replace(utterance, language=_prior(utterance).expected)
+            [answer] = [each async for each in self._failover.ask(utterance)]
+            transcript = self._transcript(answer, utterance)
+        if transcript.text and not await self._has_speech(utterance):
+            transcript = Transcript("", 0, 1, discarded=answer.discarded or answer.result.text)
+        yield transcript
 
-    def _transcript(self, result: _Result) -> Transcript:
+    def _named(self, utterance: Utterance) -> str | None:
+        return _language_to_name(utterance, self._config.language)
+
+    async def _has_speech(self, utterance: Utterance) -> bool:
+        """Many models write words for any sound, and report no doubt of them."""
+        if not self._config.check_speech:
+            return True
+        return await asyncio.to_thread(self._presence.has_speech, from_pcm16(utterance.pcm))
+
+    def _transcript(self, answer: _Answer, utterance: Utterance) -> Transcript:
         """`no_speech` stays 0, and only decides here which segments to drop.
 
         The session's limit on it is tight, and was set on whisper-base. Held to it, another model
         could leave a real "stop" unheeded, which is worse than stopping for a cough.
         """
+        result = answer.result
+        invented = [each.text for each in result.segments or () if each.is_invented]
         segments = [each for each in result.segments or () if not each.is_invented]
         text = result.text
-        if len(segments) < len(result.segments or ()):
+        if invented:
             text = " ".join(segment.text for segment in segments)
-        text, _ = split_labels(text)
+        text, labels = split_labels(text)
         logprobs = [each.logprob for each in result.logprobs or ()]
         logprobs += [each.avg_logprob for each in segments]
         # A server with nothing to put in these fields may put 0, which no real reading averages.
@@ -197,7 +232,24 @@ class OpenAITranscriptionStage(StreamStage):
         confidence = self._config.assumed_confidence
         if known and (mean := statistics.fmean(known)) < 0:
             confidence = math.exp(mean)
-        return Transcript(text if any(map(str.isalnum, text)) else "", confidence)
+        language = self._named(utterance) or language_named(str(result.language))
+        discarded = " ".join(" ".join([answer.discarded, *invented, labels]).split())
+        return Transcript(
+            text, confidence, language=language if text else None, discarded=discarded
+        )
+
+
+def _prior(utterance: Utterance) -> LanguagePrior:
+    last = utterance.last_language and language_code(utterance.last_language)
+    return LanguagePrior(tuple(map(language_code, utterance.languages)), last)
+
+
+def _language_to_name(utterance: Utterance, configured: str) -> str | None:
+    """Return None to leave it to the endpoint, which cannot be trusted with a short turn."""
+    if (language := utterance.language or configured) != "auto":
+        return language_code(language)
+    prior = _prior(utterance)
+    return None if prior.may_change(len(utterance.pcm) // 2) else prior.expected
 
 
 def _wav(pcm: bytes) -> bytes:

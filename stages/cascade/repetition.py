@@ -2,14 +2,15 @@
 
 import re
 
-_DIGITS = "zero|oh|one|two|three|four|five|six|seven|eight|nine"
+from stages.cascade.dictation import DIGIT_WORDS
+
 _REPEATED = re.compile(r"\b(\w.{5,}?)(?:\W+\1\b)+|\b(\w+)(?:\W+\2\b){3,}", re.IGNORECASE)
-_DICTATED = re.compile(rf"\d|\b(?:{_DIGITS})\b|^(?:\w\b\W*)+$", re.IGNORECASE)
+_DICTATED = re.compile(rf"\d|\b(?:{DIGIT_WORDS})\b|^(?:\w\b\W*)+$", re.IGNORECASE)
 
 
 def repeats(text: str) -> bool:
-    """Whether a phrase comes twice running, or a word four times."""
-    return bool(_REPEATED.search(text))
+    """Whether a phrase comes twice running, or a word four times, digits and letters aside."""
+    return fold(text) != text
 
 
 def fold(text: str) -> str:

@@ -13,11 +13,39 @@ _MAX_SHORT_SAMPLES = 2 * LISTEN_RATE_HZ
 # any single word, is often a few times as likely to be something else.
 _MIN_ODDS, _MIN_SHORT_ODDS = 10, 100
 _LATIN = "la"  # Whisper takes much accented speech for it
+_CODES = {
+    "english": "en",
+    "german": "de",
+    "spanish": "es",
+    "french": "fr",
+    "portuguese": "pt",
+    "chinese": "zh",
+    "italian": "it",
+    "dutch": "nl",
+    "polish": "pl",
+    "russian": "ru",
+    "ukrainian": "uk",
+    "turkish": "tr",
+    "arabic": "ar",
+    "hindi": "hi",
+    "japanese": "ja",
+    "korean": "ko",
+    "vietnamese": "vi",
+    "indonesian": "id",
+    "swedish": "sv",
+    "czech": "cs",
+}
 
 
 def language_code(tag: str) -> str:
     """Return the language of a tag such as "pt-BR"."""
     return re.split("[-_]", tag)[0].lower()
+
+
+def language_named(name: str) -> str | None:
+    """Return the code of a language that an endpoint gives by its code or its English name."""
+    name = name.lower()
+    return language_code(name) if re.fullmatch(r"[a-z]{2,3}([-_]\w+)*", name) else _CODES.get(name)
 
 
 class LanguagePrior(NamedTuple):

@@ -1,25 +1,34 @@
-"""This module checks what Whisper wrote for loops, inventions and a hint read back."""
+"""This module checks what Whisper wrote for loops, lost dictation, inventions and a quoted hint."""
 
-from duplex.pipeline.payloads import Transcript
-from stages.cascade import hints
-from stages.cascade.clips import Clip
+import numpy as np
+
+from duplex.pipeline.payloads import LISTEN_RATE_HZ, Transcript
+from stages.cascade import dictation, hints
+from stages.cascade.clips import Clip, split_at_pauses
 from stages.cascade.repetition import fold, repeats
 from stages.cascade.sound_labels import split_labels
+from stages.cascade.speech_presence import SpeechPresence
+from stages.cascade.spoken_language import ENGLISH
 from stages.cascade.whisper import Decoding, Whisper
 from stages.cascade.whisper_config import FULL_WINDOW_S
 
 _MAX_SHORT_S = 2  # this holds a word or two, so a loop in it is not the speaker's
+_PIECE_MARGIN = LISTEN_RATE_HZ // 5
 
 
-def checked(whisper: Whisper, clip: Clip, decoding: Decoding) -> Transcript:
+def checked(
+    whisper: Whisper, clip: Clip, decoding: Decoding, presence: SpeechPresence
+) -> Transcript:
     """Return the transcript of a decoding. A doubtful one may be decoded again."""
     discarded = []
-    if not (clip.glance or decoding.is_invented):
-        if unhinted := _without_hint(whisper, clip, decoding):
+    if unhinted := _without_hint(whisper, clip, decoding):
+        discarded.append(decoding.text)
+        clip, decoding = clip._replace(hint=""), unhinted
+    if not (clip.glance or clip.partial):
+        in_pieces = _in_pieces(whisper, clip, decoding, presence)
+        if in_pieces and decoding.ran_on:
             discarded.append(decoding.text)
-            clip, decoding = clip._replace(hint=""), unhinted
-        if not clip.partial:
-            decoding = _without_loop(whisper, clip, decoding)
+        decoding = in_pieces or _without_loop(whisper, clip, decoding)
     text = decoding.text
     if decoding.is_invented:
         discarded.append(text)
@@ -39,9 +48,11 @@ def checked(whisper: Whisper, clip: Clip, decoding: Decoding) -> Transcript:
 
 def _without_hint(whisper: Whisper, clip: Clip, hinted: Decoding) -> Decoding | None:
     """Return a decoding with no hint, if the words came from the hint and not from the sound."""
+    if not clip.hint or clip.glance or hinted.is_invented:
+        return None
     is_sure = hinted.confidence >= whisper.config.profile.thresholds.word
     is_quoted = hints.is_from(hinted.text, clip.hint) or hints.may_echo(hinted.text, clip.hint)
-    if not clip.hint or (is_sure and not is_quoted and not hinted.ran_on):
+    if is_sure and not (is_quoted or hinted.ran_on):
         return None
     unhinted = whisper.decode_again(clip._replace(hint=""), hinted, hinted.window_s)
     if hints.agree(fold(hinted.text), fold(unhinted.text)):
@@ -62,4 +73,35 @@ def _without_loop(whisper: Whisper, clip: Clip, decoding: Decoding) -> Decoding:
             earlier, decoding = decoding, whisper.decode_again(clip, decoding, window_s)
             if decoding.text == earlier.text and not decoding.ran_on:
                 break
+    return decoding
+
+
+def _in_pieces(
+    whisper: Whisper, clip: Clip, whole: Decoding, presence: SpeechPresence
+) -> Decoding | None:
+    """Decode a few seconds at a time, if the whole shows signs of lost dictation."""
+    is_miscounted = dictation.has_long_run(whole.text)
+    is_doubtful = is_miscounted or dictation.stops_early(whole.text, clip.seconds)
+    if clip.seconds <= dictation.PIECE_S[1] or not is_doubtful:
+        return None
+    hint = dictation.HINT if is_miscounted and whole.language == ENGLISH else ""
+    pieces = [
+        _piece(whisper, Clip(np.pad(samples, _PIECE_MARGIN), whole.language, hint=hint))
+        for samples in split_at_pauses(clip.samples, *dictation.PIECE_S)
+        if presence.has_speech(samples)
+    ]
+    pieces = [each for each in pieces if split_labels(each.text)[0] and not each.is_invented]
+    text = " ".join(each.text.rstrip(".") for each in pieces)
+    has_more = dictation.units(text) > dictation.units(whole.text) + 1
+    if not (pieces and (is_miscounted or has_more)):
+        return None
+    return min(pieces, key=lambda each: each.confidence)._replace(text=text, ran_on=False)
+
+
+def _piece(whisper: Whisper, clip: Clip) -> Decoding:
+    [decoding] = whisper.decode([clip])
+    if clip.hint and (decoding.ran_on or hints.recites(decoding.text, clip.hint)):
+        decoding = whisper.decode_again(clip._replace(hint=""), decoding, decoding.window_s)
+    if decoding.ran_on:
+        return decoding._replace(text=dictation.cut_to_length(fold(decoding.text), clip.seconds))
     return decoding

@@ -70,7 +70,7 @@ class Recogniser:
                     whisper, decoding = self._multilingual, other
             elif decoding.language == ENGLISH:
                 whisper, [decoding] = self._main, self._main.decode([clip])
-        return checked(whisper, clip, decoding)
+        return checked(whisper, clip, decoding, self._presence)
 
     def _in_another_language(self, clip: Clip, english: Decoding) -> Decoding | None:
         """The detector alone would take accented English for the speaker's first language."""

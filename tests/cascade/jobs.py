@@ -29,6 +29,9 @@ def run(stage, *inputs, seed=0):
     while True:
         if ready := [job for job in jobs if not job.done and stage.is_ready(job)]:
             stage.step(ready)
+            for job in ready:
+                if job.done:
+                    stage.close(job)
         elif (at := stage.wake_at()) < math.inf:
             time.sleep(max(0, at - time.monotonic()))
         else:

@@ -4,15 +4,18 @@ import io
 import json
 import math
 
+import numpy as np
 import pytest
 import soundfile
 
 from duplex import StageError
+from duplex.audio.formats import to_pcm16
 from duplex.pipeline.payloads import Prompt, Utterance
 from duplex.session.barge_in import interrupts
 from duplex.session.languages.english import ENGLISH
 from stages.cascade.remote_asr import OpenAITranscriptionConfig, OpenAITranscriptionStage
 from stages.cascade.remote_config import Fallback
+from tests import speech
 from tests.cascade.remote_mock import HANG, listening, refusal, status
 from tests.scripted import arriving
 
@@ -35,6 +38,7 @@ async def endpoint():
 
 def stage_at(endpoint, *scripts, **options):
     endpoint.scripts += scripts
+    options = {"check_speech": False} | options
     return OpenAITranscriptionStage(OpenAITranscriptionConfig(kind="", url=endpoint.url, **options))
 
 
@@ -179,3 +183,26 @@ async def test_the_fallback_recognises_when_the_endpoint_fails(endpoint):
     async with listening(lambda fields: result(fields["model"])) as other:
         stage = stage_at(endpoint, [status(403)], fallback=Fallback(url=other.url, model="spare"))
         assert (await hear(stage)).text == "spare"
+
+
+async def test_a_keyword_that_is_written_for_a_noise_is_discarded(endpoint):
+    endpoint.improvise = lambda fields: result("Acme.", segments=[segment("Acme.", 0.9, 0)])
+    stage = stage_at(endpoint, check_speech=True)
+    noise = np.random.default_rng(0).normal(0, 0.05, 16000).astype(np.float32)
+    heard = await hear(stage, to_pcm16(noise), hint="Acme")
+    assert (heard.text, heard.discarded) == ("", "Acme.")
+    said = to_pcm16(speech.synthesise("Acme.", 16000))
+    assert (await hear(stage, said, hint="Acme")).text == "Acme."
+
+
+async def test_brackets_stay_unless_they_name_a_sound(endpoint):
+    heard = await hear(stage_at(endpoint, result("(415) 555-0132 (coughs)")))
+    assert (heard.text, heard.discarded) == ("(415) 555-0132", "(coughs)")
+
+
+async def test_the_language_is_reported_kept_for_a_short_turn_and_held_to_a_list(endpoint):
+    endpoint.improvise = lambda fields: result("Ja.", language=fields.get("language", "dutch"))
+    stage = stage_at(endpoint)
+    assert (await hear(stage)).language == "nl"
+    assert (await hear(stage, last_language="de")).language == "de"
+    assert (await hear(stage, languages=("de", "en"))).language == "de"

@@ -30,6 +30,7 @@ def synthesise(body):
 async def test_a_spoken_turn_is_answered_and_a_barge_in_cuts_the_history():
     async with listening(transcribe) as stt, listening(chat) as llm, listening(synthesise) as tts:
         urls = ("--stt-url", stt.url, "--llm-url", llm.url, "--llm", "m", "--tts-url", tts.url)
+        urls += ("--set", "stages.asr.check_speech=false")  # tones stand in for speech
         async with serving_beside(*SCRIPTED, *urls) as server, calling(server.address) as caller:
             caller.microphone.say(tones.speak("count"))
             await caller.next("response.output_audio.delta")
