@@ -1,110 +1,170 @@
-"""Telling the agent's own voice, come back through the caller's microphone, from the caller's."""
+"""The agent's own voice, come back through the caller's microphone, is told from the caller's."""
+
+import itertools
+import math
 
 import numpy as np
-from numpy.typing import NDArray
 
-from duplex.audio.formats import AudioFormat, Samples, from_pcm16
-from duplex.audio.resample import resample
+from duplex.audio.formats import AudioFormat, from_pcm16
 from duplex.pipeline.payloads import LISTEN_RATE_HZ
+from duplex.session.echo_path import (
+    FRAME_S,
+    MAX_COMPARED_S,
+    MAX_DELAY_S,
+    EchoPath,
+    band_powers,
+    find_delay,
+    played_powers,
+)
 from duplex.session.frame import Frame
 from duplex.session.language import words_of
+from duplex.session.loudspeaker import Loudspeaker
 
-_MEMORY_S = 2
-_LONGEST_DELAY_S = 0.6
-_FRAME_S = 0.032
-# A quarter of a second of other speech matches ours at 0.2, or up to 0.55 in the same voice.
-# Echo in a room does at 0.7 and more.
-_SAME_WAVEFORM = 0.65
-# Someone who repeats the agent's words is about as loud as it is. Its echo is not.
-_QUIETER = 0.35
-_MARGIN = 2.0
-_FFT_STEP = 8192  # its multiples have only small factors
+_FRAME = round(FRAME_S * LISTEN_RATE_HZ)
+_MEMORY_BYTES = 2 * 2 * LISTEN_RATE_HZ
+_TAIL_S = 0.4
+# An echo later than this would have shown itself during any reply of some length.
+_USUAL_DELAY_S = 0.5
+# How alike the waveforms must be: by themselves, and if the words are the agent's too.
+_MIN_LIKENESS = 0.38
+_MIN_QUOTED_LIKENESS = 0.28
+# Speech that is let through is compared with what was played after each so much of it.
+_COMPARE_EVERY_S = 0.25
+# A sound is the caller's if this many of its frames are more than echo.
+_MIN_CALLER_FRAMES = 3
+# The soft end of the caller's word may lie under the echo, so so much is left on the tape.
+_HOLD_S = 0.2
+# Input that arrives this much later than it has been doing has had a gap, and not only jitter.
+_MAX_JITTER_S = 0.2
+_MAX_DRIFT = 0.002
 
 
 class Echo:
-    """Once one sound has been found to be echo, its level is known and the rest is masked."""
+    """This finds the echo's path, and from then on takes the frames that are echo off the tape."""
 
     def __init__(self) -> None:
-        self._format = AudioFormat()
-        self._sent = bytearray()
-        self._peak: float | None = None
+        self._speaker = Loudspeaker()
         self._said = ""
-        self._audible_until = 0.0
-        self._gain = 0.0
+        self._reply_s = 0.0
+        self._path: EchoPath | None = None
         self._met_lately = False
+        self._tape_began_at = math.inf  # on the server's clock
+        self._heard = bytearray()  # the latest input, as it came
+        self._heard_until = 0  # on the tape, like the next
+        self._passed_until = 0
+        self._uncompared_s = 0.0
 
     def begin_reply(self, audio_format: AudioFormat) -> None:
-        if not self._met_lately:  # the caller has put on headphones
-            self._gain = 0.0
-        self._format, self._sent, self._met_lately = audio_format, bytearray(), False
+        if not self._met_lately and self._reply_s > MAX_DELAY_S:  # they have put on headphones
+            self._path = None
+        self._speaker.begin(audio_format)
+        self._reply_s, self._met_lately = 0.0, False
 
     def note_sent(self, audio: bytes, text: str, played_by: float) -> None:
-        self._sent += audio
-        self._peak = None
-        del self._sent[: -_MEMORY_S * self._format.rate_hz * self._format.sample_bytes]
-        self._said = (self._said + text)[-100:]
-        self._audible_until = played_by + _LONGEST_DELAY_S
+        audio_format = self._speaker.format
+        seconds = len(audio) / audio_format.sample_bytes / audio_format.rate_hz
+        self._speaker.add(audio, played_by)
+        self._reply_s += seconds
+        self._said = (self._said + text)[-150:]
 
     def note_paused(self, paused: bool, now: float) -> None:
-        """The client has been told to stop its player, or to start it again."""
+        """Note that the client has been told to stop its player, or to start it again."""
+        if paused:
+            self._speaker.pause(now)
+        else:
+            self._speaker.resume(now)
 
     def is_possible(self, now: float) -> bool:
-        return bool(self._sent) and now < self._audible_until
+        if self._path:
+            delay_s = max(self._path.delay_s, _USUAL_DELAY_S)
+        else:
+            delay_s = _USUAL_DELAY_S if self._reply_s > 2 * MAX_DELAY_S else MAX_DELAY_S
+        return now < self._speaker.silent_from + delay_s + _TAIL_S
 
     def masks(self, frame: Frame, now: float) -> bool:
-        """Whether a frame is no louder than the known echo could be."""
-        if frame.is_taken or not (frame.is_speech and self._gain and self.is_possible(now)):
+        """Return whether a frame is only echo, and erase it if so. Every frame must be shown."""
+        self._follow_clock(frame, now)
+        if not self.is_possible(now):
             return False
-        pcm = frame.pcm
-        if self._peak is None:
-            self._peak = _peak_level(self._format.decode(bytes(self._sent)), self._format.rate_hz)
-        masked = _peak_level(from_pcm16(pcm), LISTEN_RATE_HZ) < _MARGIN * self._gain * self._peak
-        self._met_lately |= masked
-        return masked
+        self._remember(frame)
+        if self._covers_latest():
+            self._met_lately |= frame.is_speech
+            if frame.start - self._passed_until >= _HOLD_S * LISTEN_RATE_HZ:
+                frame.tape.erase(frame.start, frame.end)
+            return True
+        if frame.is_speech:
+            self._passed_until = frame.end
+            self._uncompared_s += (frame.end - frame.start) / LISTEN_RATE_HZ
+            if self._uncompared_s >= _COMPARE_EVERY_S and not frame.is_taken:
+                self._is_echo(2 * round(self._uncompared_s * LISTEN_RATE_HZ), _MIN_LIKENESS)
+        return False
 
     def explains(self, pcm: bytes, text: str = "") -> bool:
-        """Whether a sound is echo: by its waveform, or if a speaker has bent that, by its words."""
-        ours = resample(
-            self._format.decode(bytes(self._sent)), self._format.rate_hz, LISTEN_RATE_HZ
-        )
-        heard = from_pcm16(pcm)
-        if not (ours.any() and heard.any()):
+        """Return whether the sound that was let through last is echo. `text` is its transcript."""
+        quotes_us = _quotes(text, self._said)
+        return self._is_echo(len(pcm) // 2, _MIN_QUOTED_LIKENESS if quotes_us else _MIN_LIKENESS)
+
+    def _follow_clock(self, frame: Frame, now: float) -> None:
+        """Tie the tape to the clock by the audio that arrives soonest, which has least jitter."""
+        began_at = now - frame.tape.end / LISTEN_RATE_HZ
+        drifted = self._tape_began_at + _MAX_DRIFT * (frame.end - frame.start) / LISTEN_RATE_HZ
+        has_gap = began_at > drifted + _MAX_JITTER_S
+        self._tape_began_at = began_at if has_gap else min(began_at, drifted)
+        self._speaker.forget(now)
+
+    def _time_of(self, position: int) -> float:
+        return self._tape_began_at + position / LISTEN_RATE_HZ
+
+    def _remember(self, frame: Frame) -> None:
+        if frame.start != self._heard_until:
+            self._heard.clear()
+        self._heard += frame.pcm
+        self._heard_until = frame.end
+        del self._heard[:-_MEMORY_BYTES]
+
+    def _covers_latest(self) -> bool:
+        if not self._path or len(self._heard) < 2 * _FRAME:
             return False
-        likeness, gain = _best_match(heard, ours)
-        words, said = words_of(text), " ".join(words_of(self._said))
-        quotes_us = len(set(words)) > 1 and f" {' '.join(words)} " in f" {said} "
-        if likeness < _SAME_WAVEFORM and not (quotes_us and gain < _QUIETER):
+        heard = band_powers(from_pcm16(self._heard[-2 * _FRAME :]))
+        start = self._time_of(self._heard_until - _FRAME) - self._path.delay_s
+        [played] = played_powers(self._speaker, start, 1)
+        self._path.follow_noise(heard)
+        if is_covered := bool(self._path.covers(heard, played)):
+            self._path.learn(heard, played)
+        return is_covered
+
+    def _is_echo(self, size: int, min_likeness: float) -> bool:
+        """Compare so many of the samples let through last with what was played, and learn."""
+        self._uncompared_s = 0.0
+        samples = from_pcm16(self._heard)
+        until = max(0, len(samples) - (self._heard_until - self._passed_until))
+        # A short sound is compared with what follows it, since a moment of anything can match.
+        end = min(len(samples), until + max(0, 8 * _FRAME - size))
+        count = min(max(size, 8 * _FRAME), end, round(MAX_COMPARED_S * LISTEN_RATE_HZ)) // _FRAME
+        if not (until and count):
             return False
-        self._gain, self._met_lately = max(self._gain, gain), True
-        return True
+        start = self._time_of(self._heard_until - len(samples) + end - count * _FRAME)
+        sound = samples[end - count * _FRAME : end]
+        delay_s, likeness = find_delay(self._speaker, sound, start)
+        if likeness < min_likeness:
+            return False
+        heard = band_powers(sound.reshape(count, _FRAME))
+        played = played_powers(self._speaker, start - delay_s, count)
+        path = EchoPath(delay_s, heard, played)
+        powers = heard.sum(axis=1)
+        stands_out = ~path.covers(heard, played) & (powers > powers.max() / 30)
+        is_echo = bool(np.count_nonzero(stands_out) < _MIN_CALLER_FRAMES)
+        if not self._path:
+            self._path = path
+        if is_echo:
+            for each in zip(heard, played, strict=True):
+                self._path.learn(*each)
+        self._path.delay_s, self._met_lately = delay_s, True
+        return is_echo
 
 
-def _peak_level(samples: Samples, rate_hz: int) -> float:
-    size = min(len(samples), int(_FRAME_S * rate_hz))
-    frames = samples[: len(samples) // size * size].reshape(-1, size)
-    return float(np.sqrt(np.square(frames).mean(axis=1).max()))
-
-
-def _best_match(heard: Samples, ours: Samples) -> tuple[float, float]:
-    """The highest normalised correlation at any delay, and how much louder `heard` is there.
-
-    Slopes are compared, not samples: a voice's lowest harmonics match any other's at its pitch.
-    """
-    size = len(heard)
-    padded = np.pad(ours.astype(float), size)
-    our_slopes, slopes = np.diff(padded, prepend=0), np.diff(heard, prepend=0)
-    points = -(-len(padded) // _FFT_STEP) * _FFT_STEP
-    spectrum = np.fft.rfft(our_slopes, points) * np.fft.rfft(slopes, points).conj()
-    energies = _window_energies(our_slopes, size)
-    products = np.fft.irfft(spectrum, points)[1 : 1 + len(energies)]
-    likeness = np.abs(products) / np.sqrt(energies * np.square(slopes).sum())
-    best = likeness.argmax()
-    gain = np.sqrt(np.square(heard).sum() / _window_energies(padded, size)[best])
-    return float(likeness[best]), float(gain)
-
-
-def _window_energies(signal: NDArray[np.floating], size: int) -> NDArray[np.floating]:
-    """Near-silence would match anything by chance, so it counts for a hundredth of the loudest."""
-    running = np.cumsum(np.square(signal))
-    energies = running[size:] - running[:-size]
-    return np.asarray(np.maximum(energies, energies.max() / 100))
+def _quotes(text: str, said: str) -> bool:
+    """Return whether half the pairs of words are ours. "$5" may come back as "five dollars"."""
+    ours = set(itertools.pairwise(words_of(said)))
+    pairs = [pair in ours for pair in itertools.pairwise(words_of(text))]
+    return any(pairs) and 2 * sum(pairs) >= len(pairs) - 2 * any(map(str.isdigit, said))

@@ -151,6 +151,7 @@ class Reply:
         else:
             self._end("cancelled", reason)
         if released:
+            self._echo.note_paused(True, context.now)
             context.epoch += 1
             context.emit(events.Cleared())
 

@@ -57,6 +57,11 @@ class Tape:
         assert self.start <= start <= end <= self.end
         return bytes(self._pcm[2 * (start - self.start) : 2 * (end - self.start)])
 
+    def erase(self, start: int, end: int) -> None:
+        """Replace a stretch with silence."""
+        assert self.start <= start <= end <= self.end
+        self._pcm[2 * (start - self.start) : 2 * (end - self.start)] = bytes(2 * (end - start))
+
     def forget_before(self, position: int) -> None:
         if position > self.start:
             del self._pcm[: 2 * (position - self.start)]

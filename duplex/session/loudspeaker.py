@@ -1,0 +1,72 @@
+"""What the caller's loudspeaker has played, and when, is kept here as the reference for echo."""
+
+import math
+from collections import deque
+
+import numpy as np
+
+from duplex.audio.formats import AudioFormat, Samples
+
+_MEMORY_S = 5
+# Audio that is due this soon after the last follows it with no gap.
+_SEAM_S = 0.005
+
+
+class Loudspeaker:
+    """This lays the audio that was sent on the server's clock, with its gaps and pauses."""
+
+    def __init__(self) -> None:
+        self.format = AudioFormat()
+        self._runs: deque[tuple[float, bytearray]] = deque()  # each starts then, and has no gap
+        self._held: bytearray | None = None  # what a paused player still has
+
+    @property
+    def silent_from(self) -> float:
+        return self._end_of(*self._runs[-1]) if self._runs else -math.inf
+
+    def begin(self, audio_format: AudioFormat) -> None:
+        if audio_format != self.format:
+            self._runs.clear()
+        self.format, self._held = audio_format, None
+
+    def add(self, audio: bytes, played_by: float) -> None:
+        start = played_by - self._end_of(0, audio)
+        if start < self.silent_from + _SEAM_S:
+            self._runs[-1][1].extend(audio)
+        else:
+            self._runs.append((start, bytearray(audio)))
+
+    def pause(self, now: float) -> None:
+        if self._held is None and self._runs:
+            start, audio = self._runs[-1]
+            played = self._bytes_in(now - start)
+            self._held = audio[played:]
+            del audio[played:]
+
+    def resume(self, now: float) -> None:
+        if self._held:
+            self._runs.append((now, self._held))
+        self._held = None
+
+    def forget(self, now: float) -> None:
+        """Drop what is too old to matter, a second or more at a time."""
+        while self._runs and self._runs[0][0] < now - _MEMORY_S - 1:
+            start, audio = self._runs.popleft()
+            del audio[: self._bytes_in(1)]
+            if audio:
+                self._runs.appendleft((start + 1, audio))
+
+    def read(self, start: float, size: int) -> Samples:
+        """Return `size` samples from that time on, with silence where nothing was played."""
+        samples, width = np.zeros(size, np.float32), self.format.sample_bytes
+        for run_start, audio in self._runs:
+            at = round((run_start - start) * self.format.rate_hz)
+            if part := audio[max(0, -at) * width : max(0, size - at) * width]:
+                samples[max(0, at) :][: len(part) // width] = self.format.decode(bytes(part))
+        return samples
+
+    def _bytes_in(self, seconds: float) -> int:
+        return max(0, round(seconds * self.format.rate_hz)) * self.format.sample_bytes
+
+    def _end_of(self, start: float, audio: bytes | bytearray) -> float:
+        return start + len(audio) / self._bytes_in(1)
