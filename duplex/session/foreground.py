@@ -12,18 +12,22 @@ from duplex.session.frame import Frame
 
 # How far under the caller's level a frame is still theirs: usually, and when their answer is due.
 _MARGIN_DB = 13
-_DUE_MARGIN_DB = 25
+_DUE_MARGIN_DB = 23
 _DUE_S = 4.0
-# Over a known background the margin narrows to clear it by this much, and the level falls slowly.
+# Over a known background the margin narrows to clear it by this much.
 _CLEARANCE_DB = 5
 _MIN_MARGIN_DB = 9
 # How long softer speech still belongs to the word before it, on a quiet line and over a background.
-_HOLD_S = 1.0
+_HOLD_S = 0.8
 _BACKGROUND_HOLD_S = 0.2
 # A level is the one that this many of the latest vowel frames reach. A cough has fewer.
 _LOUDEST_FRAMES = 4
 _LEVEL_FRAMES = 64
 _OPENING_FRAMES = 12
+# Frames that the detector is sure of count too: a little, or fully in a first word of some length.
+_SURE = 0.9
+_MAX_OVER_VOWELS_DB = 6
+_MIN_SURE_FRAMES = 7
 _MIN_PERIODICITY = 0.4
 _MAX_GLIDE_OCTAVES = 0.12
 _PITCH_LAGS = slice(LISTEN_RATE_HZ // 400, LISTEN_RATE_HZ // 70)
@@ -57,6 +61,7 @@ class Foreground:
         self._level_db = -math.inf  # as of the last turn
         self._turn_db = -math.inf  # as of this frame
         self._vowels_db: deque[float] = deque(maxlen=_LEVEL_FRAMES)
+        self._sure_db: deque[float] = deque(maxlen=_LEVEL_FRAMES)
         self._opening_db: list[float] = []
         self._background_db: deque[float] = deque(maxlen=_LEVEL_FRAMES)
         self._background_until_s = self._near_at_s = self._due_until_s = -math.inf
@@ -75,6 +80,7 @@ class Foreground:
         if not frame.in_turn and now_s - self._near_at_s > _BACKGROUND_HOLD_S:
             self._turn_db, self._near_at_s = self._level_db, -math.inf
             self._vowels_db.clear()
+            self._sure_db.clear()
             self._opening_db.clear()
         last_pitch, self._pitch = self._pitch, math.nan
         if is_echo or not frame.is_speech:
@@ -89,7 +95,7 @@ class Foreground:
             glide = abs((self._pitch - last_pitch + 0.5) % 1 - 0.5)  # the octave may be misjudged
             # The detector is already tripped by a background, so a door would pass for speech.
             if frame.in_turn or not (self._has_background and math.isnan(self._pitch)):
-                self._follow(level_db, is_vowel=glide < _MAX_GLIDE_OCTAVES)
+                self._follow(level_db, frame.probability, is_vowel=glide < _MAX_GLIDE_OCTAVES)
                 return True
         hold_s = _BACKGROUND_HOLD_S if self._has_background else _HOLD_S
         if frame.in_turn and now_s - self._near_at_s <= hold_s:
@@ -99,11 +105,11 @@ class Foreground:
 
     def note_turn(self) -> None:
         """Keep the level of the speech admitted last, which has been committed as a turn."""
-        heard_db = _loudest(self._vowels_db) if self._vowels_db else self._turn_db
-        if len(self._vowels_db) < _LOUDEST_FRAMES:
-            heard_db = min(heard_db, self._level_db)
+        if (heard_db := self._heard_db()) is None:
+            heard_db = self._level_db
         if self._has_background and self._ignored_tries < _MAX_IGNORED_TRIES:
-            heard_db = max(heard_db, self._level_db - _CLEARANCE_DB)
+            lowest_db = _loudest(self._background_db) + _MARGIN_DB
+            heard_db = max(heard_db, min(self._level_db, lowest_db))
         elif self._has_background:
             self._background_until_s = -math.inf  # it was the caller all along
         self._level_db = self._turn_db = heard_db
@@ -131,7 +137,7 @@ class Foreground:
             return max(gate_db, min(clear_db, self._turn_db - _MIN_MARGIN_DB))
         return gate_db
 
-    def _follow(self, level_db: float, *, is_vowel: bool) -> None:
+    def _follow(self, level_db: float, probability: float, *, is_vowel: bool) -> None:
         self._near_at_s = self._now_s
         if self._stretch and not self._stretch.is_reported:
             self._stretch = None  # it was the soft start of this word, which the pre-roll keeps
@@ -139,15 +145,25 @@ class Foreground:
             self._opening_db.append(level_db)
         if is_vowel:
             self._vowels_db.append(level_db)
-        if not is_vowel or len(self._vowels_db) < _LOUDEST_FRAMES:
+        if is_vowel or probability >= _SURE:
+            self._sure_db.append(level_db)
+        if (heard_db := self._heard_db()) is None:
             return
-        heard_db = _loudest(self._vowels_db)
         is_settled = len(self._vowels_db) == _LEVEL_FRAMES
         self._turn_db = heard_db if is_settled else max(heard_db, self._turn_db)
         if max(self._opening_db) < heard_db - _MARGIN_DB and not self._has_background:
             # What opened this turn was the background, and only now has the caller come in.
             self._background_db = deque(self._opening_db, _LEVEL_FRAMES)
             self._background_until_s = self._now_s + _BACKGROUND_MEMORY_S
+
+    def _heard_db(self) -> float | None:
+        """Return the level of the sound in progress, if enough of it is a voice."""
+        if len(self._vowels_db) >= _LOUDEST_FRAMES:
+            return min(_loudest(self._sure_db), _loudest(self._vowels_db) + _MAX_OVER_VOWELS_DB)
+        if len(self._sure_db) >= _MIN_SURE_FRAMES:
+            sure_db = _loudest(self._sure_db)
+            return sure_db if self._level_db == -math.inf else min(sure_db, self._level_db)
+        return None
 
     def _set_aside(self, frame: Frame, level_db: float) -> None:
         if self._stretch is None:
