@@ -96,6 +96,7 @@ bench: .venv/.references .venv/.ray .rival/.installed
 	$(BIN)/python -m benchmarks.recognition
 	$(BIN)/python -m benchmarks.spoken_text
 	$(BIN)/python -m benchmarks.turn_taking
+	$(BIN)/python -m benchmarks.rooms
 	$(BIN)/python -m benchmarks.runtime
 	$(BIN)/python -m benchmarks.long_call
 	$(BIN)/python -m benchmarks.fairness

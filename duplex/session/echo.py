@@ -12,6 +12,7 @@ from duplex.session.echo_path import (
     MAX_COMPARED_S,
     MAX_DELAY_S,
     EchoPath,
+    Powers,
     band_powers,
     find_delay,
     played_powers,
@@ -21,17 +22,20 @@ from duplex.session.language import words_of
 from duplex.session.loudspeaker import Loudspeaker
 
 _FRAME = round(FRAME_S * LISTEN_RATE_HZ)
+_MIN_COMPARED = 12 * _FRAME
 _MEMORY_BYTES = 2 * 2 * LISTEN_RATE_HZ
 _TAIL_S = 0.4
 # An echo later than this would have shown itself during any reply of some length.
 _USUAL_DELAY_S = 0.5
 # How alike the waveforms must be: by themselves, and if the words are the agent's too.
-_MIN_LIKENESS = 0.38
-_MIN_QUOTED_LIKENESS = 0.28
+_MIN_LIKENESS = 0.45
+_MIN_QUOTED_LIKENESS = 0.33
 # Speech that is let through is compared with what was played after each so much of it.
 _COMPARE_EVERY_S = 0.25
 # A sound is the caller's if this many of its frames are more than echo.
 _MIN_CALLER_FRAMES = 3
+# Until an echo's path is known, they must also hold this share of its power.
+_MAX_UNEXPLAINED = 0.7
 # The soft end of the caller's word may lie under the echo, so so much is left on the tape.
 _HOLD_S = 0.2
 # Input that arrives this much later than it has been doing has had a gap, and not only jitter.
@@ -96,7 +100,7 @@ class Echo:
             self._passed_until = frame.end
             self._uncompared_s += (frame.end - frame.start) / LISTEN_RATE_HZ
             if self._uncompared_s >= _COMPARE_EVERY_S and not frame.is_taken:
-                self._is_echo(2 * round(self._uncompared_s * LISTEN_RATE_HZ), _MIN_LIKENESS)
+                self._is_echo(_MIN_COMPARED, _MIN_LIKENESS)
         return False
 
     def explains(self, pcm: bytes, text: str = "") -> bool:
@@ -138,9 +142,9 @@ class Echo:
         self._uncompared_s = 0.0
         samples = from_pcm16(self._heard)
         until = max(0, len(samples) - (self._heard_until - self._passed_until))
-        # A short sound is compared with what follows it, since a moment of anything can match.
-        end = min(len(samples), until + max(0, 8 * _FRAME - size))
-        count = min(max(size, 8 * _FRAME), end, round(MAX_COMPARED_S * LISTEN_RATE_HZ)) // _FRAME
+        # A short sound is compared with what surrounds it, since a moment of anything can match.
+        end = min(len(samples), until + max(0, _MIN_COMPARED // 2 - size))
+        count = min(max(size, _MIN_COMPARED), end, round(MAX_COMPARED_S * LISTEN_RATE_HZ)) // _FRAME
         if not (until and count):
             return False
         start = self._time_of(self._heard_until - len(samples) + end - count * _FRAME)
@@ -150,17 +154,28 @@ class Echo:
             return False
         heard = band_powers(sound.reshape(count, _FRAME))
         played = played_powers(self._speaker, start - delay_s, count)
-        path = EchoPath(delay_s, heard, played)
+        if not self._path and _is_repetition(heard, played):
+            return False
+        path = self._path or EchoPath(delay_s, heard, played)
         powers = heard.sum(axis=1)
-        stands_out = ~path.covers(heard, played) & (powers > powers.max() / 30)
-        is_echo = bool(np.count_nonzero(stands_out) < _MIN_CALLER_FRAMES)
-        if not self._path:
-            self._path = path
-        if is_echo:
-            for each in zip(heard, played, strict=True):
-                self._path.learn(*each)
-        self._path.delay_s, self._met_lately = delay_s, True
-        return is_echo
+        is_covered = path.covers(heard, played * path.growth(heard, played))
+        stands_out = ~is_covered & (powers > powers.max() / 30)
+        if np.count_nonzero(stands_out) >= _MIN_CALLER_FRAMES and (
+            self._path or powers[stands_out].sum() > _MAX_UNEXPLAINED * powers.sum()
+        ):
+            return False
+        for each in zip(heard[~stands_out], played[~stands_out], strict=True):
+            path.learn(*each)
+        self._path, path.delay_s, self._met_lately = path, delay_s, True
+        return True
+
+
+def _is_repetition(heard: Powers, played: Powers) -> bool:
+    """Return whether a sound is as loud as ours, yet lacks what was played just before it."""
+    ours, theirs = played.sum(axis=1), heard.sum(axis=1)
+    onset = int(np.argmax(theirs > theirs.max() / 100))
+    missed = np.count_nonzero(ours[:onset] > ours.max() / 2)
+    return bool(missed > 1 and theirs.max() > ours.max() / 2)
 
 
 def _quotes(text: str, said: str) -> bool:

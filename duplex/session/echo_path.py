@@ -17,7 +17,7 @@ _MIN_DELAY_S = -0.09  # a player can be a little ahead of our account of it
 _SEARCH_S = 2.56  # the three above together, and a whole number of samples at every rate
 _SEARCH_RATE_HZ = 8000
 _PHONE_BAND = slice(round(300 * _SEARCH_S), round(3400 * _SEARCH_S))
-_WHITENING_BINS = 32
+_WHITENING_BINS = 96
 
 FRAME_S = 0.032
 _BANDS = 28  # of 125 Hz each, from 125 Hz
@@ -28,34 +28,42 @@ _TAIL_FRAMES = 10
 # A frame is not only echo if this share of it is over so many times the power expected.
 _MARGIN = 6.0
 _MIN_EXCESS = 0.3
-_LEARNING_RATE = 0.02
+_MAX_GAIN = 4.0
+_LEARNING_RATE = 0.08
+_PEAK_DECAY = 0.98
 _MIN_NOISE = 1e-8  # about -73 dBFS
-_NOISE_RISE = 1.03  # in a frame
+_NOISE_RISE = 1.05  # in a frame
 
 
 class EchoPath:
     """This predicts the echo's power in each band of a frame, from what was played before it."""
 
     def __init__(self, delay_s: float, heard: Powers, played: Powers) -> None:
-        """Fit one gain to all bands. The median leaves out those where the caller speaks too."""
+        """Begin with one gain for all bands, from some frames of echo."""
         self.delay_s = delay_s
-        loud = played >= played.max() / 100
-        gain = np.quantile(heard[loud] / played[loud], 0.75)
-        self._played = np.full(_BANDS, played.mean())
-        self._heard = gain * self._played
-        self._noise = max(_MIN_NOISE, float(heard.sum(axis=1).min()) / _MARGIN)
+        self._gains = np.full(_BANDS, min(float(heard.sum() / played.sum()), _MAX_GAIN))
+        self._peaks = np.full(_BANDS, played.max() / 10)
+        powers = heard.sum(axis=1)
+        self._noise = max(_MIN_NOISE, min(float(powers.min()), float(powers.max()) / 300))
 
     def covers(self, heard: Powers, played: Powers) -> NDArray[np.bool_]:
         """Return, for each frame, whether the echo and the line's noise account for it."""
-        expected = played * self._heard / self._played
+        expected = played * self._gains
         excess = np.maximum(heard - _MARGIN * expected, 0).sum(axis=-1)
         return np.asarray(excess < _MIN_EXCESS * heard.sum(axis=-1) + _MARGIN * self._noise)
 
+    def growth(self, heard: Powers, played: Powers) -> float:
+        """Return how much louder the echo has become. A quantile leaves out the caller's bands."""
+        expected = played * self._gains
+        loud = expected >= expected.max() / 100
+        return max(1.0, float(np.quantile(heard[loud] / expected[loud], 0.6)))
+
     def learn(self, heard: Powers, played: Powers) -> None:
         """Refine each band's gain from a frame of echo, as far as that band was played in it."""
-        kept = 1 - np.minimum(played / self._played, _LEARNING_RATE)
-        self._heard = kept * self._heard + heard * (played > self._played / 1000)
-        self._played = kept * self._played + played
+        if (played * self._gains).sum() > _MARGIN * self._noise:
+            self._peaks = np.maximum(played, _PEAK_DECAY * self._peaks)
+            gains = np.minimum(heard / played, 2 * _MARGIN * self._gains)
+            self._gains += _LEARNING_RATE * played / self._peaks * (gains - self._gains)
 
     def follow_noise(self, heard: Powers) -> None:
         self._noise = max(_MIN_NOISE, min(float(heard.sum()), _NOISE_RISE * self._noise))
@@ -87,14 +95,15 @@ def find_delay(speaker: Loudspeaker, heard: Samples, start: float) -> tuple[floa
     if not (played.any() and heard.any()):
         return 0.0, 0.0
     ours = _whitened(np.fft.rfft(played))
-    theirs = _whitened(np.fft.rfft(heard, round(_SEARCH_S * LISTEN_RATE_HZ)))
     lags = round((MAX_DELAY_S - _MIN_DELAY_S) * _SEARCH_RATE_HZ)
     size = len(heard) * _SEARCH_RATE_HZ // LISTEN_RATE_HZ
+    theirs = np.fft.irfft(_whitened(np.fft.rfft(heard, round(_SEARCH_S * LISTEN_RATE_HZ))))[:size]
     running = np.cumsum(np.fft.irfft(ours) ** 2)
     energies = (running[size:] - running[:-size])[:lags]
-    # Near-silence would match anything by chance, so it counts for a part of the loudest.
-    energies = np.maximum(energies, running[-1] / 100) * np.square(np.fft.irfft(theirs)).sum()
-    likeness = np.abs(np.fft.irfft(ours * theirs.conj())[:lags]) / np.sqrt(energies + 1e-20)
+    # Near-silence would match anything by chance, so it counts for a part of the whole.
+    energies = np.maximum(energies, running[-1] / 100) * np.square(theirs).sum()
+    products = np.fft.irfft(ours * np.fft.rfft(theirs, len(running)).conj())[:lags]
+    likeness = np.abs(products) / np.sqrt(energies + 1e-20)
     best = int(likeness.argmax())
     return MAX_DELAY_S - best / _SEARCH_RATE_HZ, float(likeness[best])
 
@@ -103,7 +112,7 @@ def _whitened(spectrum: NDArray[np.complexfloating]) -> NDArray[np.complex128]:
     band = spectrum[_PHONE_BAND]
     envelope = np.convolve(np.abs(band), np.ones(_WHITENING_BINS), "same")
     flat = np.zeros(round(_SEARCH_S * _SEARCH_RATE_HZ) // 2 + 1, np.complex128)
-    flat[_PHONE_BAND] = band / (envelope + envelope.max() / 100 + 1e-20)
+    flat[_PHONE_BAND] = band / (envelope + envelope.max() / 50 + 1e-20)
     return flat
 
 

@@ -59,7 +59,7 @@ class Rig:
         self.echo = None  # delay in seconds and gain, from the speaker to the microphone
         self.committed_by_hand = set()
         self.speaker = np.empty(0, np.float32)  # what has been played, with no gaps
-        self._room = np.zeros(24000, np.float32)  # the last second of the speaker, gaps and all
+        self._room = np.zeros(48000, np.float32)  # the last 2 s of the speaker, gaps and all
         self._player = Player(24000)
         self.send(Open(settings, client_can_pause=client_can_pause, continuous=continuous))
 
@@ -118,7 +118,7 @@ class Rig:
             self.wait(len(frame) / audio_format.rate_hz)
             played = from_pcm16(self._player.read(len(frame) * 24000 // audio_format.rate_hz * 2))
             self.speaker = np.concatenate([self.speaker, played if played.any() else played[:0]])
-            self._room = np.concatenate([self._room, played])[-24000:]
+            self._room = np.concatenate([self._room, played])[-48000:]
             if self.echo:
                 delay, gain = round(self.echo[0] * 24000), self.echo[1]
                 frame = frame + gain * self._room[-delay - len(frame) : -delay]

@@ -200,7 +200,7 @@ def test_endless_noise_does_not_hold_the_reply_for_ever(rig):
 
 
 def test_echo_makes_no_turn_and_pauses_once_and_the_caller_can_still_interrupt(rig):
-    rig.echo = 0.150, 0.1
+    rig.echo = 0.150, 0.3
     counting_for(rig, 8000)
     assert answers(rig) == [("completed", tones.COUNTING)]
     assert len(rig.all(SpeechStarted)) == 1
