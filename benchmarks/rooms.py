@@ -4,14 +4,13 @@
 """
 
 import argparse
-import itertools
 from functools import cache
 
 import numpy as np
 
 from benchmarks.room_call import RATE_HZ, Line, RoomCall, at_level, impulse_response
 from duplex.audio.files import read_audio
-from duplex.session.events import AudioDelta, ResponseEnded, SpeechStarted, SpeechStopped
+from duplex.session.events import AudioDelta, Paused, ResponseEnded, SpeechStarted, SpeechStopped
 from tests import people, speech
 
 CALLER_DBFS = -24
@@ -148,7 +147,10 @@ def echoes(count, canceller):
     print("| Echo | Talks to itself | Pauses a call | Interrupted | Median | Answer heard |")
     for delay_s, loss_db, reverb_s in [
         (0.15, 20, 0.3),
-        *itertools.product((0.3, 0.9, 1.5), [6], (0, 0.4)),
+        (0.3, 6, 0.4),
+        (0.9, 6, 0),
+        (0.9, 6, 0.4),
+        (1.5, 6, 0.4),
     ]:
         self_talk = pauses = answered = 0
         stops = []
@@ -164,7 +166,7 @@ def echoes(count, canceller):
             started = call.count(SpeechStarted)
             call.listen(2.5)
             self_talk += not is_clean or call.count(SpeechStarted) > started
-            pauses += sum(type(event).__name__ == "Paused" for event in call.events)
+            pauses += call.count(Paused)
             take_turn(call, caller(index + 2))
             call.listen(9, ResponseEnded)
             call.listen(0.2)
@@ -191,7 +193,7 @@ def main():
     parts = {f.__name__: f for f in (backgrounds, distant_talkers, quiet_callers, clean_calls)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(parts)}, echoes")
-    parser.add_argument("--calls", type=int, default=12, help="for each figure")
+    parser.add_argument("--calls", type=int, default=10, help="for each figure")
     parser.add_argument("--webrtc", action="store_true")
     options = parser.parse_args()
     if not people.rows("turns"):

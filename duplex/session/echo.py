@@ -174,8 +174,8 @@ def _is_repetition(heard: Powers, played: Powers) -> bool:
     """Return whether a sound is as loud as ours, yet lacks what was played just before it."""
     ours, theirs = played.sum(axis=1), heard.sum(axis=1)
     onset = int(np.argmax(theirs > theirs.max() / 100))
-    missed = np.count_nonzero(ours[:onset] > ours.max() / 2)
-    return bool(missed > 1 and theirs.max() > ours.max() / 2)
+    missed = np.count_nonzero(ours[:onset] > ours.max() / 4)
+    return bool(missed > 2 and theirs.max() > ours.max() / 3)
 
 
 def _quotes(text: str, said: str) -> bool:
