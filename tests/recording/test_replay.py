@@ -114,7 +114,7 @@ def test_what_the_recording_cannot_tell_is_marked(tmp_path):
     assert [bool(entry.doubt) for entry in spoken] == [False, False, True, False]
     assert "the caller had only paused" in replay(path, "--set", "session.silence_ms=300")
     output = replay(path, "--check", "--set", "session.silence_ms=300")
-    assert "[unknown]" in output
+    assert "never transcribed by itself" in output
     assert "cannot tell what is marked ?" in output
 
 
