@@ -75,6 +75,7 @@ def _words(text, language, letters):
         return " ".join(words)
     # The normaliser deletes what is in brackets, and reads "5, 5" otherwise than "5-5".
     text = _normaliser()(re.sub(r"[()]|(?<=\d)[.,-](?=\s*\d)", " ", text))
+    text = re.sub(r"\bone\b", "1", text)  # the one digit that it writes as a word
     return " ".join(re.findall(r"\w" if letters else r"\d|[^\W\d]+", text))
 
 

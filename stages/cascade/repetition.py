@@ -4,7 +4,7 @@ import re
 
 from stages.cascade.dictation import DIGIT_WORDS
 
-_REPEATED = re.compile(r"\b(\w.{5,}?)(?:\W+\1\b)+|\b(\w+)(?:\W+\2\b){3,}", re.IGNORECASE)
+_REPEATED = re.compile(r"\b(\w+)(?:\W+\1\b){3,}|\b(\w.{5,}?)(?:\W+\2\b)+", re.IGNORECASE)
 _DICTATED = re.compile(rf"\d|\b(?:{DIGIT_WORDS})\b|^(?:\w\b\W*)+$", re.IGNORECASE)
 
 

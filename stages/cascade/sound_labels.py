@@ -6,11 +6,11 @@ _ENCLOSED = re.compile(r"\[[^\]]*\]|\([^)]*\)|\*[^*]*\*")
 # These are the starts of words, so that "laugh" finds "laughs" and "Laughter".
 _SOUND = re.compile(
     r"\b(?:blank|silen|no (?:audio|sound|speech)|inaudib|unintellig|indistinct|crosstalk|foreign"
-    r"|non.english|speak(?:s|ing)|mumbl|murmur|whisper|chatter|pause|noise|sound|static|music|sing"
+    r"|non.english|speak(?:s|ing)|mumbl|murmur|whisper|chatter|pause|noise|sound|static|music"
     r"|laugh|chuckl|giggl|cough|sneez|sniff|snor|throat|sigh|gasp|groan|grunt|yawn|breath|exhal"
     r"|inhal|hum(?:s|ming)?\b|cry|crie|sob|scream|shout|whistl|applau|clap|cheer|beep|bleep|buzz"
     r"|ring(?:s|ing)|bell|chim|click|knock|bang|thud|slam|door|footstep|typing|rustl|bark|chirp"
-    r"|wind\b|engine\b|siren|gunshot|explosion|[a-z]{3,}ing\W*$"
+    r"|wind\b|engine\b|sing(?:s|ing)|siren|gunshot|explosion"
     r"|musi[kq]|música|lach|gelächter|hust|risa|riso|rire|aplaus|tos(?:se)?\b|toux|ruid|ruíd|bruit)"
     r"|音乐|音樂|笑|掌声|掌聲|咳",
     re.IGNORECASE,

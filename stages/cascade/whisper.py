@@ -43,7 +43,12 @@ class Decoding(NamedTuple):
 
     @property
     def is_invented(self) -> bool:
-        """Given a noise, Whisper still writes something, but says that it doubts it."""
+        """Given a noise, Whisper still writes something, but says that it doubts it.
+
+        It doubts a lone digit as much, but does not write one for a noise.
+        """
+        if re.fullmatch(r"\d\W*", self.text):
+            return False
         return self.confidence < 0.1 or (self.no_speech > 0.6 and self.confidence < 0.6)
 
 
@@ -98,12 +103,15 @@ class Whisper:
             decodings |= zip(indices, self._generate(group, encoded, window_s), strict=True)
         return [decodings[index] for index in range(len(clips))]
 
-    def decode_again(self, clip: Clip, earlier: Decoding, window_s: int) -> Decoding:
+    def decode_again(
+        self, clip: Clip, earlier: Decoding, window_s: int, beams: int = 1
+    ) -> Decoding:
         """Decode in the same language. With the same window, the encoder's work is used again."""
         encoded = earlier.encoded
         if encoded is None or window_s != earlier.window_s:
             encoded = self._encode([clip.samples], window_s)
-        return self._generate([clip._replace(language=earlier.language)], encoded, window_s)[0]
+        clip = clip._replace(language=earlier.language)
+        return self._generate([clip], encoded, window_s, beams)[0]
 
     def detect(self, clip: Clip) -> str:
         """Return the language of a clip, judged from its start."""
@@ -142,7 +150,7 @@ class Whisper:
         return ["<|startofprev|>", *told[-_MAX_HINT_TOKENS:], *prompt]
 
     def _generate(
-        self, clips: Sequence[Clip], encoded: ctranslate2.StorageView, window_s: int
+        self, clips: Sequence[Clip], encoded: ctranslate2.StorageView, window_s: int, beams: int = 1
     ) -> list[Decoding]:
         languages = self._languages_of(clips, encoded)
         prompts = [self._prompt(language, clips[0].hint) for language in languages]
@@ -150,7 +158,7 @@ class Whisper:
         results = self._model.generate(
             encoded,
             prompts,
-            beam_size=1,
+            beam_size=beams,
             # CTranslate2 generates at most half of this, and at most what the prompt leaves of it.
             max_length=limit + max(limit, len(prompts[0]) - 1),
             return_scores=True,

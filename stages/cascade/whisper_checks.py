@@ -13,6 +13,7 @@ from stages.cascade.whisper import Decoding, Whisper
 from stages.cascade.whisper_config import FULL_WINDOW_S
 
 _MAX_SHORT_S = 2  # this holds a word or two, so a loop in it is not the speaker's
+_MIN_GREEDY_CONFIDENCE = 0.75  # above this, a beam search seldom finds better words
 _PIECE_MARGIN = LISTEN_RATE_HZ // 5
 
 
@@ -28,7 +29,7 @@ def checked(
         in_pieces = _in_pieces(whisper, clip, decoding, presence)
         if in_pieces and decoding.ran_on:
             discarded.append(decoding.text)
-        decoding = in_pieces or _without_loop(whisper, clip, decoding)
+        decoding = in_pieces or _searched(whisper, clip, _without_loop(whisper, clip, decoding))
     text = decoding.text
     if decoding.is_invented:
         discarded.append(text)
@@ -74,6 +75,18 @@ def _without_loop(whisper: Whisper, clip: Clip, decoding: Decoding) -> Decoding:
             if decoding.text == earlier.text and not decoding.ran_on:
                 break
     return decoding
+
+
+def _searched(whisper: Whisper, clip: Clip, greedy: Decoding) -> Decoding:
+    """Try a beam search on a doubtful sentence. It would not help a lone word or a number."""
+    is_sentence = clip.seconds >= _MAX_SHORT_S and not any(map(str.isdigit, greedy.text))
+    is_doubtful = greedy.confidence < _MIN_GREEDY_CONFIDENCE and not greedy.is_invented
+    if not (is_sentence and is_doubtful and whisper.config.beam_size > 1):
+        return greedy
+    searched = whisper.decode_again(clip, greedy, greedy.window_s, whisper.config.beam_size)
+    is_worse = searched.ran_on or repeats(searched.text) or searched.confidence < greedy.confidence
+    # A search can score well by stopping soon.
+    return greedy if is_worse or 3 * len(searched.text) < 2 * len(greedy.text) else searched
 
 
 def _in_pieces(

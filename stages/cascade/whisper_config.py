@@ -46,6 +46,8 @@ class WhisperConfig(BatchStageConfig, frozen=True, kw_only=True):
     # A CPU gains little from a batch, and its first caller would wait for its last.
     batch_size: Count = 1
     language: str = "auto"
+    # A sentence of which the model is unsure is decoded again with this many beams.
+    beam_size: Annotated[int, Meta(ge=1, le=16)] = 4
     # The decoder sees the speech and this much silence, not the 30 s that it was trained on.
     # With less, whisper-base starts to repeat itself.
     padding_s: Annotated[float, Meta(ge=0, le=30)] = 4.0
