@@ -41,7 +41,11 @@ def interrupts(heard: Transcription, language: Language, *, whole: bool) -> bool
     is_enough = whole or heard.voiced_ms >= _MAX_BACKCHANNEL_MS
     if is_clear(heard) and is_enough and meant and heard.confidence >= levels.unhinted_word:
         return True
-    return len(meant) >= (2 if heard.confidence >= levels.phrase else _A_SENTENCE)
+    if heard.confidence < levels.phrase:
+        return len(meant) >= _A_SENTENCE
+    # "I" or "the" alone is what a noise is written as, but beside a real word it begins a sentence.
+    others = {word for word in words_of(heard.text) if not _HUM.fullmatch(word)}
+    return len(meant) > 1 or (bool(meant) and len(others) > 1)
 
 
 def is_answer(
