@@ -1,5 +1,7 @@
 """This module checks what Whisper wrote for loops, lost dictation, inventions and a quoted hint."""
 
+import statistics
+
 import numpy as np
 
 from duplex.pipeline.payloads import LISTEN_RATE_HZ, Transcript
@@ -108,7 +110,9 @@ def _in_pieces(
     has_more = dictation.units(text) > dictation.units(whole.text) + 1
     if not (pieces and (is_miscounted or has_more)):
         return None
-    return min(pieces, key=lambda each: each.confidence)._replace(text=text, ran_on=False)
+    confidence = statistics.fmean(each.confidence for each in pieces)
+    no_speech = min(each.no_speech for each in pieces)
+    return whole._replace(text=text, confidence=confidence, no_speech=no_speech, ran_on=False)
 
 
 def _piece(whisper: Whisper, clip: Clip) -> Decoding:
