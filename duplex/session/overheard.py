@@ -28,8 +28,9 @@ class Overheard:
         self.sounds: list[Sound] = []
 
     def keep(self, sound: Sound) -> None:
-        heard = sound.heard
-        if barge_in.is_clear(heard) or barge_in.meant_words(heard.text, self._context.language):
+        heard, language = sound.heard, self._context.language
+        is_likely = heard.confidence >= heard.thresholds.phrase and language.is_answer(heard.text)
+        if is_likely or barge_in.is_clear(heard) or barge_in.meant_words(heard.text, language):
             self.sounds.append(sound)
             if len(self.sounds) > _MAX_KEPT:
                 self.set_aside(self.sounds.pop(0).heard, "it did not answer the reply")

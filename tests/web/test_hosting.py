@@ -44,10 +44,10 @@ async def test_the_page_says_if_a_mounted_app_has_no_lifespan(browser):
 
 async def test_under_a_prefix_the_page_waits_for_a_server_that_is_starting(browser, monkeypatch):
     @contextlib.asynccontextmanager
-    async def once_the_page_waits(config):
+    async def once_the_page_waits(*arguments):
         await visit.type("hello")
         await expect(visit.notice).to_contain_text("The server is still starting")
-        async with run_pipeline(config) as pipeline:
+        async with run_pipeline(*arguments) as pipeline:
             yield pipeline
 
     monkeypatch.setattr("duplex.gateway.app.run_pipeline", once_the_page_waits)
