@@ -75,7 +75,7 @@ def introduced(index, **options):
 
 
 def backgrounds(count):
-    print("| Background | Ended in 2 s: first turn | next | Median wait | Replies cancelled |")
+    print("| Background | Ended in 2 s: first | next | Median wait | Makes a turn itself |")
     for name, talkers, below_db in [
         ("None", 1, 200),
         *[(n, t, db) for n, t in (("Television", 1), ("Babble", 5)) for db in (20, 30)],
@@ -90,7 +90,8 @@ def backgrounds(count):
             cancelled += call.count(SpeechStarted) > started
             later.append(take_turn(call, caller(index + 1)) or np.inf)
         ended = [f"{sum(wait < 2 for wait in waits)}/{count}" for waits in (first, later)]
-        row(f"{name}, -{below_db} dB", *ended, f"{np.median(later):.2f} s", f"{cancelled}/{count}")
+        label = f"{name}, -{below_db} dB" if below_db < 100 else name
+        row(label, *ended, f"{np.median(later):.2f} s", f"{cancelled}/{count}")
 
 
 def distant_talkers(count):
@@ -124,6 +125,19 @@ def quiet_callers(count):
         row(name, *(f"{each}/{count}" for each in np.sum(tries, axis=0)))
 
 
+def loud_sounds(_count):
+    """Put each cough, sneeze and bang between two of a quiet caller's phrases, 25 dB above them."""
+    kinds, kept = ("cough", "sneeze", "household"), []
+    for index, each in enumerate(e for e in people.rows("sounds") if e["kind"] in kinds):
+        sound = at_level(read_audio(each["path"], RATE_HZ), CALLER_DBFS + 10)
+        call = RoomCall(replies()[1:2])
+        take_turn(call, np.concatenate([caller(index, 15), sound, caller(index + 1, 15)]))
+        call.listen(7)
+        is_heard = take_turn(call, caller(index, 15)) is not None
+        kept.append(is_heard and not any(e.what == "background speech" for e in call.set_aside))
+    row("Nothing of the caller's is set aside after a loud sound", f"{sum(kept)}/{len(kept)}")
+
+
 def clean_calls(count):
     """Compare whole turns with what the detector alone makes of them."""
     same = 0
@@ -144,7 +158,7 @@ def clean_calls(count):
 
 
 def echoes(count, canceller):
-    print("| Echo | Talks to itself | Pauses a call | Interrupted | Median | Answer heard |")
+    print("| Echo | Talks to itself | Pauses in a reply | Interrupted | Median | Answer heard |")
     for delay_s, loss_db, reverb_s in [
         (0.15, 20, 0.3),
         (0.3, 6, 0.4),
@@ -157,16 +171,14 @@ def echoes(count, canceller):
         for index in range(count):
             line = Line(delay_s + 0.0037 * index, loss_db, reverb_s)
             call = introduced(index, line=line, process=canceller())
-            call.listen(9, ResponseEnded)
-            call.listen(2.5)
-            is_clean = call.count(SpeechStarted) == call.count(SpeechStopped) <= 2
-            is_clean &= call.count(ResponseEnded) == 1
-            take_turn(call, caller(index + 1))
-            call.listen(4, ResponseEnded)
             started = call.count(SpeechStarted)
-            call.listen(2.5)
-            self_talk += not is_clean or call.count(SpeechStarted) > started
+            call.listen(9)
+            is_clean = call.count(SpeechStarted) == started
             pauses += call.count(Paused)
+            take_turn(call, caller(index + 1))
+            started = call.count(SpeechStarted)
+            call.listen(4)
+            self_talk += not is_clean or call.count(SpeechStarted) > started
             take_turn(call, caller(index + 2))
             call.listen(9, ResponseEnded)
             call.listen(0.2)
@@ -190,10 +202,11 @@ def row(*cells):
 
 
 def main():
-    parts = {f.__name__: f for f in (backgrounds, distant_talkers, quiet_callers, clean_calls)}
+    measures = (backgrounds, distant_talkers, quiet_callers, loud_sounds, clean_calls)
+    parts = {each.__name__: each for each in measures}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(parts)}, echoes")
-    parser.add_argument("--calls", type=int, default=10, help="for each figure")
+    parser.add_argument("--calls", type=int, default=6, help="for each figure")
     parser.add_argument("--webrtc", action="store_true")
     options = parser.parse_args()
     if not people.rows("turns"):

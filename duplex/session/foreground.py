@@ -40,6 +40,9 @@ _MIN_REPORTED_S = 0.15
 _MIN_WAIT_S = 1.5
 _MAX_TRY_S = 5.0
 _MAX_IGNORED_TRIES = 2
+# Babble trips the detector only now and then. Unlike a caller, it is no louder when it does.
+_MIN_OVER_NOISE_DB = 14
+_NOISE_RATE = 0.04
 
 
 class Stretch:
@@ -47,9 +50,9 @@ class Stretch:
 
     def __init__(self, start_s: float, *, was_due: bool) -> None:
         self.start_s = self.end_s = start_s
-        self.speech_s = 0.0
+        self.speech_s = self.caller_db = 0.0
         self.was_due = was_due
-        self.overlaps_agent = False
+        self.overlaps = False  # the agent's speech or the caller's
         self.is_reported = False
 
 
@@ -67,6 +70,7 @@ class Foreground:
         self._background_until_s = self._near_at_s = self._due_until_s = -math.inf
         self._stretch: Stretch | None = None
         self._ignored_tries = 0
+        self._noise_db = -100.0
         self._now_s = 0.0
         self._pitch = math.nan
 
@@ -83,20 +87,24 @@ class Foreground:
             self._sure_db.clear()
             self._opening_db.clear()
         last_pitch, self._pitch = self._pitch, math.nan
-        if is_echo or not frame.is_speech:
+        if is_echo:
+            return False
+        samples = from_pcm16(frame.pcm)
+        level_db = 10 * math.log10(float(samples @ samples) / len(samples) + 1e-10)
+        if not frame.is_speech:
+            self._noise_db += _NOISE_RATE * (level_db - self._noise_db)
             return False
 
-        samples = from_pcm16(frame.pcm)
-        level_db = 10 * math.log10(float(samples.var()) + 1e-10)
         if not (frame.in_turn or frame.agent_is_busy) and self._may_have_dropped(level_db):
             self._turn_db = -math.inf
         if level_db >= self._gate_db():
             self._pitch = _pitch_of(samples)
             glide = abs((self._pitch - last_pitch + 0.5) % 1 - 0.5)  # the octave may be misjudged
             # The detector is already tripped by a background, so a door would pass for speech.
-            if frame.in_turn or not (self._has_background and math.isnan(self._pitch)):
-                self._follow(level_db, frame.probability, is_vowel=glide < _MAX_GLIDE_OCTAVES)
-                return True
+            if self._has_background and math.isnan(self._pitch) and not frame.in_turn:
+                return False
+            self._follow(level_db, frame.probability, is_vowel=glide < _MAX_GLIDE_OCTAVES)
+            return True
         hold_s = _BACKGROUND_HOLD_S if self._has_background else _HOLD_S
         if frame.in_turn and now_s - self._near_at_s <= hold_s:
             return True
@@ -126,6 +134,8 @@ class Foreground:
 
     def _may_have_dropped(self, level_db: float) -> bool:
         """Return whether to take a sound for the caller's, and measure their level afresh."""
+        if level_db < self._noise_db + _MIN_OVER_NOISE_DB:
+            return False
         if self._ignored_tries >= _MAX_IGNORED_TRIES:
             return True
         return self._is_due and level_db >= self._level_db - _DUE_MARGIN_DB
@@ -171,9 +181,9 @@ class Foreground:
             if not self._has_background:
                 self._background_db.clear()
         stretch = self._stretch
-        stretch.end_s = self._now_s
+        stretch.end_s, stretch.caller_db = self._now_s, self._turn_db
         stretch.speech_s += (frame.end - frame.start) / LISTEN_RATE_HZ
-        stretch.overlaps_agent |= frame.agent_speaks or frame.in_turn
+        stretch.overlaps |= frame.agent_speaks or frame.in_turn
         self._background_db.append(level_db)
         if stretch.speech_s >= _MIN_BACKGROUND_S:
             self._background_until_s = self._now_s + _BACKGROUND_MEMORY_S
@@ -184,7 +194,7 @@ class Foreground:
         if stretch.speech_s < _MIN_REPORTED_S:
             return
         self._report(stretch)
-        if stretch.overlaps_agent or stretch.end_s - stretch.start_s > _MAX_TRY_S:
+        if stretch.overlaps or stretch.end_s - stretch.start_s > _MAX_TRY_S:
             self._ignored_tries = 0
         else:
             self._ignored_tries += _MAX_IGNORED_TRIES if stretch.was_due else 1
@@ -192,7 +202,7 @@ class Foreground:
     def _report(self, stretch: Stretch) -> None:
         if not stretch.is_reported:
             stretch.is_reported = True
-            below_db = self._turn_db - _loudest(self._background_db)
+            below_db = stretch.caller_db - _loudest(self._background_db)
             reason = f"from {stretch.start_s:.1f} s, it is {below_db:.0f} dB below the caller"
             self._context.effects.append(SetAside("background speech", reason))
 
