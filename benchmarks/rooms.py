@@ -1,6 +1,7 @@
 """Real callers are mixed with other real speech and with the agent's echo, and put to the core.
 
-`--webrtc` puts that library's echo canceller before the core. It needs pywebrtc-audio.
+`--webrtc` puts that library's echo canceller before the core, told the true delay.
+It needs pywebrtc-audio.
 """
 
 import argparse
@@ -170,7 +171,7 @@ def echoes(count, canceller):
         stops = []
         for index in range(count):
             line = Line(delay_s + 0.0037 * index, loss_db, reverb_s)
-            call = introduced(index, line=line, process=canceller())
+            call = introduced(index, line=line, process=canceller(delay_s))
             started = call.count(SpeechStarted)
             call.listen(9)
             is_clean = call.count(SpeechStarted) == started
@@ -213,11 +214,11 @@ def main():
         print(f"There are no recordings in {people.FOLDER}. Set DUPLEX_PEOPLE.")
         return
 
-    def canceller():
+    def canceller(delay_s):
         if options.webrtc:
             from pywebrtc_audio import EchoCanceller
 
-            return EchoCanceller(RATE_HZ).process
+            return EchoCanceller(RATE_HZ, stream_delay_ms=round(delay_s * 1000)).process
         return None
 
     parts["echoes"] = lambda count: echoes(count, canceller)

@@ -20,8 +20,9 @@ _MIN_MARGIN_DB = 9
 # How long softer speech still belongs to the word before it, on a quiet line and over a background.
 _HOLD_S = 0.8
 _BACKGROUND_HOLD_S = 0.2
-# A level is the one that this many of the latest vowel frames reach. A cough has fewer.
+# A level is the one that this many of the latest vowel frames reach.
 _LOUDEST_FRAMES = 4
+_MIN_FRAMES_TO_RISE = 6  # more than a cough has
 _LEVEL_FRAMES = 64
 _OPENING_FRAMES = 12
 # Frames that the detector is sure of count too: a little, or fully in a first word of some length.
@@ -34,7 +35,7 @@ _PITCH_LAGS = slice(LISTEN_RATE_HZ // 400, LISTEN_RATE_HZ // 70)
 
 # Faint speech is a background once there is this much, until the line has been without it so long.
 _MIN_BACKGROUND_S = 0.4
-_BACKGROUND_MEMORY_S = 10.0
+_BACKGROUND_MEMORY_S = 6.0
 _MIN_REPORTED_S = 0.15
 # A caller who is not heard says a little, waits, and tries again. A television goes on.
 _MIN_WAIT_S = 1.5
@@ -169,7 +170,11 @@ class Foreground:
     def _heard_db(self) -> float | None:
         """Return the level of the sound in progress, if enough of it is a voice."""
         if len(self._vowels_db) >= _LOUDEST_FRAMES:
-            return min(_loudest(self._sure_db), _loudest(self._vowels_db) + _MAX_OVER_VOWELS_DB)
+            heard_db = min(_loudest(self._sure_db), _loudest(self._vowels_db) + _MAX_OVER_VOWELS_DB)
+            if (known_db := max(self._level_db, self._turn_db)) == -math.inf:
+                return heard_db
+            loud = sum(each >= heard_db - _MARGIN_DB for each in self._vowels_db)
+            return heard_db if loud >= _MIN_FRAMES_TO_RISE else min(heard_db, known_db)
         if len(self._sure_db) >= _MIN_SURE_FRAMES:
             sure_db = _loudest(self._sure_db)
             return sure_db if self._level_db == -math.inf else min(sure_db, self._level_db)
