@@ -89,6 +89,10 @@ class Asr(BatchStage):
             job.finish()
 
 
+class StreamingAsr(Asr):
+    streams = True
+
+
 class Llm(StreamStage):
     takes = (payloads.Prompt,)
     gives = (payloads.Say, payloads.Text, payloads.ToolCall, payloads.Usage)

@@ -80,6 +80,8 @@ class Utterance(Payload, frozen=True):
     """With no `language`, the detected one is held to these, if there are any."""
     last_language: str | None = None
     """That of the caller's turns so far. A short turn is too little to tell another by."""
+    bulk: bool = False
+    """It is of audio that was sent far ahead of its time, and should not delay live callers."""
 
 
 class Thresholds(msgspec.Struct, array_like=True, frozen=True):
@@ -93,6 +95,8 @@ class Thresholds(msgspec.Struct, array_like=True, frozen=True):
     """Below this, a lone word that the hint lacks is often a misheard "uh-huh"."""
     no_speech: float = 0.07
     """Over this `no_speech`, a single word may be a cough."""
+    turn: float = 0.3
+    """Below this `confidence`, a turn has often been cut off in the middle of a phrase."""
 
 
 class Transcript(Payload, frozen=True):

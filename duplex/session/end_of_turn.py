@@ -49,7 +49,7 @@ def reason_to_wait(
     """
     words, ending = words_of(heard.text), heard.text.rstrip(_QUOTES)
     asks = ending.endswith(language.question_marks)
-    is_believed = heard.confidence >= heard.thresholds.word
+    is_believed = heard.confidence >= heard.thresholds.turn
     if asks and len(words) > 1 and is_believed:  # a lone "What" is always written as a question
         is_whole = may_end is not False and (
             may_end or not language.ends_with_dangling_word(ending)
@@ -72,5 +72,7 @@ def reason_to_wait(
 
 def _is_dictation(words: list[str], language: Language) -> bool:
     """The turn stops in a number or a spelling."""
-    is_spelling = len(words) > 2 and all(len(word) == 1 and word.isascii() for word in words[-3:])
+    is_spelling = len(words) > 2 and all(
+        len(word) == 1 and "a" <= word <= "z" for word in words[-3:]
+    )
     return is_spelling or words[-1].isdigit() or words[-1] in language.digit_words

@@ -69,6 +69,7 @@ class Transcription(Work):
             start=samples.start if tape.is_live else -1,
             languages=settings.languages,
             last_language=context.spoken_language,
+            bulk=context.is_flooding,
         )
         self._start(utterance, Pace(context.now, self._yields_s))
 

@@ -129,8 +129,8 @@ class Turn:
             return settings.silence_ms
         if not (heard and self.is_read):
             return math.inf
-        if not words_of(heard.text):
-            return settings.silence_ms
+        if not words_of(heard.text):  # a hesitation, and there is nothing to answer yet
+            return end_of_turn.wait_ms("doubtful" if heard.error else "unlikely", settings)
 
         def wait_ms(*verdicts: bool | None) -> float:
             given = [verdict for verdict in verdicts if verdict is not None]

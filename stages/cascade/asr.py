@@ -87,7 +87,8 @@ class WhisperStage(BatchStage[Progress]):
             Clip(piece, language, prior, utterance.glance, utterance.partial, utterance.hint)
             for piece in split_at_pauses(from_pcm16(utterance.pcm))
         )
-        can_wait = utterance.partial or len(utterance.pcm) // 2 > _MAX_FOREGROUND
+        is_long = len(utterance.pcm) // 2 > _MAX_FOREGROUND
+        can_wait = utterance.partial or utterance.bulk or is_long
         progress = Progress(clips, can_wait and self._config.device == "cpu", utterance.partial)
         if progress.in_background:
             self._in_background.add(progress)

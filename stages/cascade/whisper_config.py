@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from duplex.pipeline.payloads import Thresholds
 from duplex.pipeline.stage import BatchStageConfig, Count
-from stages.cascade.spoken_language import language_code
 from stages.options import Device, DType
 
 FULL_WINDOW_S = 30
@@ -73,6 +72,6 @@ class WhisperConfig(BatchStageConfig, frozen=True, kw_only=True):
 
     def for_each_model(self) -> list["WhisperConfig"]:
         """Return the keys of each model that the stage loads, with `model` first."""
-        if not self.multilingual_model or language_code(self.language) == "en":
+        if not self.multilingual_model:
             return [self]
         return [self, replace(self, model=self.multilingual_model)]

@@ -2,13 +2,15 @@
 
 import pytest
 
-from duplex import StageError, load_config
+from duplex import StageError
 from duplex.audio.formats import to_pcm16
 from duplex.pipeline.payloads import Utterance
 from stages.cascade.streaming_asr import SherpaOnnxConfig, SherpaOnnxStage
-from tests import speech
+from tests import speech, tones
+from tests.caller import TRANSCRIBED, calling
 from tests.cascade.jobs import FakeJob, run, transcribed
 from tests.cascade.tiny_transducer import FILES, write_transducer
+from tests.serving import SCRIPTED, serving
 
 pytest.importorskip("sherpa_onnx")
 SECOND = 32000
@@ -87,6 +89,10 @@ def test_a_missing_file_is_named(folder):
         SherpaOnnxStage(SherpaOnnxConfig(kind="sherpa-onnx", model=str(folder)))
 
 
-def test_the_session_is_told_that_it_streams(folder):
-    keys = {"stages.asr.kind": "sherpa-onnx", "stages.asr.model": str(folder)}
-    assert load_config("cpu", keys).abilities.streams
+async def test_a_live_turn_is_transcribed_by_it(folder):
+    keys = {"kind": "sherpa-onnx", "model": folder, **FILES}
+    options = [part for key in keys for part in ("--set", f"stages.asr.{key}={keys[key]}")]
+    with serving(*SCRIPTED, *options) as server:
+        async with calling(server.address) as caller:
+            caller.microphone.say(tones.speak("red green blue red green blue"))
+            assert (await caller.next(TRANSCRIBED))["transcript"]

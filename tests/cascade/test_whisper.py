@@ -90,8 +90,8 @@ def test_an_unknown_language_is_ignored_in_a_session_and_refused_in_the_config(a
         WhisperStage(config(language="klingon"))
 
 
-def test_both_models_are_pulled_unless_the_language_is_english():
-    assert [len(config(language=code).for_each_model()) for code in ("auto", "en-GB")] == [2, 1]
+def test_both_models_are_pulled_whatever_the_language_since_a_session_may_name_another():
+    assert [len(config(language=code).for_each_model()) for code in ("auto", "en-GB")] == [2, 2]
     assert sum(path.name == "model.bin" for path in WhisperStage.pull(config())) == 2
 
 

@@ -113,6 +113,13 @@ def test_the_wait_follows_the_agents_question_and_the_models_verdict(
     assert rig.play_until(events.SpeechStopped).end_ms - 250 == pytest.approx(waits_ms, abs=48)
 
 
+def test_a_time_of_day_is_not_taken_for_a_spelling():
+    rig = Rig(punctuation={"red": " at 9 a.m."})
+    rig.configure(turn_detection="semantic")
+    rig.play("red")
+    assert rig.play_until(events.SpeechStopped).end_ms < 1400
+
+
 def test_words_that_the_recogniser_left_out_are_recorded(rig):
     usual = rig._outputs
     rig._outputs = lambda job, payload: (
@@ -132,3 +139,16 @@ def test_a_chinese_stop_word_ends_a_reply_and_a_chinese_backchannel_does_not():
         for each in usual(job, payload)
     ]
     assert over(rig, f"{STATEMENT} {STATEMENT}", 1000, "red", 1500, "green") == ["等一下。"]
+
+
+def test_a_streaming_recogniser_is_sent_a_turn_as_it_grows_and_no_partial_is_shown_unasked():
+    rig = Rig(**{"stages.asr.kind": "tests.scripted:StreamingAsr"})
+    rig.play(1000, f"{tones.COUNTING} " * 3, 1000)
+    *partials, final = [each for each in rig.started if isinstance(each, Utterance)]
+    assert (len(partials) > 40, final.partial, rig.all(events.PartialTranscript)) == (
+        True,
+        False,
+        [],
+    )
+    assert {(each.partial, each.start) for each in partials} == {(True, final.start)}
+    assert all(final.pcm.startswith(each.pcm) for each in partials)
