@@ -75,7 +75,10 @@ class Responder:
 
     def read_ahead(self) -> None:
         """Have the language model read the history while the caller speaks."""
-        if self.reply or self._context.settings.transcribe_only or self._context.model_leads:
+        context = self._context
+        if self.reply or context.settings.transcribe_only or context.model_leads:
+            return
+        if context.is_flooding:  # the whole turn is here already
             return
         self.probe(self._context.settings)
 
