@@ -14,6 +14,8 @@ live_clients = pytest.mark.parametrize(
     "app", [with_pipecat, with_livekit], ids=["pipecat", "livekit"]
 )
 
+ANSWER = "capital of Japan is Tok"  # the voice gives the city three syllables, spelt in many ways
+
 
 @pytest.fixture(autouse=True)
 def _offline():
@@ -54,7 +56,7 @@ async def test_the_cascade_answers_a_moshi_client_aloud(app, real_server, questi
     user.say(question)
     async with app.moshi_conversation(real_server.address, user):
         await answer_played(user)
-    assert "Tokyo" in await transcribe(real_server, user.played)
+    assert ANSWER in await transcribe(real_server, user.played)
 
 
 @live_clients
@@ -66,7 +68,7 @@ async def test_the_cascade_answers_a_live_client_aloud(app, real, real_server, q
         await answer_played(user)
         await real.until(lambda: user.transcripts)
     assert "Japan" in user.transcripts[0]
-    assert "Tokyo" in await transcribe(real_server, user.played)
+    assert ANSWER in await transcribe(real_server, user.played)
     assert real.all("session.closed")[0]["usage"]["seconds"] > len(question) / BYTES_PER_S
 
 
