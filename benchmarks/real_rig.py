@@ -5,7 +5,6 @@ as they do in their process. What the agent says is scripted.
 """
 
 import time
-from collections import deque
 
 import msgspec
 
@@ -14,21 +13,8 @@ from duplex.pipeline import payloads
 from duplex.pipeline.chunks import End
 from duplex.pipeline.kinds import find_kind
 from duplex.session.core import JobOutput
+from tests.cascade.jobs import FakeJob, run
 from tests.session.rig import Rig
-
-
-class Job:
-    session = seed = 0
-
-    def __init__(self, stage, payload):
-        self.inbox, self.outputs, self.input_ended, self.done = deque([payload]), [], False, False
-        self.state = stage.open(self)
-
-    def emit(self, payload):
-        self.outputs.append(payload)
-
-    def finish(self, reason=None):
-        self.done = True
 
 
 class Models:
@@ -47,11 +33,8 @@ class Models:
             stage, began = self._llm if is_prompt else self._asr, self._clock()
             if is_prompt and payload.max_tokens != 0:
                 payload = msgspec.structs.replace(payload, max_tokens=1)
-            job = Job(stage, payload)
-            while not job.done:
-                stage.step([job]) if stage.is_ready(job) else time.sleep(0.005)
-            stage.close(job)
-            self._known[key] = job.outputs, self._clock() - began
+            [outputs] = run(stage, [payload])
+            self._known[key] = outputs, self._clock() - began
         return self._known[key]
 
 
@@ -73,7 +56,8 @@ class RealRig(Rig):
         if job in self._detecting:
             self._detecting[job].inbox.append(audio)
         else:
-            self._detecting[job] = Job(vad, audio)
+            self._detecting[job] = opened = FakeJob([audio], seed=0)
+            opened.input_ended, opened.state = False, vad.open(opened)
         running = self._detecting[job]
         while vad.is_ready(running):
             vad.step([running])

@@ -17,7 +17,7 @@ class FakeJob:
     def emit(self, payload):
         self.outputs.append(payload)
 
-    def finish(self):
+    def finish(self, reason=None):
         self.done = True
 
 
