@@ -76,6 +76,12 @@ class ModelFiles:
         kept.write_text(json.dumps(names))
         return names
 
+    def identity(self, path: Path) -> tuple[object, ...]:
+        """What tells a file from its other versions, even if the cache is copied into an image."""
+        if self.folder:
+            return str(path.resolve()), path.stat().st_size, int(path.stat().st_mtime)
+        return self.name, *path.relative_to(self._cache).parts
+
     @contextmanager
     def reading(self, file: str) -> Iterator[Path]:
         """Give a file to a parser, whose errors are then reported as damage."""

@@ -16,12 +16,12 @@ _BACKGROUND_NICE = 12  # on a core that is busy with steps, it gets a fifteenth 
 def use_torch_threads(config: ModelConfig, *, alone: bool = True) -> None:
     import torch  # not before: the server imports every stage's module
 
-    torch.set_num_threads(_width(config, alone=alone))
+    torch.set_num_threads(step_threads(config, alone=alone))
 
 
 def for_each_width(load: Callable[[int], T], config: ModelConfig) -> dict[bool, T]:
     """For an engine whose threads are fixed as it loads: what to use, by `BatchStage.alone`."""
-    widths = {alone: _width(config, alone=alone) for alone in (True, False)}
+    widths = {alone: step_threads(config, alone=alone) for alone in (True, False)}
     loaded = {width: load(width) for width in set(widths.values())}
     return {alone: loaded[width] for alone, width in widths.items()}
 
@@ -36,5 +36,5 @@ def background_thread() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, initializer=give_way)
 
 
-def _width(config: ModelConfig, *, alone: bool) -> int:
+def step_threads(config: ModelConfig, *, alone: bool) -> int:
     return config.threads if alone else max(1, config.threads // config.lanes)

@@ -19,7 +19,7 @@ class SpeechPresence:
     """`SpeechPresence` runs Silero's detector over whole clips. Several threads may share it."""
 
     def __init__(self) -> None:
-        from duplex_stages.onnx_session import open_session
+        from duplex_stages.ort.session import open_session
 
         path = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_op15.onnx")
         self._model = open_session(Path(str(path)), "cpu", 1)

@@ -41,7 +41,7 @@ class SmartTurnStage(BatchStage[None]):
         return [ModelFiles(config.model).get(config.file)]
 
     def __init__(self, config: SmartTurnConfig) -> None:
-        from duplex_stages.onnx_session import open_session
+        from duplex_stages.ort.session import open_session
 
         with ModelFiles(config.model).reading(config.file) as path:
             self._model = open_session(path, config.device, config.threads)

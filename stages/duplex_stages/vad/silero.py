@@ -47,7 +47,7 @@ class SileroStage(BatchStage[SileroState]):
         return [_files(config).get(_FILE)]
 
     def __init__(self, config: SileroConfig) -> None:
-        from duplex_stages.onnx_session import open_session
+        from duplex_stages.ort.session import open_session
 
         with _files(config).reading(_FILE) as path:
             self._model = open_session(path, "cpu", config.threads)

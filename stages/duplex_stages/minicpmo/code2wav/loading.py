@@ -17,7 +17,7 @@ from duplex_stages.minicpmo.code2wav.vocoder import Vocoder
 from duplex_stages.nn.layers.biased import Layers
 from duplex_stages.nn.layers.linear import Placement, place
 from duplex_stages.nn.weights import StrictWeights
-from duplex_stages.onnx_session import open_session
+from duplex_stages.ort.session import open_session
 
 # How torch names the gain and direction of a normed weight, and how it used to.
 _NORMED = (

@@ -13,7 +13,7 @@ from duplex.audio.formats import Samples, to_pcm16
 from duplex.stage.contract import StageError
 from duplex.stage.payloads import Speech, Word
 from duplex_stages.hub import ModelFiles
-from duplex_stages.onnx_session import open_session
+from duplex_stages.ort.session import open_session
 from duplex_stages.tts.piper.graph import split_voice
 
 _Speaker = str | int | None  # a name, a number, or the default

@@ -1,0 +1,60 @@
+"""Matrix products run on 8-bit weights and 8-bit activations, with one scale for each row.
+
+That is two to three times as fast for a batch as scales for small blocks are. But a transformer's
+activations have a few channels that are far larger than the rest, and one scale would round the
+rest away. So both sides of a product are first rotated, which spreads each channel over many and
+leaves the product as it was.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from duplex_stages.ort.builder import GraphBuilder, Value
+
+Floats = NDArray[np.float32]
+
+_LARGEST = 127
+_ZERO = np.uint8(128)
+
+
+class Quantized(NamedTuple):
+    """`Quantized` activations are bytes [rows, width] and the scale of each row [rows, 1]."""
+
+    values: Value
+    scales: Value
+
+
+def hadamard(size: int) -> Floats:
+    """A rotation that gives each of `size` channels, a power of two, an equal part of all."""
+    bits = np.arange(size)
+    signs = np.where(np.bitwise_count(bits[:, None] & bits) % 2, -1, 1)
+    return (signs / math.sqrt(size)).astype(np.float32)
+
+
+def quantize(graph: GraphBuilder, x: Value) -> Quantized:
+    """x [rows, width]. No row's result depends on another."""
+    peaks = graph.op("ReduceMax", graph.op("Abs", x), np.array([1]))
+    scales = graph.op("Mul", graph.op("Max", peaks, np.float32(1e-20)), np.float32(1 / _LARGEST))
+    values = graph.op("QuantizeLinear", graph.op("Div", x, scales), np.float32(1), _ZERO)
+    return Quantized(values, scales)
+
+
+def linear(graph: GraphBuilder, x: Quantized, weight: Floats, bias: Floats | None = None) -> Value:
+    """weight [outputs, width] -> [rows, outputs]"""
+    values, scales = quantize_weight(weight)
+    product = graph.op(
+        "com.microsoft.MatMulIntegerToFloat", x.values, values.T, np.float32(1), scales, _ZERO
+    )
+    result = graph.op("Mul", product, x.scales)
+    return result if bias is None else graph.op("Add", result, bias)
+
+
+def quantize_weight(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
+    """AVX2 adds neighbouring products in 16 bits, so the sum of each pair must fit in 8 too."""
+    pairs = weight[:, :-1:2] + weight[:, 1::2]
+    peaks = np.maximum(np.abs(weight).max(axis=1), np.abs(pairs).max(axis=1))
+    scales = np.maximum(peaks, 1e-20) / _LARGEST
+    return np.rint(weight / scales[:, None]).astype(np.int8), scales
