@@ -205,6 +205,7 @@ class Core:
         if self._context.agent:
             self._floor.close()
             self._dialogue.responder.speculator.stop()
+        self._turns.abandon()
 
     def _wind_up(self) -> None:
         dialogue, agent = self._dialogue, self._context.agent

@@ -92,7 +92,7 @@ class Foreground:
         if frame.agent_is_busy or is_echo:
             self._due_until_s = now_s + _DUE_S
         if self._stretch and now_s - self._stretch.end_s >= _WAIT_S:
-            self._end_stretch(self._stretch)
+            self.end_stretch()
         if not frame.in_turn and now_s - self._near_at_s > _PAUSE_S:
             self._turn_db, self._near_at_s = self._level_db, -math.inf
             self._talker, self._opening_db = Talker(), []
@@ -117,6 +117,17 @@ class Foreground:
         stretch = self._stretch
         if stretch and stretch.is_undecided and stretch.end_s <= until / LISTEN_RATE_HZ:
             self._stretch = None
+
+    def end_stretch(self) -> None:
+        """Set aside the faint speech in progress, if there is any."""
+        stretch, self._stretch = self._stretch, None
+        if stretch is None or stretch.speech_s < _MIN_WORD_S:
+            return
+        self._report(stretch)
+        is_try = not stretch.overlaps and stretch.end_s - stretch.start_s <= _MAX_TRY_S
+        self._ignored_tries = self._ignored_tries + 1 if is_try else 0
+        if is_try and stretch.was_due:
+            self._due_until_s = self._now_s + _DUE_S
 
     def note_turn(self) -> None:
         """Keep the level and pitch of the speech admitted last, which has been committed."""
@@ -214,16 +225,6 @@ class Foreground:
         self._turn_db, self._near_at_s = stretch.talker.level_db, self._now_s
         self._stretch, self._background_until_s = None, -math.inf
         return True
-
-    def _end_stretch(self, stretch: Stretch) -> None:
-        self._stretch = None
-        if stretch.speech_s < _MIN_WORD_S:
-            return
-        self._report(stretch)
-        is_try = not stretch.overlaps and stretch.end_s - stretch.start_s <= _MAX_TRY_S
-        self._ignored_tries = self._ignored_tries + 1 if is_try else 0
-        if is_try and stretch.was_due:
-            self._due_until_s = self._now_s + _DUE_S
 
     def _report(self, stretch: Stretch) -> None:
         if stretch.is_reported:

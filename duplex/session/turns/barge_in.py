@@ -120,6 +120,12 @@ class Overheard:
                 self.set_aside(heard, span_ms, "it neither stopped the reply nor answered it")
         return answers
 
+    def abandon(self, reason: str) -> None:
+        """Set aside every sound that is kept."""
+        sounds, self.sounds = self.sounds, []
+        for sound in sounds:
+            self.set_aside(sound.heard, sound.span_ms, reason)
+
     def set_aside(self, heard: Transcription | None, span_ms: tuple[int, int], reason: str) -> None:
         what, text = "a sound made no turn", (heard.text or heard.discarded) if heard else ""
         self._context.effects.append(SetAside(what, reason, text=text, span_ms=span_ms))

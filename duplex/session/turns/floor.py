@@ -26,6 +26,7 @@ _BACKLOG = LISTEN_RATE_HZ
 _REACTION_MS = 400
 _MAX_INNER_PAUSE_MS = 3000
 _FLOOD = 10 * LISTEN_RATE_HZ
+_CALL_ENDED = "the call ended first"
 
 
 class ServerFloor:
@@ -105,6 +106,14 @@ class ServerFloor:
             self._let_go(turn)
             self._dialogue.add_turn(turn.item_id, transcription, turn.voiced_at, answer=False)
         self._vad.stop()
+
+    def abandon(self) -> None:
+        """The call is over. Whatever has not become a turn by now is set aside."""
+        self._overheard.abandon(_CALL_ENDED)
+        self._foreground.end_stretch()
+        if turn := self._turn:
+            span_ms = turn.start // SAMPLES_PER_MS, self._position // SAMPLES_PER_MS
+            self._overheard.set_aside(turn.transcription, span_ms, _CALL_ENDED)
 
     def clear(self) -> None:
         self._buffer.flush()

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from duplex.session.core import Close
 from duplex.session.events import AudioDelta, ResponseEnded, SpeechStarted, SpeechStopped
 from tests.session.rig import Rig
 from tests.support import tones
@@ -98,6 +99,13 @@ def test_each_doubt_about_faint_speech_after_the_first_costs_a_try(rig, wait_ms,
     rig.play(wait_ms, *[voice(**faint), 2000] * tries)
     assert turns(rig) == 2
     assert len(background(rig)) == tries - 1
+
+
+def test_faint_speech_just_before_a_hang_up_is_recorded(rig):
+    converse(rig, "my name is ada")
+    rig.play(1000, below(30, "my name"), 300)
+    rig.send(Close("caller_hung_up"))
+    assert len(background(rig)) == 1
 
 
 def test_soft_words_within_a_turn_are_kept(rig):

@@ -6,6 +6,7 @@ import pytest
 
 from duplex.pipeline.chunks import End
 from duplex.session import events
+from duplex.session.core import Close
 from duplex.session.events import AudioDelta, Respond, ResponseEnded, Transcribed
 from duplex.session.turns import end_of_turn
 from duplex.stage.payloads import Completeness, Prompt, Transcript, Utterance
@@ -62,6 +63,24 @@ def test_a_yes_that_does_not_stop_the_reply_is_answered_if_it_was_an_answer(rig,
 def test_a_yes_far_from_any_question_makes_no_turn_but_is_recorded(rig, text):
     assert over(rig, text, 1000, "yeah") == []
     assert [(each.text, "answered" in each.reason) for each in rig.set_aside] == [("yeah", True)]
+
+
+@pytest.mark.parametrize(("pause_ms", "text"), [(1000, "yeah"), (0, "")], ids=["kept", "unread"])
+def test_a_sound_over_a_reply_is_recorded_if_the_caller_hangs_up_first(rig, pause_ms, text):
+    rig.send(Respond(say=f"{tones.COUNTING}?"))
+    rig.play_until(AudioDelta)
+    rig.play(1000, "yeah", pause_ms)
+    assert not rig.set_aside
+    rig.send(Close("caller_hung_up"))
+    [sound] = rig.set_aside
+    assert (sound.text, sound.reason) == (text, "the call ended first")
+    assert sound.span_ms[0] < 1200 < sound.span_ms[1]
+
+
+def test_a_turn_that_a_hang_up_cuts_off_is_recorded(rig):
+    rig.play("my name is")
+    rig.send(Close("caller_hung_up"))
+    assert [each.reason for each in rig.set_aside] == ["the call ended first"]
 
 
 def test_a_cough_at_the_end_of_a_question_is_no_answer(rig):
