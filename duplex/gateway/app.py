@@ -121,7 +121,7 @@ class Gateway:
         if not (self._running and (sessions := self._running.sessions)):
             return 0
         is_short_of_time = sessions.headroom() < server.min_headroom
-        return 1 if is_short_of_time else len(sessions) / server.max_sessions
+        return 1 if is_short_of_time else min(1, len(sessions) / sessions.places())
 
     @asynccontextmanager
     async def lifespan(self, _: Any) -> AsyncIterator[None]:

@@ -66,6 +66,7 @@ class Metrics(Observer, Collector):
         pipeline, sessions = self._watched
         yield GaugeMetricFamily("duplex_sessions", "Open sessions", len(sessions))
         yield GaugeMetricFamily("duplex_headroom", "What is to spare, 0 to 1", sessions.headroom())
+        yield GaugeMetricFamily("duplex_places", "The calls there is time for", sessions.places())
         refusals = CounterMetricFamily("duplex_refusals", "Callers turned away", labels=["limit"])
         for limit in ("sessions", "headroom", "draining", "secret"):
             refusals.add_metric([limit], sessions.refusals[limit])

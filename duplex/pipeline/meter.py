@@ -31,18 +31,26 @@ class Meter:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._cells = cells = memoryview(mmap.mmap(fd, 0)).cast("d")
-        middle = 1 + len(_SIZES) + 2
-        self.batch_sizes = SharedHistogram(_SIZES, cells[1:middle])
+        middle = 2 + len(_SIZES) + 2
+        self.batch_sizes = SharedHistogram(_SIZES, cells[2:middle])
         self.step_seconds = SharedHistogram(_SECONDS, cells[middle:])
 
     @classmethod
     def create(cls) -> Self:
-        return cls(allocate(8 * (1 + len(_SIZES) + 2 + len(_SECONDS) + 2)))
+        return cls(allocate(8 * (2 + len(_SIZES) + 2 + len(_SECONDS) + 2)))
 
     @property
     def crowded_s(self) -> float:
         """The time spent on steps that kept another caller's urgent work waiting."""
         return self._cells[0]
+
+    @property
+    def demand_s(self) -> float:
+        """For how long callers' turns and replies have needed the whole of the stage's process."""
+        return self._cells[1]
+
+    def note_demand(self, seconds: float) -> None:
+        self._cells[1] += seconds
 
     def note_step(self, size: int, seconds: float, *, crowding: float) -> None:
         """`crowding` is how far the step was to blame for another caller's wait, from 0 to 1."""

@@ -13,6 +13,7 @@ from duplex.config.schema import Config
 from duplex.memory import give_back_memory
 from duplex.pipeline.host.pipeline import Pipeline
 from duplex.server.actor import SessionActor
+from duplex.server.capacity import Capacity
 from duplex.server.guest import Guest
 from duplex.server.headroom import Headroom
 from duplex.server.observer import Observe
@@ -48,6 +49,9 @@ class Sessions:
         self._timer: asyncio.TimerHandle | None = None
         self._lag_s = 0.0
         self._headroom = Headroom(time.monotonic(), self._waits_s())
+        self._capacity = Capacity(
+            time.monotonic(), pipeline.demands_s(), pipeline.estimate_shares()
+        )
         self.refusals: Counter[str] = Counter()
         self.is_draining = False
         self._drained = asyncio.Event()
@@ -72,10 +76,11 @@ class Sessions:
             cause = f"one client secret may hold {server.secret_share} of the sessions at once"
             raise RefusedError("secret_in_use", f"{cause}; close one, or mint another secret")
         # Calls that have ended hold no place, unless more of them linger than there are places.
-        if len(self) - min(len(self._closing), server.max_sessions) >= server.max_sessions:
+        calls = len(self) - min(len(self._closing), server.max_sessions)
+        if calls >= server.max_sessions:
             raise self._refusal("sessions", f"all {server.max_sessions} sessions are in use")
-        if self._sessions and self.headroom() < server.min_headroom:
-            raise self._refusal("headroom", f"its {len(self)} calls leave no time for another")
+        if calls >= self.places() or (calls and self.headroom() < server.min_headroom):
+            raise self._refusal("headroom", f"its {calls} calls leave no time for another")
         observe: Sequence[Observe] = [*self._observe, lambda *_: guest] if guest else self._observe
         session = SessionActor(
             self._config, self._pipeline.client, observe, on_event, on_crash, self._forget
@@ -122,6 +127,13 @@ class Sessions:
     def headroom(self) -> float:
         return self._headroom.measure(time.monotonic(), self._waits_s())
 
+    def places(self) -> int:
+        """How many calls the server has time for now, up to `max_sessions`."""
+        server, calls = self._config.server, len(self) - len(self._closing)
+        self._capacity.measure(time.monotonic(), self._pipeline.demands_s(), calls)
+        is_by_count = not server.min_headroom
+        return server.max_sessions if is_by_count else self._capacity.places(server.max_sessions)
+
     def _end_silent_calls(self, now: float) -> None:
         limit_s = self._config.server.max_secret_silence_s
         for session, guest in list(self._guests.items()):
@@ -142,6 +154,7 @@ class Sessions:
         self._lag_s += (lag_s := max(0, now - due_at))
         self._on_lag(lag_s)
         self.headroom()
+        self.places()
         for session in [session for session in self._sessions if session.wake_at <= now]:
             session.wake_at = math.inf
             session.post(Tick())

@@ -77,6 +77,10 @@ class BatchStageConfig(StageConfig, frozen=True, kw_only=True):
     # The most jobs that are under way at once. Others wait to begin, and cannot slow those down.
     max_streams: Count | None = None
 
+    def batches_freely(self) -> bool:
+        """Whether a full batch takes about as long as one job, so that its empty rows are room."""
+        return True
+
 
 class Lead(msgspec.Struct, frozen=True):
     """A `Lead` says how a model that decides for itself when to speak hears the caller."""

@@ -22,6 +22,9 @@ class ModelConfig(BatchStageConfig, frozen=True, kw_only=True):
     device: Device = "cpu"
     threads: Count = 2
 
+    def batches_freely(self) -> bool:
+        return self.device != "cpu"
+
 
 class TokenSampling(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """`TokenSampling` says how a language model that we run draws each token."""

@@ -1,6 +1,7 @@
 """`/metrics`, and admission by what it calls headroom, on a real server with scripted stages."""
 
 import asyncio
+import contextlib
 import json
 
 import httpx
@@ -10,6 +11,10 @@ from websockets.asyncio.client import connect
 from tests.support import tones
 from tests.support.caller import calling, words_of
 from tests.support.serving import SCRIPTED, serving
+
+SLOW = "--set", "stages.tts.batch_size=1", "--set", "stages.tts.step_s=0.25"
+# With no stock phrases to time, the server starts with no estimate of what a caller costs.
+NO_PHRASES = "--set", "session.apology=", "--set", "session.holding_phrase="
 
 
 def scrape(server):
@@ -46,9 +51,21 @@ async def test_a_call_with_a_barge_in_and_a_refused_caller_are_counted():
     assert ("ring_bytes", "llm", "tts") in metrics
 
 
+async def test_a_slow_server_refuses_a_crowd_before_anyone_has_spoken():
+    phrases = "--set", "session.apology=red", "--set", "session.holding_phrase="
+    with serving(*SCRIPTED, *SLOW, *phrases) as server:
+        async with contextlib.AsyncExitStack() as calls:
+            url, greetings = f"ws://{server.address}/v1/realtime", []
+            for _ in range(6):
+                socket = await calls.enter_async_context(connect(url))
+                greetings.append(json.loads(await socket.recv()))
+            assert greetings[0]["type"] == "session.created"
+            assert "leave no time" in greetings[-1]["error"]["message"]
+            assert scrape(server)["places",] < 6
+
+
 async def test_a_crowded_server_refuses_newcomers_and_keeps_its_calls():
-    slow = ("--set", "stages.tts.batch_size=1", "--set", "stages.tts.step_s=0.25")
-    with serving(*SCRIPTED, *slow, "--set", "server.min_headroom=0.97") as server:
+    with serving(*SCRIPTED, *SLOW, *NO_PHRASES, "--set", "server.min_headroom=0.97") as server:
         async with calling(server.address) as first, calling(server.address) as second:
             for caller in (first, second):
                 await caller.type("one two three four five six")

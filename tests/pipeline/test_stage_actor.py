@@ -154,6 +154,16 @@ async def test_past_max_streams_a_job_waits_for_one_that_is_under_way(bench):
     assert bench.stage.steps == ["ab", "ac", "a"]
 
 
+@pytest.mark.parametrize(("priority", "part"), [(Priority.INTERACTIVE, 1 / 8), (Priority.IDLE, 0)])
+async def test_empty_rows_and_idle_work_take_up_no_room(bench, monkeypatch, priority, part):
+    bench.configure(batch_size=8)
+    clock = SimpleNamespace(monotonic=lambda: len(bench.stage.steps))  # a step takes a second
+    monkeypatch.setattr("duplex.pipeline.worker.batch_actor.time", clock)
+    bench.start(1, "abc", priority=priority)
+    await bench.outcome(1)
+    assert bench.meter.demand_s == 3 * part
+
+
 @pytest.mark.parametrize(("batch_size", "crowded"), [(1, True), (2, False)])
 async def test_a_step_is_crowded_if_it_leaves_another_caller_waiting(bench, batch_size, crowded):
     bench.configure(batch_size=batch_size)

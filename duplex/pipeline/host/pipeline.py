@@ -20,9 +20,10 @@ from duplex.pipeline.host.supervisor import Supervisor
 from duplex.pipeline.meter import Meter
 from duplex.pipeline.plan import ProcessPlan, StagePlan, Wiring
 from duplex.stage.contract import StreamStage
-from duplex.stage.payloads import Message, Prompt, Say
+from duplex.stage.payloads import Message, Prompt, Say, Speech
 
 _JOBS_PER_SESSION = 32
+_SPEAKING_SHARE = 0.4  # of a call, in which the agent speaks
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,25 @@ class Pipeline:
         """For each process, how long it has kept one caller's urgent work waiting for another's."""
         return [
             sum(self.meters[stage].crowded_s for stage in each.stages) for each in self.supervisors
+        ]
+
+    def demands_s(self) -> list[float]:
+        """For each process, how long callers' turns and replies have needed the whole of it."""
+        return [
+            sum(self.meters[stage].demand_s for stage in each.stages) for each in self.supervisors
+        ]
+
+    def estimate_shares(self) -> list[float]:
+        """Before any call, estimate the share of each process that a caller will take.
+
+        The only work so far has been to voice the stock phrases. Each stage in a process that did
+        so is taken to cost as much again.
+        """
+        outcomes = (each for phrase in self.client.cached.values() for each in phrase)
+        spoken_s = sum(len(s.pcm) / 2 / s.rate_hz for s in outcomes if isinstance(s, Speech))
+        return [
+            _SPEAKING_SHARE * len(each.stages) * demand_s / spoken_s if spoken_s else 0
+            for each, demand_s in zip(self.supervisors, self.demands_s(), strict=True)
         ]
 
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from duplex.ipc.board import Board
@@ -13,7 +13,7 @@ from duplex.pipeline.plan import Wiring
 from duplex.pipeline.priority import SLACK_S, URGENT_S, Priority
 from duplex.pipeline.worker.stage_actor import RunningJob, StageActor
 from duplex.stage.contract import BatchStage, BatchStageConfig
-from duplex.stage.payloads import Payload
+from duplex.stage.payloads import Payload, Speech
 
 # A spoken turn gives a stage no more than this to do at once. A session with more has bulk work.
 _MAX_WAITING_JOBS = 2
@@ -58,6 +58,24 @@ class BatchActor(StageActor):
         self._batch: list[RunningJob] = []
         self._arrived: list[Chunk[Payload | Signal]] = []
         self._given: list[tuple[str, Chunk[Payload | Signal]]] = []
+        self._began_at = 0.0
+        self._demand = 0.0
+        # The output of replies that are building up their head start.
+        self._kept: dict[RunningJob, list[tuple[str, Chunk[Payload | Signal]]]] = {}
+
+    def jobs(self) -> Iterable[RunningJob]:
+        return self._jobs.values()
+
+    def callers(self) -> set[int]:
+        """The sessions that have a turn or a reply under way here."""
+        jobs = (job for job in self._jobs.values() if job.opened and self._may_run(job))
+        return {job.session for job in jobs if self._slack_s(job) < _BULK_S}
+
+    def let_go(self, job: RunningJob) -> None:
+        """Send whatever output of the job has been kept back."""
+        for receiver, chunk in self._kept.pop(job, ()):
+            self._senders[receiver].send(chunk)
+            self._senders[receiver].flush()
 
     def claims(self, now: float) -> list[Claim]:
         """The jobs that could be stepped now, most urgent first."""
@@ -92,6 +110,7 @@ class BatchActor(StageActor):
             if job.session in served:
                 job.served_at = now
         self._stage.alone = alone
+        self._began_at, self._demand = now, self._demand_of(claims[0])
         return self._batch
 
     def run_step(self) -> None:
@@ -100,7 +119,12 @@ class BatchActor(StageActor):
         except Exception as error:
             self._fail(self._batch, error)
 
-    def end_step(self) -> None:
+    def end_step(self, share: float) -> None:
+        """`share` is the part of the process's cores that the step had."""
+        seconds = time.monotonic() - self._began_at
+        self.meter.note_demand(self._demand * share * seconds)
+        for job in self._batch:
+            job.work_s += seconds / len(self._batch)
         self._batch = []
         for receiver, chunk in self._given:
             self._send(receiver, chunk)
@@ -120,8 +144,22 @@ class BatchActor(StageActor):
     def _send(self, receiver: str, chunk: Chunk[Payload | Signal]) -> None:
         if self._batch:
             self._given.append((receiver, chunk))
+            return
+        job, body = self._jobs.get(chunk.stamp.job), chunk.body
+        if job and isinstance(body, Speech):
+            if not job.speech_s and self._board.priority(job.stamp.job) != Priority.REALTIME:
+                self._kept.setdefault(job, [])
+            job.speech_s += len(body.pcm) / 2 / body.rate_hz
+        if job in self._kept:
+            self._kept[job].append((receiver, chunk))
         else:
             super()._send(receiver, chunk)
+
+    def _demand_of(self, first: Claim) -> float:
+        """The part of this step that uses up room. Work that gives way to callers uses none."""
+        if first.is_bulk or self._slack_s(first.job) >= _BULK_S:
+            return 0
+        return len(self._batch) / self._config.batch_size if self._config.batches_freely() else 1
 
     def _slack_s(self, job: RunningJob) -> float:
         return Priority(self._board.priority(job.stamp.job)).slack_s(self._reserve_s)
@@ -136,12 +174,15 @@ class BatchActor(StageActor):
             return Claim(max(slack_s, _BULK_S), job.served_at, True, True, job)
         if is_bulk:
             slack_s = min(slack_s, URGENT_S)
-        return Claim(max(deadline - now, slack_s), deadline, slack_s > URGENT_S, False, job)
+        return Claim(
+            max(deadline - now - job.margin_s, slack_s), deadline, slack_s > URGENT_S, False, job
+        )
 
     def _open(self, job: RunningJob) -> None:
         job.state = self._stage.open(job)
 
     def _close(self, job: RunningJob) -> None:
+        self.let_go(job)
         self._stage.close(job)
 
     def _wake(self) -> None:

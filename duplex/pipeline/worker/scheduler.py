@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from duplex.pipeline.priority import SLACK_S, URGENT_S, Priority
 from duplex.pipeline.worker.batch_actor import BatchActor, Claim, rank
+from duplex.pipeline.worker.head_start import give_head_starts
 
 # A caller who has had work this lately is likely to have more before a wide step would be over.
 _RECENT_S = 1.0
@@ -68,6 +69,7 @@ class Scheduler:
     def _dispatch(self) -> None:
         self._due = False
         now = time.monotonic()
+        give_head_starts(self.actors)
         claims = {actor: ready for actor in self.actors if (ready := actor.claims(now))}
         if any(step.is_awaited for step in self._running + self._ended) or any(
             _is_awaited(ready[0]) for ready in claims.values()
@@ -114,7 +116,7 @@ class Scheduler:
     def _end(self, step: _Step, *_: object) -> None:
         self._running.remove(step)
         self._ended.append(step)
-        step.actor.end_step()
+        step.actor.end_step(step.share)
         self.wake()
 
     def _account(self, claims: Claims, now: float) -> None:

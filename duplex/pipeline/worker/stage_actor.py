@@ -40,6 +40,10 @@ class RunningJob:
         self.stepped = False
         self.needs_credit = True
         self.served_at = time.monotonic()  # or when its session last had a step in this stage
+        self.work_s = 0.0  # its part of the time of its steps
+        self.speech_s = 0.0  # how much it has given
+        self.first_sound_s = 0.0  # the work in this process that led to its first speech
+        self.margin_s = 0.0  # it is due this long before its deadline
         self.done = False
         self._sent: Counter[str] = Counter()
 
