@@ -89,14 +89,8 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The rival has an environment of its own. Its pins clash with ours, and most are not needed here.
-.rival/.installed: benchmarks/rival-requirements.txt
-	$(PYTHON) -m venv .rival
-	.rival/bin/pip install --quiet --no-deps speech-to-speech==1.1.0 silero-vad
-	.rival/bin/pip install --quiet --no-warn-conflicts --requirement $<
-	touch $@
-
-bench: .venv/.references .venv/.ray .rival/.installed
+bench: .venv/.references .venv/.ray
+	$(BIN)/python -m benchmarks.peer.install
 	$(BIN)/python -m benchmarks.hop
 	$(BIN)/python -m benchmarks.decoder
 	$(BIN)/python -m benchmarks.context_parallel
@@ -109,7 +103,6 @@ bench: .venv/.references .venv/.ray .rival/.installed
 	$(BIN)/python -m benchmarks.turn_taking
 	$(BIN)/python -m benchmarks.rooms
 	$(BIN)/python -m benchmarks.runtime
-	$(BIN)/python -m benchmarks.long_call
 	$(BIN)/python -m benchmarks.fairness
-	$(BIN)/python -m benchmarks.race --rival .rival/bin/python
+	$(BIN)/python -m benchmarks.race
 	tests/ray/loopback-only $(BIN)/python -m benchmarks.ray_hop

@@ -44,7 +44,9 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 def test_every_path_and_benchmark_that_a_page_names_exists(page):
     text = re.sub(r"\]\([^)]*\)", "]", page.read_text())
     paths = re.findall(REPOSITORY_PATH, text)
-    paths += [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
+    for module in re.findall(r"-m (benchmarks(?:\.\w+)+)", text):
+        path = module.replace(".", "/")
+        paths.append(f"{path}/__main__.py" if (ROOT / path).is_dir() else f"{path}.py")
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 

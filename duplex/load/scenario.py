@@ -42,6 +42,10 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
     instructions: str | None = None
     max_tokens: int | None = None
     rate_hz: int = REALTIME_RATE_HZ
+    # Turns end by what was said, in place of after `silence_ms`.
+    semantic: bool = False
+    # A Realtime caller asks for transcripts of its own speech.
+    transcripts: bool = False
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.seconds + self.goal_ms + self.interrupt_rate + self.drop_rate):

@@ -10,6 +10,7 @@ from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
 
 from duplex.audio.formats import to_pcm16
+from duplex.load.callers.dialects import Realtime
 from duplex.load.questions import Question
 from duplex.load.run import run
 from duplex.load.scenario import LoadError, Scenario
@@ -131,3 +132,18 @@ async def test_settings_that_are_rejected_end_the_test():
 
     with pytest.raises(LoadError, match="too many tokens"):
         await against(reject)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "expected"),
+    [
+        ({}, {"turn_detection": {"type": "server_vad", "silence_duration_ms": 500}}),
+        (
+            {"semantic": True, "transcripts": True},
+            {"turn_detection": {"type": "semantic_vad"}, "transcription": {"model": "whisper-1"}},
+        ),
+    ],
+)
+def test_a_caller_asks_for_the_turn_detection_and_transcripts_of_its_scenario(scenario, expected):
+    session = json.loads(Realtime().settings(Scenario(**scenario)))["session"]
+    assert session["audio"]["input"] == {"format": PCM} | expected

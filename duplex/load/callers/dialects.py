@@ -37,7 +37,7 @@ class Native:
         settings = _given(
             input_format=pcm,
             output_format=pcm,
-            turn_detection="silence",
+            turn_detection="semantic" if scenario.semantic else "silence",
             silence_ms=scenario.silence_ms,
             instructions=scenario.instructions,
             max_tokens=scenario.max_tokens,
@@ -138,9 +138,13 @@ class Realtime:
     def settings(self, scenario: Scenario) -> bytes:
         pcm = {"format": {"type": "audio/pcm", "rate": scenario.rate_hz}}
         detection = {"type": "server_vad", "silence_duration_ms": scenario.silence_ms}
+        heard = _given(
+            turn_detection={"type": "semantic_vad"} if scenario.semantic else detection,
+            transcription={"model": "whisper-1"} if scenario.transcripts else None,
+        )
         session = _given(
             type="realtime",
-            audio={"input": pcm | {"turn_detection": detection}, "output": pcm},
+            audio={"input": pcm | heard, "output": pcm},
             instructions=scenario.instructions,
             max_output_tokens=scenario.max_tokens,
             include=["input_audio_buffer.dropped"] if self._model_leads else None,

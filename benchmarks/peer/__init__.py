@@ -1,0 +1,1 @@
+"""The peer is Pipecat with faster-whisper, llama.cpp and Piper, given the same models as ours."""

@@ -1,0 +1,1 @@
+"""The race measures our server against the peer, and against an earlier release of itself."""
