@@ -18,7 +18,8 @@ from tests.support.serving import wait_until
 
 # These are the values that our default config samples with.
 _SAMPLING = "--temp 0.2 --top-k 50 --top-p 0.9 --min-p 0 --repeat-penalty 1.1"
-_OFFLINE = {
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",  # or NumPy's threads would spin after each spectrogram
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "ORT_DISABLE_TELEMETRY": "1",
@@ -75,7 +76,7 @@ def _running(command: list[object], port: int) -> Iterator[psutil.Process]:
         httpx.Client(trust_env=False) as client,
         tempfile.NamedTemporaryFile(prefix="peer-", suffix=".log") as log,
         subprocess.Popen(
-            [*map(str, command)], env=os.environ | _OFFLINE, stdout=log, stderr=log
+            [*map(str, command)], env=os.environ | _ENVIRONMENT, stdout=log, stderr=log
         ) as process,
     ):
         try:

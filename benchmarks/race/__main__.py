@@ -15,6 +15,7 @@ To measure another config by itself: python -m benchmarks.race --alone -- --conf
 
 import argparse
 import contextlib
+import math
 
 from benchmarks.peer.install import install
 from benchmarks.race import calls, parts, tables
@@ -65,15 +66,23 @@ def main() -> None:
             earlier = stack.enter_context(release(options.against))
         ours = Duplex(" ".join(["duplex", *options.serve]), tuple(options.serve))
         race = parts.Race(ours, peers, earlier, options.callers, options.seconds, options.held_from)
-        comparisons = [each for name in options.parts for each in PARTS[name](race)]
-    if options.profile:
-        for run in race.runs.values():
-            tables.profile(run)
+        comparisons: list[parts.Comparison] = []
+        try:
+            for name in options.parts:
+                comparisons.extend(PARTS[name](race))
+        finally:  # a race that is stopped still shows what it has measured
+            for run in race.runs.values() if options.profile else []:
+                tables.profile(run)
+            show(comparisons)
+
+
+def show(comparisons: list[parts.Comparison]) -> None:
     if comparisons:
         tables.heading("Ratios", "Figure", "Ours", "Theirs", "Ratio", "Target")
     for each in comparisons:
-        figures = (f"{round(figure, 2):g}" for figure in (each.ours, each.theirs, each.ratio))
-        tables.row(each.what, *figures, each.target)
+        figures = each.ours, each.theirs, each.ratio
+        cells = ("-" if math.isnan(figure) else f"{round(figure, 2):g}" for figure in figures)
+        tables.row(each.what, *cells, each.target)
 
 
 if __name__ == "__main__":
