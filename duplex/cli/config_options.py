@@ -19,6 +19,9 @@ _model, _url = text_option("MODEL"), text_option("URL")
 _LLM_URL = "An OpenAI-compatible endpoint. Its key, if any, is read from DUPLEX_LLM_API_KEY."
 Llm = Annotated[str | None, _model("A hub name or folder, or a model at --llm-url.")]
 LlmUrl = Annotated[str | None, _url(_LLM_URL)]
+LlmFree = Annotated[
+    bool, typer.Option("--llm-free", help="--llm-url costs nothing, so use it ahead of time.")
+]
 Stt = Annotated[str | None, _model("A Whisper on the hub or on disk, or one at --stt-url.")]
 SttUrl = Annotated[str | None, _url("The same for transcription, with DUPLEX_STT_API_KEY.")]
 Tts = Annotated[str | None, _model("Piper voices on the hub or on disk, or at --tts-url.")]
@@ -49,7 +52,12 @@ def load(source: str, assignments: Assignments, flags: Mapping[str, object]) -> 
     overrides |= given
     if given.get("stages.llm.url") and "stages.llm.model" not in overrides:
         raise ConfigError("--llm-url needs --llm, the name of a model at that endpoint")
-    return load_config(source, overrides)
+    try:
+        return load_config(source, overrides)
+    except ConfigError as error:
+        if "stages.llm.free" in given and "stages.llm.free" in str(error):
+            raise ConfigError("--llm-free is for an endpoint, so it needs --llm-url") from None
+        raise
 
 
 def _check_stages_exist(config: str, overrides: dict[str, object], flags: Iterable[str]) -> None:

@@ -33,6 +33,7 @@ def serve(
     ] = None,
     llm: options.Llm = None,
     llm_url: options.LlmUrl = None,
+    llm_free: options.LlmFree = False,
     stt: options.Stt = None,
     stt_url: options.SttUrl = None,
     tts: options.Tts = None,
@@ -48,6 +49,7 @@ def serve(
         "server.tls_key": tls_key,
         "server.record": record,
         "server.log_level": log_level and log_level.lower(),
+        "stages.llm.free": llm_free or None,
         **options.model_keys(llm, llm_url, stt, stt_url, tts, tts_url),
     }
     with explained():

@@ -66,12 +66,13 @@ def load_config(
     if is_greeting_spoken and "Say" not in routes[SESSION]:
         raise ConfigError("session.greeting: no edge leads to a stage that speaks an exact text")
     remote = {name for name, stage in stages.items() if find_kind(stage.kind).remote}
-    is_local = routes[SESSION].get("Utterance") not in remote
-    is_semantic = able.transcribes and is_local and not able.lead
+    billed = {name for name in remote if not stages[name].is_free()}
+    hears_freely = routes[SESSION].get("Utterance") not in billed
+    is_semantic = able.transcribes and hears_freely and not able.lead
     is_chosen = "turn_detection" in table.get("session", {}) or not is_semantic
     defaults = {
-        "speculate": not remote,
-        "partials": is_local,
+        "speculate": not billed,
+        "partials": hears_freely,
         "native_detection": config.session.turn_detection if is_chosen else "semantic",
     }
     unset = {key: value for key, value in defaults.items() if getattr(config.turns, key) is None}

@@ -288,9 +288,9 @@ class TurnConfig(Table, frozen=True, kw_only=True):
     hysteresis: Annotated[float, Meta(ge=0, le=1)] = 0.15
     # Recognition starts this far into a pause. The detector itself lags by as much again.
     look_after_ms: Milliseconds = 64
-    # Whether to start on the answer too. By default yes, unless a stage is remote and so may bill.
+    # Whether to start on the answer too. By default yes, unless an endpoint may bill for it.
     speculate: bool | None = None
-    # Whether partial transcripts are given. By default yes, unless the recogniser is remote.
+    # Whether partial transcripts are given. By default yes, unless the recogniser may bill.
     partials: bool | None = None
     # Whether semantic turn detection also asks a stage how the pause sounds.
     audio_judge: bool = False

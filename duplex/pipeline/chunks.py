@@ -1,4 +1,4 @@
-"""A chunk is what travels in a ring: a stamp, and a payload or one of four signals."""
+"""A chunk is what travels in a ring: a stamp, and a payload or a signal."""
 
 from collections.abc import Iterable
 from functools import reduce
@@ -43,6 +43,10 @@ class Left(Signal, frozen=True):
     """`Left` tells every stage that a session has closed."""
 
 
+class Expect(Signal, frozen=True):
+    """`Expect` tells a remote stage that a caller is speaking, so that work is likely to follow."""
+
+
 Outcome = Payload | End | Failed
 """A session is given these for a job: its payloads, and last how it ended."""
 
@@ -66,7 +70,7 @@ class Chunk(msgspec.Struct, Generic[Body], array_like=True, frozen=True):
 
 def decoder(payloads: Iterable[type[Payload]]) -> msgspec.msgpack.Decoder[Chunk[Payload | Signal]]:
     """A decoder for chunks that carry a signal or one of `payloads`."""
-    bodies: list[Any] = [End, Failed, Cancelled, Left, *payloads]
+    bodies: list[Any] = [End, Failed, Cancelled, Left, Expect, *payloads]
     return msgspec.msgpack.Decoder(Chunk[reduce(or_, bodies)])  # type: ignore[misc]
 
 

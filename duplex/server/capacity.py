@@ -17,8 +17,19 @@ _ESTIMATE_WEIGHT_S = 20
 class Capacity:
     """A `Capacity` follows the share of each process that one caller takes."""
 
-    def __init__(self, now: float, demands_s: Sequence[float], estimates: Sequence[float]) -> None:
-        """`estimates` are the shares to expect until calls have shown their own."""
+    def __init__(
+        self,
+        now: float,
+        demands_s: Sequence[float],
+        estimates: Sequence[float],
+        *,
+        is_steady: bool = False,
+    ) -> None:
+        """`estimates` are the shares to expect until calls have shown their own.
+
+        The load `is_steady` if the model leads, since it then has no turns.
+        """
+        self._max_busy = 1 if is_steady else _MAX_BUSY
         self._at = now
         self._demands_s = demands_s
         self._estimates = estimates
@@ -43,4 +54,4 @@ class Capacity:
             (recent_s + estimate * _ESTIMATE_WEIGHT_S) / (self._calls_s + _ESTIMATE_WEIGHT_S)
             for recent_s, estimate in zip(self._recent_s, self._estimates, strict=True)
         )
-        return at_most if at_most * share <= _MAX_BUSY else max(1, int(_MAX_BUSY / share))
+        return at_most if at_most * share <= self._max_busy else max(1, int(self._max_busy / share))

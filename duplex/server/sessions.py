@@ -5,10 +5,13 @@ import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from operator import countOf
 
 import structlog
 
+from duplex.config.kinds import find_kind
+from duplex.config.replicas import flatten, replicate
 from duplex.config.schema import Config
 from duplex.memory import give_back_memory
 from duplex.pipeline.host.pipeline import Pipeline
@@ -16,6 +19,7 @@ from duplex.server.actor import SessionActor
 from duplex.server.capacity import Capacity
 from duplex.server.guest import Guest
 from duplex.server.headroom import Headroom
+from duplex.server.herald import Herald
 from duplex.server.observer import Observe
 from duplex.session.core import Tick
 from duplex.session.events import Event, RefusedError
@@ -40,7 +44,10 @@ class Sessions:
     ) -> None:
         self._config = config
         self._pipeline = pipeline
-        self._observe = observe
+        self._observe = list(observe)
+        stages = flatten(replicate(config.stages))
+        if remote := [name for name, stage in stages.items() if find_kind(stage.kind).remote]:
+            self._observe.append(lambda *_: Herald(config, partial(pipeline.client.expect, remote)))
         self._on_lag = on_lag
         self._back_pressure = back_pressure
         self._sessions: set[SessionActor] = set()
@@ -50,7 +57,10 @@ class Sessions:
         self._lag_s = 0.0
         self._headroom = Headroom(time.monotonic(), self._waits_s())
         self._capacity = Capacity(
-            time.monotonic(), pipeline.demands_s(), pipeline.estimate_shares()
+            time.monotonic(),
+            pipeline.demands_s(),
+            pipeline.estimate_shares(),
+            is_steady=config.abilities.lead is not None,
         )
         self.refusals: Counter[str] = Counter()
         self.is_draining = False

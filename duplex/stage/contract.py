@@ -15,6 +15,9 @@ Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 EndReason = Literal["complete", "length"]
 State = TypeVar("State")
 
+EXPECT_EVERY_S = 2.5
+"""How often a speaking caller is announced. Many servers close a connection that idles for 5 s."""
+
 
 class StageError(Exception):
     """A `StageError` has a message for the user, which is shown without a traceback.
@@ -64,6 +67,10 @@ class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     def allows_clips(self) -> bool:
         """False if, with these keys, a stage that `clones` would ignore a voice's clip."""
         return True
+
+    def is_free(self) -> bool:
+        """True if, with these keys, the work of a `remote` stage costs nothing."""
+        return False
 
     def max_reply_tokens(self) -> int | None:
         """Where the stage ends a reply if its `Prompt` sets no limit. Clients are told of it."""
@@ -143,6 +150,9 @@ class Stage:
 
         `opening` has the instructions and tools that calls begin with, and `max_tokens` 0.
         """
+
+    def expect(self) -> None:
+        """Get ready, without blocking. A `remote` stage is told this while each caller speaks."""
 
     def leave(self, session: int) -> None:
         """Forget a session. Its jobs have been closed, and it may never have had any here."""

@@ -33,6 +33,24 @@ def test_a_stage_of_another_kind_inherits_no_keys_and_a_remote_one_ends_speculat
     assert (load_config().turns.speculate, config.turns.speculate) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("free", "speculate", "partials"),
+    [({"llm"}, False, False), ({"asr"}, False, True), ({"llm", "asr"}, True, True)],
+)
+def test_work_that_may_be_thrown_away_goes_to_endpoints_that_are_free(free, speculate, partials):
+    stages = {
+        f"stages.{name}": {
+            "kind": kind,
+            "url": "http://127.0.0.1:1",
+            "model": "m",
+            "free": name in free,
+        }
+        for name, kind in (("llm", "openai-chat"), ("asr", "openai-transcription"))
+    }
+    turns = load_config("cpu", stages).turns
+    assert (turns.speculate, turns.partials) == (speculate, partials)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_is_read(tmp_path, encoding):
     text = 'extends = "cpu"\r\n[session]\r\ninstructions = "Café"\r\n'

@@ -16,7 +16,17 @@ from duplex.ipc.board import BoardWriter
 from duplex.ipc.channel import Receiver, Sender
 from duplex.ipc.ring import Ring
 from duplex.pipeline import chunks
-from duplex.pipeline.chunks import Cancelled, Chunk, End, Failed, Left, Outcome, Signal, Stamp
+from duplex.pipeline.chunks import (
+    Cancelled,
+    Chunk,
+    End,
+    Expect,
+    Failed,
+    Left,
+    Outcome,
+    Signal,
+    Stamp,
+)
 from duplex.pipeline.host.local import serve_locally
 from duplex.pipeline.priority import Urgency
 from duplex.stage.contract import StreamStage
@@ -108,6 +118,10 @@ class PipelineClient:
             self.cancel(connection, number)
         for sender in self._senders.values():
             sender.send(Chunk(Stamp(connection.session, 0, 0, 0), 0, Left()))
+
+    def expect(self, stages: Collection[str]) -> None:
+        for name in stages:
+            self._senders[name].send(Chunk(Stamp(0, 0, 0, 0), 0, Expect()))
 
     def start(
         self,

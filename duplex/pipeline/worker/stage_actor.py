@@ -14,7 +14,7 @@ from duplex.config.routes import SESSION
 from duplex.ipc.board import Board
 from duplex.ipc.channel import Receiver, Sender
 from duplex.pipeline import chunks
-from duplex.pipeline.chunks import Chunk, End, Failed, Left, Signal, Stamp
+from duplex.pipeline.chunks import Chunk, End, Expect, Failed, Left, Signal, Stamp
 from duplex.pipeline.plan import Wiring
 from duplex.stage.contract import ContextError, EndReason, InputError, Stage, StageError
 from duplex.stage.payloads import Payload, Prompt
@@ -77,6 +77,7 @@ class StageActor(ABC):
     def __init__(self, name: str, stage: Stage, wiring: Wiring, board: Board) -> None:
         self._name = name
         self._leave = stage.leave
+        self._expect = stage.expect
         self._board = board
         self._routes = wiring.routes
         self._jobs: dict[int, RunningJob] = {}
@@ -102,6 +103,8 @@ class StageActor(ABC):
                 case Left():
                     self._drop_cancelled()
                     self._leave(chunk.stamp.session)
+                case Expect():
+                    self._expect()
                 case Payload() | End() if self._board.is_live(chunk.stamp.job):
                     self._deliver(chunk.stamp, chunk.seq, chunk.body)
         self._wake()

@@ -183,6 +183,9 @@ class OpenAITranscriptionStage(StreamStage):
     async def warm(self, opening: Prompt) -> None:
         await self._failover.warm(opening)
 
+    def expect(self) -> None:
+        self._failover.preferred.endpoint.connect_ahead()
+
     async def serve(
         self, inputs: AsyncIterator[Utterance], seed: int
     ) -> AsyncGenerator[Transcript]:

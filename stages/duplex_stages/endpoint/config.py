@@ -37,6 +37,8 @@ class EndpointConfig(StageConfig, frozen=True, kw_only=True):
     api_key_env: str
     extra_body: dict[str, Any] = msgspec.field(default_factory=dict)
     fallback: Fallback | None = None
+    # Requests cost nothing, at the fallback too, so work that may be thrown away is worth doing.
+    free: bool = False
     connect_timeout_s: Seconds = 3.0
     # Each of these two follows the other unless it is set, so that raising one is enough.
     read_timeout_s: Seconds | None = None
@@ -47,6 +49,9 @@ class EndpointConfig(StageConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         _check_url(self.url)
+
+    def is_free(self) -> bool:
+        return self.free
 
     @property
     def silence_s(self) -> float:

@@ -29,6 +29,11 @@ class Failover(Generic[Request, Output]):
         """Return when an endpoint works. Raises `StageError`, with a message for the operator."""
         await warm_together(list(self._health.values()), opening)
 
+    @property
+    def preferred(self) -> Client[Any, Request, Output]:
+        """The client that would be asked first."""
+        return min(self._health, key=lambda client: self._health[client].is_down)
+
     async def ask(self, request: Request) -> AsyncGenerator[Output]:
         """Yield one endpoint's answer. Closing this hangs up. Raises `StageError`."""
         deadline = time.monotonic() + self._config.budget_s

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ import httpx
 import msgspec
 import structlog
 
-from duplex.stage.contract import StageError
+from duplex.stage.contract import EXPECT_EVERY_S, StageError
 from duplex_stages.endpoint.config import EndpointConfig, Fallback
 from duplex_stages.endpoint.errors import EndpointError, SlowError, TransientError
 
@@ -24,6 +25,7 @@ _MAX_ERROR_CHARS = 8000
 _MAX_LOGGED_CHARS = 500
 _ERROR_BODY_S = 1.0
 _LOOK_UP_S = 3.0
+_MAX_WARM_CONNECTIONS = 16
 
 Output = TypeVar("Output")
 
@@ -96,6 +98,20 @@ class Endpoint:
             # Long enough to keep the connection, and skip its handshakes, from turn to turn.
             limits=httpx.Limits(max_connections=None, keepalive_expiry=60),
         )
+        self._expected_at: deque[float] = deque(maxlen=_MAX_WARM_CONNECTIONS - 1)
+        self._connecting: set[asyncio.Task[None]] = set()
+
+    def connect_ahead(self) -> None:
+        """Open or refresh a connection for each caller who is speaking, and one to spare.
+
+        The spare is for a request that follows a cancelled one, which costs its connection.
+        """
+        self._expected_at.append(now := time.monotonic())
+        if now >= self.not_before:
+            callers = sum(now - at < EXPECT_EVERY_S for at in self._expected_at)
+            for _ in range(callers + 1 - len(self._connecting)):
+                self._connecting.add(task := asyncio.create_task(self._touch()))
+                task.add_done_callback(self._connecting.discard)
 
     async def post(
         self,
@@ -155,6 +171,12 @@ class Endpoint:
         if error.says("voice"):
             return f"{text}: list its own voices in {self._table}voices"
         return text
+
+    async def _touch(self) -> None:
+        """Nobody bills for this request, and any answer to it leaves a connection in the pool."""
+        url = self._url.copy_with(path=f"{self._base}/models")
+        with contextlib.suppress(httpx.HTTPError):
+            await self._client.head(url, timeout=self._config.connect_timeout_s)
 
     async def _refusal(self, response: httpx.Response) -> EndpointError:
         status, said = response.status_code, ""

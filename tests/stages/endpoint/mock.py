@@ -43,26 +43,49 @@ class Endpoint:
     """A script is a list of bytes to send, events to wait for and `HANG`.
 
     With no script left, `improvise` makes one from the request's body. A GET is answered
-    from `pages`, and is not counted as a request.
+    from `pages`, and is not counted as a request. Nor is a HEAD. With `idle_s`, a connection is
+    kept for that long after each answer.
     """
 
-    def __init__(self, improvise):
+    def __init__(self, improvise, idle_s):
         self.scripts, self.requests, self.hung_up = [], [], asyncio.Queue()
         self.asked = asyncio.Queue()
         self.improvise = improvise
         self.pages = {}
+        self.touches = 0
+        self.idle_s = idle_s
+        self.connections = set()
+        self.were_warm = []  # whether each request came on a connection that had been used
 
     @property
     def bodies(self):
         return [body for _, body in self.requests]
 
+    def hang_up_idle(self):
+        for writer in self.connections:
+            writer.close()
+
     async def answer(self, reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError):
-            head = (await reader.readuntil(b"\r\n\r\n")).decode()
-            if head.startswith("GET "):
-                page = self.pages.get(head.split()[1])
-                writer.write(status(200, json.dumps(page)) if page else status(404))
-                return
+        gone = contextlib.suppress(asyncio.IncompleteReadError, ConnectionError, TimeoutError)
+        with contextlib.closing(writer), gone:
+            await self._answer(await reader.readuntil(b"\r\n\r\n"), reader, writer)
+            while self.idle_s:
+                self.connections.add(writer)
+                head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), self.idle_s)
+                await self._answer(head, reader, writer)
+        self.connections.discard(writer)
+
+    async def _answer(self, head, reader, writer):
+        if (head := head.decode()).startswith("HEAD "):
+            self.touches += 1
+            writer.write(
+                b"HTTP/1.1 405 X\r\nContent-Length: 0\r\n\r\n" if self.idle_s else status(405)
+            )
+        elif head.startswith("GET "):
+            page = self.pages.get(head.split()[1])
+            writer.write(status(200, json.dumps(page)) if page else status(404))
+        else:
+            self.were_warm.append(writer in self.connections)
             size = int(head.lower().split("content-length:")[1].split()[0])
             body = _parse(head, await reader.readexactly(size))
             self.requests.append((head.lower(), body))
@@ -91,11 +114,14 @@ def _parse(head, body):
 
 
 @contextlib.asynccontextmanager
-async def listening(improvise=None):
-    endpoint = Endpoint(improvise)
+async def listening(improvise=None, idle_s=None):
+    endpoint = Endpoint(improvise, idle_s)
     async with await asyncio.start_server(endpoint.answer, "127.0.0.1", 0) as server:
         endpoint.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        yield endpoint
+        try:
+            yield endpoint
+        finally:
+            endpoint.hang_up_idle()
 
 
 @contextlib.asynccontextmanager

@@ -38,6 +38,7 @@ async def test_a_spoken_turn_is_answered_and_a_barge_in_cuts_the_history():
             caller.microphone.say(tones.speak("stop please"))
             cut = await caller.response()
             answer = await caller.response()
+    assert min(stt.touches, llm.touches, tts.touches) >= 2  # each connected as the caller spoke
     assert cut["status_details"]["reason"] == "turn_detected"
     assert words_of(answer).strip() == tones.hear(answer["audio"]) == "you said stop please"
     remembered = llm.bodies[-1]["messages"][-2]["content"].split()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from functools import partial
 from typing import Annotated, Any
@@ -173,6 +174,9 @@ class OpenAIChatStage(StreamStage):
     async def warm(self, opening: Prompt) -> None:
         await self._failover.warm(opening)
 
+    def expect(self) -> None:
+        self._failover.preferred.endpoint.connect_ahead()
+
     async def serve(
         self, inputs: AsyncIterator[Prompt], seed: int
     ) -> AsyncGenerator[Payload | EndReason]:
@@ -180,7 +184,19 @@ class OpenAIChatStage(StreamStage):
         context.check_chars(prompt, self._config.context_chars)
         if prompt.max_tokens == 0:
             context.check_tokens(prompt, self._primary.server)
+            if self._config.free:
+                await self._read_ahead(prompt)
             return
         async with contextlib.aclosing(self._failover.ask(prompt)) as outputs:
             async for output in outputs:
                 yield output
+
+    async def _read_ahead(self, prompt: Prompt) -> None:
+        """Ask for one token, so that the server caches the prompt. Only its length may fail it."""
+        client = self._failover.preferred
+        if time.monotonic() < client.endpoint.not_before:
+            return
+        with contextlib.suppress(EndpointError, TimeoutError):
+            async with asyncio.timeout(self._config.budget_s):
+                async for _ in client.ask(replace(prompt, max_tokens=1, must_call=False)):
+                    pass

@@ -158,6 +158,9 @@ class OpenAISpeechStage(StreamStage):
     async def warm(self, opening: Prompt) -> None:
         await self._failover.warm(opening)
 
+    def expect(self) -> None:
+        self._failover.preferred.endpoint.connect_ahead()
+
     async def serve(self, inputs: AsyncIterator[Say], seed: int) -> AsyncGenerator[Speech]:
         clauses = stream_clauses(inputs, self._config.first_clause_chars, self._pronouncer_for)
         tasks: list[asyncio.Task[None]] = []
