@@ -54,4 +54,6 @@ class Capacity:
             (recent_s + estimate * _ESTIMATE_WEIGHT_S) / (self._calls_s + _ESTIMATE_WEIGHT_S)
             for recent_s, estimate in zip(self._recent_s, self._estimates, strict=True)
         )
+        if self._calls_s < _ESTIMATE_WEIGHT_S:  # those who have just come have not yet spoken
+            share = max(share, *self._estimates)
         return at_most if at_most * share <= self._max_busy else max(1, int(self._max_busy / share))

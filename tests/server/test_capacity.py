@@ -22,6 +22,12 @@ def test_calls_correct_the_estimate_either_way(share, places):
     assert capacity.places(50) == places
 
 
+def test_callers_who_have_not_yet_spoken_do_not_look_cheap():
+    capacity = Capacity(0, [0, 0], [0, 0.25])
+    serve(capacity, 3, 0, 6)
+    assert capacity.places(50) == 3
+
+
 def test_an_idle_server_forgets_a_costly_caller():
     capacity = Capacity(0, [0, 0], [0, 0.11])
     serve(capacity, 1, 1, 100)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from duplex.pipeline.priority import SLACK_S, URGENT_S, Priority
 from duplex.pipeline.worker.batch_actor import BatchActor, Claim, rank
-from duplex.pipeline.worker.head_start import give_head_starts
+from duplex.pipeline.worker.head_start import HeadStarts
 
 # A caller who has had work this lately is likely to have more before a wide step would be over.
 _RECENT_S = 1.0
@@ -52,6 +52,7 @@ class Scheduler:
         self._ended: list[_Step] = []
         self._claimed_at: dict[int, float] = {}
         self._bulk_resumes_at = 0.0
+        self._head_starts = HeadStarts()
         self._due = False
         self._alarm: asyncio.TimerHandle | None = None
 
@@ -69,7 +70,7 @@ class Scheduler:
     def _dispatch(self) -> None:
         self._due = False
         now = time.monotonic()
-        give_head_starts(self.actors)
+        self._head_starts.give(self.actors)
         claims = {actor: ready for actor in self.actors if (ready := actor.claims(now))}
         if any(step.is_awaited for step in self._running + self._ended) or any(
             _is_awaited(ready[0]) for ready in claims.values()
