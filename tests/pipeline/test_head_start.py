@@ -1,7 +1,5 @@
 """Replies under overload, in virtual time."""
 
-import pytest
-
 from duplex.pipeline.worker import head_start
 from tests.pipeline.crowd import Crowd
 
@@ -11,13 +9,18 @@ def without_head_starts(monkeypatch):
     monkeypatch.setattr(head_start, "_REPLY_S", 0)
 
 
-@pytest.mark.parametrize(("callers", "slowness"), [(8, 2.5), (4, 6)])
-def test_at_twice_the_load_that_fits_replies_are_late_but_whole(monkeypatch, callers, slowness):
-    crowd = Crowd(monkeypatch, callers, slowness).run(40 * slowness)
+def test_at_twice_the_load_that_fits_replies_are_late_but_whole(monkeypatch):
+    crowd = Crowd(monkeypatch, callers=8, slowness=2.5).run(100)
     assert len(crowd.stalls) > 30
-    assert not any(crowd.stalls[1:])  # the first has nothing to go by
+    assert not any(crowd.stalls)
     without_head_starts(monkeypatch)
-    assert sum(Crowd(monkeypatch, callers, slowness).run(40 * slowness).stalls) > 20
+    assert sum(Crowd(monkeypatch, callers=8, slowness=2.5).run(100).stalls) > 20
+
+
+def test_where_speech_is_made_slower_than_it_plays_the_head_start_grows(monkeypatch):
+    stalls = Crowd(monkeypatch, callers=4, slowness=9).run(400).stalls
+    monkeypatch.setattr(head_start, "_REPLY_S", 0)
+    assert 3 * sum(stalls) < sum(Crowd(monkeypatch, callers=4, slowness=9).run(400).stalls)
 
 
 def test_a_lone_caller_is_not_held_back_on_a_machine_that_keeps_up(monkeypatch):
