@@ -99,6 +99,7 @@ bench: .venv/.references .venv/.ray
 	$(BIN)/python -m benchmarks.code2wav
 	$(BIN)/python -m benchmarks.minicpmo
 	$(BIN)/python -m benchmarks.recognition
+	$(BIN)/python -m benchmarks.synthesis
 	$(BIN)/python -m benchmarks.spoken_text
 	$(BIN)/python -m benchmarks.turn_taking
 	$(BIN)/python -m benchmarks.rooms

@@ -19,7 +19,7 @@ from duplex.stage.contract import StageError
 logging.getLogger("huggingface_hub").handlers.clear()
 
 # The default models are pinned to the commits that they were tested at. Piper's voices matter
-# most, as their graphs are edited by node name. Any other model comes from its main branch.
+# most, as their weights are found by name. Any other model comes from its main branch.
 REVISIONS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
     "openai/whisper-base": "e37978b90ca9030d5170a5c07aadb050351a65bb",

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from unittest.mock import patch
 
 import onnx
 import pytest
@@ -52,7 +53,8 @@ def pull(config, keys):
 def pull_voices(*speakers, model="org/voices"):
     voices = [f"en_US-{speaker}-low" for speaker in speakers]
     keys = {"stages.tts.kind": "piper", "stages.tts.model": model, "stages.tts.voices": voices}
-    return pull(SCRIPTED[1], keys)
+    with patch("duplex_stages.tts.piper.graphs.conversion.convert"):  # these graphs are only text
+        return pull(SCRIPTED[1], keys)
 
 
 def publish_voices(hub, *speakers):
@@ -78,11 +80,11 @@ def assert_starts_offline(hub, config, keys):
 def test_every_voice_is_pulled_and_a_second_run_needs_no_network(hub):
     publish_voices(hub, "ann", "bob", "cy")
     first = pull_voices("ann", "bob")
-    assert f"in {constants.HF_HUB_CACHE}/models--org--voices/" in first.stdout
-    assert "(4 of 4 files new)" in first.stdout
+    assert f"in {Path(constants.HF_HUB_CACHE).parent}" in first.stdout
+    assert "(6 of 6 files new)" in first.stdout
     assert "llm: nothing to pull" in first.stdout
     requests = hub.requests
-    assert "(0 of 4 files new)" in pull_voices("ann", "bob").stdout
+    assert "(0 of 6 files new)" in pull_voices("ann", "bob").stdout
     assert hub.requests == requests
 
 

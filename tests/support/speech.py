@@ -28,9 +28,10 @@ SENTENCES = (
 
 @cache
 def voice(name="en_US-john-medium"):
+    from duplex_stages.tts.piper.stage import PiperConfig
     from duplex_stages.tts.piper.voice import Piper
 
-    return Piper(ModelFiles("rhasspy/piper-voices"), name, "cpu", 1)
+    return Piper(PiperConfig(kind="piper", threads=1), name)
 
 
 @cache

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from duplex.stage.contract import BatchStage, Count, Job
 from duplex.stage.payloads import Say, Speech, Voice
+from duplex_stages.derived import contents
 from duplex_stages.hub import ModelFiles
 from duplex_stages.options import ModelConfig
-from duplex_stages.threads import for_each_width
 from duplex_stages.tts.clauses import Clauses
 from duplex_stages.tts.piper.phrases import Phrase, as_written, phrases
 from duplex_stages.tts.spoken.lexicon import check_lexicon
@@ -99,32 +99,26 @@ class PiperStage(BatchStage[Synthesis]):
 
     @classmethod
     def pull(cls, config: PiperConfig) -> Sequence[Path]:
+        from duplex_stages.tts.piper.network import converted
         from duplex_stages.tts.piper.voice import find_speaker, find_voice
 
-        files = ModelFiles(config.model)
+        files, graphs = ModelFiles(config.model), []
         for name in config.voices:
-            _, voice, _ = find_voice(files, name)
-            find_speaker(name, voice, config.speaker_of(name))
-        return files.used
+            file, voice, _ = find_voice(files, name)
+            speaker = find_speaker(name, voice, config.speaker_of(name))
+            graphs += contents(converted(config, file, speaker, repair=True))
+        return [*files.used, *graphs]
 
     def __init__(self, config: PiperConfig) -> None:
         from duplex_stages.tts.piper.voice import Piper
 
         self._config = config
-        files = ModelFiles(config.model)
-
-        def load(threads: int) -> dict[str, Piper]:
-            voices = {
-                name: Piper(files, name, config.device, threads, config.speaker_of(name))
-                for name in config.voices
-            }
-            for piper in voices.values():
-                piper.voice(piper.plan(["Hello."], 1.0, np.random.default_rng(0)), _FIRST_SLICE_S)
-            return voices
-
-        # ONNX Runtime fixes a session's threads as it opens it.
-        self._pipers = for_each_width(load, config)
-        self._languages = {name: piper.language for name, piper in self._pipers[True].items()}
+        self._pipers = {
+            name: Piper(config, name, config.speaker_of(name)) for name in config.voices
+        }
+        for piper in self._pipers.values():
+            piper.voice(piper.plan(["Hello."], 1.0, np.random.default_rng(0)), _FIRST_SLICE_S)
+        self._languages = {name: piper.language for name, piper in self._pipers.items()}
         self._pronouncers = {
             name: Pronouncer(language, config.lexicon, letter_names(language))
             for name, language in self._languages.items()
@@ -153,7 +147,8 @@ class PiperStage(BatchStage[Synthesis]):
                 job.finish()
 
     def _advance(self, state: Synthesis) -> Speech | None:
-        piper, began = self._pipers[self.alone][state.voice], time.monotonic()
+        piper, began = self._pipers[state.voice], time.monotonic()
+        piper.network.alone = self.alone
         if not state.planned:
             if not state.phrases and state.clauses.ready:
                 # Slow speech has more frames to a phoneme, and the frames are most of the cost.

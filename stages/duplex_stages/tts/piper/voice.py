@@ -13,15 +13,13 @@ from duplex.audio.formats import Samples, to_pcm16
 from duplex.stage.contract import StageError
 from duplex.stage.payloads import Speech, Word
 from duplex_stages.hub import ModelFiles
-from duplex_stages.ort.session import open_session
-from duplex_stages.tts.piper.graph import split_voice
+from duplex_stages.options import ModelConfig
+from duplex_stages.tts.piper.network import Network, converted
 
 _Speaker = str | int | None  # a name, a number, or the default
 
-_REACH_FRAMES = 14  # how far the vocoder looks to each side; with this context, slices join exactly
-_LATE_REACH_FRAMES = 3  # the same, after its first stage
+_MIN_SLICE_FRAMES = 15  # a shorter one would spend most of its time on context
 _QUIET = 0.004
-_NOISE_VALUES = 16381  # a prime, so that no two channels get the same stretch
 _MAX_NAMES_SHOWN = 20
 _VOICE_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(.+)-(\w+)")
 
@@ -30,7 +28,7 @@ _VOICE_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(.+)-(\w+)")
 class PlannedClause:
     """A planned clause holds the frames that are to be voiced, and where its words lie."""
 
-    latent: Samples  # [1, channels, frames]
+    latent: Samples  # [frames, channels]
     words: list[tuple[str, int, int]]  # text, first frame, frame after its last
     voiced: int
     end: int
@@ -38,19 +36,13 @@ class PlannedClause:
 
 
 class Piper:
-    """A `Piper` holds the two halves of one voice's graph, and its phonemiser."""
+    """A `Piper` holds one voice's network and its phonemiser."""
 
-    def __init__(
-        self, files: ModelFiles, name: str, device: str, threads: int, speaker: _Speaker = None
-    ) -> None:
-        file, self._config, self.language = find_voice(files, name)
-        speaker_id = find_speaker(name, self._config, speaker)
-        with files.reading(file) as path:
-            planner, vocoder, self._latent = split_voice(path)
-            self._planner = open_session(planner, device, threads)
-            self._vocoder = open_session(vocoder, device, threads)
-        self._phonemiser = PiperVoice(self._planner, self._config)
-        self._speaker = {"sid": np.array([speaker_id])} if self._config.num_speakers > 1 else {}
+    def __init__(self, config: ModelConfig, name: str, speaker: _Speaker = None) -> None:
+        file, self._config, self.language = find_voice(ModelFiles(config.model), name)
+        folder = converted(config, file, find_speaker(name, self._config, speaker))
+        self.network = Network(folder, config)
+        self._phonemiser = PiperVoice(None, self._config)  # it needs no session for that
 
     def plan(
         self, words: Sequence[str], speed: float, generator: np.random.Generator
@@ -60,35 +52,19 @@ class Piper:
         phonemes = self._phonemes(text)
         ids = self._phonemiser.phonemes_to_ids(phonemes)
         scales = config.noise_scale, config.length_scale / speed, config.noise_w_scale
-        latent, durations = self._planner.run(
-            None,
-            {
-                "input": np.array([ids]),
-                "input_lengths": np.array([len(ids)]),
-                "scales": np.array(scales, np.float32),
-                "noise": generator.standard_normal(_NOISE_VALUES, np.float32),
-                **self._speaker,
-            },
-        )
-        edges = self._word_edges(words, durations.ravel()).tolist()
+        latent, durations = self.network.plan(ids, scales, generator)
+        edges = self._word_edges(words, durations).tolist()
         timed = list(zip(words, edges, edges[1:], strict=False))
-        return PlannedClause(
-            latent, timed, 0, latent.shape[2], ends_in_pause=not text[-1:].isalnum()
-        )
+        return PlannedClause(latent, timed, 0, len(latent), ends_in_pause=not text[-1:].isalnum())
 
     def voice(self, clause: PlannedClause, max_s: float) -> Speech:
         """Synthesise the clause's next slice."""
         hop, rate_hz = self._config.hop_length, self._config.sample_rate
         start = clause.voiced
         end = start + round(max_s * rate_hz / hop)
-        if end + _REACH_FRAMES >= clause.end:  # a scrap would cost more than it saves
+        if clause.end - end < _MIN_SLICE_FRAMES:
             end = clause.end
-        first = max(0, start - _REACH_FRAMES)
-        latent = np.ascontiguousarray(clause.latent[:, :, first : end + _REACH_FRAMES])
-        kept = np.array([max(0, start - _LATE_REACH_FRAMES), end + _LATE_REACH_FRAMES])
-        inputs = {self._latent: latent, "kept": kept - first, **self._speaker}
-        [samples] = self._vocoder.run(None, inputs)
-        samples = samples.ravel()[(start - kept[0]) * hop : (end - kept[0]) * hop]
+        samples = self.network.voice(clause.latent, start, end)
         clause.voiced = end
         # The voice pads a clause with silence. Before it, that is delay; after it, unless the
         # text has a pause there, it is a hole in the middle of a phrase.
@@ -112,14 +88,14 @@ class Piper:
         sentences = self._phonemiser.phonemize(text)
         return [each for sentence in sentences for each in (" ", *sentence) if each in known][1:]
 
-    def _word_edges(self, words: Sequence[str], durations: Samples) -> NDArray[np.int64]:
+    def _word_edges(self, words: Sequence[str], durations: NDArray[np.int64]) -> NDArray[np.int64]:
         """The frame where each word starts, and where the last one ends.
 
         The phonemiser joins "of the" and makes four words of "98.6", so its spaces are no guide.
         Each word gets the share of the clause's phonemes that it has when spelt out alone.
         """
         shares = np.cumsum([0] + [self.count_phonemes(word) for word in words])
-        frames = np.concatenate(([0], np.cumsum(durations))).astype(np.int64)
+        frames = np.concatenate(([0], np.cumsum(durations)))
         # Two ids open a clause and one closes it.
         ids = 2 + np.rint(shares / shares[-1] * (len(durations) - 3)).astype(np.int64)
         edges: NDArray[np.int64] = frames[ids]
