@@ -13,6 +13,7 @@ import psutil
 
 from benchmarks.peer.serving import serving_peer
 from benchmarks.race.calls import MAX_TOKENS
+from duplex import load_config
 from duplex.load.scenario import Scenario
 from tests.support.serving import ROOT, serving, wait_until
 
@@ -92,4 +93,6 @@ def release(revision: str) -> Iterator[Duplex]:
             sys.exit(f'this clone has no revision "{revision}": name another with --against')
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
         subprocess.run([*pip, "--target", folder, source], check=True)
-        yield Duplex(f"duplex at {revision}", folder=folder)
+        # It gets today's recogniser, so that the race is between servers and not between models.
+        recogniser = f"--set=stages.asr.model={load_config().stages['asr'].model}"
+        yield Duplex(f"duplex at {revision}", (recogniser,), folder)
