@@ -23,9 +23,7 @@ def derived(files: ModelFiles, form: str, make: Callable[[Path], None], *, repai
     """
     sources = list(files.used)
     identity = repr([files.identity(path) for path in sources])
-    name = hashlib.sha256(identity.encode()).hexdigest()[
-        :16
-    ]
+    name = hashlib.sha256(identity.encode()).hexdigest()[:16]
     folder = cached_assets_path("duplex", "derived", form) / name
 
     def is_usable() -> bool:

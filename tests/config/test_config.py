@@ -70,7 +70,7 @@ def test_a_file_saved_on_windows_is_read(tmp_path, encoding):
         ("stages.llm.threads", 0, "stages.llm.threads: expected int >= 1"),
         ("stages.llm.quantization", "fp6", 'stages.llm.quantization: .*did you mean "fp16"'),
         ("stages.llm.device", "gpu", "stages.llm.device: .*cuda"),
-        ("stages.llm.device", "cuda", 'stages.llm: quantization "fp16" is for'),
+        ("stages.llm.context_tokens", 100, "stages.llm: context_tokens must be at least twice"),
         ("stages.asr.kind", "wisper", 'stages.asr.kind: .*did you mean "whisper"'),
         ("stages.asr.kind", "nowhere:Stage", "stages.asr.kind: cannot import"),
         ("stages.asr.kind", "pathlib:Path", "stages.asr.kind: .*neither"),

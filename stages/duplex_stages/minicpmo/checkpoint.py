@@ -17,7 +17,7 @@ from duplex_stages.minicpmo import dummy
 from duplex_stages.minicpmo.quantization import Dequantized, in_scope
 from duplex_stages.minicpmo.stage_config import MiniCPMConfig
 from duplex_stages.minicpmo.vocabulary import MiniCPMVocabulary
-from duplex_stages.nn.paged.decoder import DecoderShape
+from duplex_stages.nn.shape import DecoderShape
 
 T = TypeVar("T")
 _TASK_TYPE = "hidden_text_merge"

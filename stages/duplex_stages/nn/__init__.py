@@ -1,5 +1,6 @@
-"""Two engines run our networks, and both are built on `layers` and `weights`.
+"""Three engines run our networks, and none imports another.
 
-`paged` decodes prompts and replies of any length, for Llama, Qwen and MiniCPM-o. `streaming` steps
-endless streams frame by frame, for Mimi and Moshi. Neither engine imports the other.
+`paged` decodes prompts and replies of any length with torch, for Llama, Qwen and MiniCPM-o. `int8`
+decodes Llama and Qwen faster on a CPU, with ONNX Runtime and without torch. `streaming` steps
+endless streams frame by frame, for Mimi and Moshi.
 """

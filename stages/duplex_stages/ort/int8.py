@@ -17,14 +17,15 @@ from duplex_stages.ort.builder import GraphBuilder, Value
 Floats = NDArray[np.float32]
 
 _LARGEST = 127
-_ZERO = np.uint8(128)
+_STEP, _ZERO = np.float32(1 / _LARGEST), np.uint8(128)
+_MAX_BLOCK = 64
 
 
 class Quantized(NamedTuple):
-    """`Quantized` activations are bytes [rows, width] and the scale of each row [rows, 1]."""
+    """`Quantized` activations are bytes [rows, width] and the peak of each row [rows, 1]."""
 
     values: Value
-    scales: Value
+    peaks: Value
 
 
 def hadamard(size: int) -> Floats:
@@ -34,21 +35,44 @@ def hadamard(size: int) -> Floats:
     return (signs / math.sqrt(size)).astype(np.float32)
 
 
+def block_rotation(width: int) -> Floats:
+    """A rotation for each block of `width` channels."""
+    return hadamard(math.gcd(width, _MAX_BLOCK))
+
+
+def rotated(weight: Floats, rotation: Floats) -> Floats:
+    """Rotate each block of the last axis."""
+    return (weight.reshape(-1, len(rotation)) @ rotation).reshape(weight.shape)
+
+
+def rotate(graph: GraphBuilder, x: Value, weight: Floats) -> tuple[Value, Floats]:
+    """Rotate both sides of a product: x [rows, width] and weight [outputs, width].
+
+    One rotation within blocks and one across them mix all channels, at a small part of the cost.
+    """
+    within = block_rotation(width := weight.shape[1])
+    blocks = width // len(within)
+    centres = np.arange(blocks) + 0.5
+    cosines = np.cos(np.pi / blocks * np.outer(centres, centres)) * math.sqrt(2 / blocks)
+    across, shape = cosines.astype(np.float32), (-1, blocks, len(within))
+    x = graph.op("MatMul", across, graph.op("MatMul", graph.reshape(x, *shape), within))
+    weight = across @ rotated(weight, within).reshape(shape)
+    return graph.reshape(x, -1, width), weight.reshape(-1, width)
+
+
 def quantize(graph: GraphBuilder, x: Value) -> Quantized:
-    """x [rows, width]. No row's result depends on another."""
+    """x [rows, width]. No row's result depends on another, and a row of zeros gives zeros."""
     peaks = graph.op("ReduceMax", graph.op("Abs", x), np.array([1]))
-    scales = graph.op("Mul", graph.op("Max", peaks, np.float32(1e-20)), np.float32(1 / _LARGEST))
-    values = graph.op("QuantizeLinear", graph.op("Div", x, scales), np.float32(1), _ZERO)
-    return Quantized(values, scales)
+    return Quantized(graph.op("QuantizeLinear", graph.op("Div", x, peaks), _STEP, _ZERO), peaks)
 
 
 def linear(graph: GraphBuilder, x: Quantized, weight: Floats, bias: Floats | None = None) -> Value:
     """weight [outputs, width] -> [rows, outputs]"""
     values, scales = quantize_weight(weight)
     product = graph.op(
-        "com.microsoft.MatMulIntegerToFloat", x.values, values.T, np.float32(1), scales, _ZERO
+        "com.microsoft.MatMulIntegerToFloat", x.values, values.T, _STEP, scales, _ZERO
     )
-    result = graph.op("Mul", product, x.scales)
+    result = graph.op("Mul", product, x.peaks)
     return result if bias is None else graph.op("Add", result, bias)
 
 

@@ -1,5 +1,8 @@
 """SmolLM2-135M-Instruct, with its real weights."""
 
+import subprocess
+import sys
+
 import msgspec
 import pytest
 import transformers
@@ -14,6 +17,8 @@ from duplex_stages.options import ChatSampling
 
 CONFIG = DecoderConfig(
     kind="decoder",
+    quantization="int8",
+    threads=1,
     sampling=ChatSampling(temperature=0, max_tokens=12),
     context_tokens=160,
     cache_tokens=256,
@@ -55,7 +60,8 @@ def write(writer, prompts, seeds=None):
     return [texts[draft] for draft in drafts]
 
 
-def test_in_fp32_and_in_a_changing_batch_greedy_replies_equal_those_of_transformers(writer):
+def test_in_fp32_and_in_a_changing_batch_greedy_replies_equal_those_of_transformers():
+    writer = Writer(msgspec.structs.replace(CONFIG, quantization="none"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(CONFIG.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(CONFIG.model, dtype="float32")
     for question, text in zip(QUESTIONS, write(writer, map(prompt, QUESTIONS)), strict=True):
@@ -69,9 +75,9 @@ def test_in_fp32_and_in_a_changing_batch_greedy_replies_equal_those_of_transform
         )
 
 
-def test_on_the_fast_path_a_sampled_reply_depends_on_its_seed_and_not_on_its_neighbours():
+def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_neighbours():
     sampling = ChatSampling(temperature=1.0, repetition_penalty=1.2, max_tokens=12)
-    writer = Writer(msgspec.structs.replace(CONFIG, quantization="fp16", sampling=sampling))
+    writer = Writer(msgspec.structs.replace(CONFIG, sampling=sampling))
     story = prompt("Tell me a story.")
     [alone] = write(writer, [story], seeds=[5])
     _, among, other_seed = write(writer, [prompt("Hi"), story, story], seeds=[1, 5, 6])
@@ -88,6 +94,34 @@ def test_the_next_turn_reads_only_what_is_new_even_after_a_truncation(writer):
     writer.forget(2)
     warm, cold = write(writer, [follow_up, follow_up])
     assert warm == cold
+
+
+def test_a_conversation_grows_in_place_after_a_reply_that_was_cut_short(writer):
+    [reply] = write(writer, [prompt(QUESTIONS[0])])
+    draft = writer.begin(1, prompt(QUESTIONS[0], reply[:11], "And Italy?"), 0)
+    strip = draft.row.strip
+    writer.step([draft])
+    assert draft.row.strip == strip
+    writer.release(1, draft)
+
+
+def test_reading_only_the_instructions_again_loses_none_of_the_history(writer):
+    [reply] = write(writer, [prompt(QUESTIONS[0])])
+    write(writer, [prompt(max_tokens=0)])
+    draft = writer.begin(1, prompt(QUESTIONS[0], reply, "And Italy?"), 0)
+    assert draft.unread <= 15
+    writer.release(1, draft)
+
+
+@pytest.mark.usefixtures("writer")
+def test_in_8_bits_the_stage_needs_neither_torch_nor_onnx():
+    script = """
+import sys
+sys.modules |= dict.fromkeys(["torch", "transformers", "onnx"])
+from duplex_stages.llm.local.stage import DecoderConfig, DecoderStage
+DecoderStage(DecoderConfig(kind="decoder", quantization="auto", threads=1))
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_reading_ahead_writes_nothing_and_leaves_the_history_cached(writer):

@@ -3,8 +3,8 @@
 import json
 
 import jsonschema
+import numpy as np
 import pytest
-import torch
 from msgspec.structs import replace
 
 from duplex import StageError
@@ -37,7 +37,7 @@ SCHEMAS = [
 @pytest.fixture(scope="module")
 def writer():
     sampling = ChatSampling(temperature=0, repetition_penalty=1.1)
-    return Writer(DecoderConfig(kind="decoder", threads=1, sampling=sampling))
+    return Writer(DecoderConfig(kind="decoder", quantization="int8", threads=1, sampling=sampling))
 
 
 def ask(question, *tools, then=(), max_tokens=48, **options):
@@ -76,12 +76,12 @@ def test_a_forced_call_has_sensible_arguments_and_its_result_is_spoken(writer):
 @pytest.mark.parametrize("schema", SCHEMAS)
 def test_even_a_model_that_writes_noise_ends_a_valid_call_within_the_budget(writer, schema):
     prompt = ask("Go.", Tool('a "tool"', "", schema), must_call=True)
-    noise = torch.Generator().manual_seed(0)
+    noise = np.random.default_rng(0)
     for _ in range(2):
         guide = writer._guides.start(prompt, 160)
         tokens = writer._guides.opening + guide.advance([])
         while not guide.call:
-            tokens += guide.advance([guide.choose(torch.rand(49152, generator=noise))])
+            tokens += guide.advance([guide.choose(noise.random(49152))])
             assert len(tokens) <= 160
         assert guide.call.name == 'a "tool"'
         jsonschema.validate(json.loads(guide.call.arguments), schema)
@@ -134,8 +134,8 @@ def test_usage_comes_with_the_first_token_and_at_the_end(writer):
 def test_an_unusable_schema_met_in_mid_reply_fails_that_reply_alone(writer, monkeypatch):
     broken = Tool("broken", "", taking(a={"type": "text"}))
     drafts = [writer.begin(2, ask("Hi.", tool), 0) for tool in (broken, Tool("hang_up"))]
-    script = iter(writer._chat.tokenizer.encode('{"name": "').ids)
-    monkeypatch.setattr(writer, "_choose", lambda hidden: [next(script)] * len(hidden))
+    scripts = {draft: iter(writer._chat.tokenizer.encode('{"name": "').ids) for draft in drafts}
+    monkeypatch.setattr(writer, "_choose", lambda draft, _: next(scripts[draft]))
     monkeypatch.setattr(writer, "_config", replace(writer._config, prefill_tokens=512))
     while not drafts[0].error:
         steps = writer.step(drafts)

@@ -4,14 +4,14 @@ import json
 import re
 from collections.abc import Sequence
 
-import torch
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from torch import Tensor
 
 from duplex.stage.contract import StageError
 from duplex.stage.payloads import Prompt, Tool, ToolCall
 from duplex_stages.llm.chat.call_grammar import LEAD, call_grammar
 from duplex_stages.llm.chat.template import Chat
+from duplex_stages.llm.local.sampling import Logits
 
 # A budget too small for this much of each value gives no call, rather than one with stumps in it.
 _MIN_VALUE_TOKENS = 12
@@ -74,15 +74,14 @@ class CallGuide:
         name_end = json.JSONDecoder().raw_decode(text, len(LEAD) - 1)[1]
         return ToolCall(self._json.name, text[text.index("{", name_end) : -1])
 
-    def choose(self, logits: Tensor) -> int:
-        """The likeliest token that is allowed: arguments gain nothing from variety. [vocabulary]"""
+    def choose(self, logits: Logits) -> int:
+        """The likeliest token that is allowed: arguments gain nothing from variety."""
         allowed = self._matcher.compute_logit_bias()
         if self._left <= self._close_at or self._json.digits >= _MAX_DIGITS:
             for mark in '"' if self._json.in_string else "}],":
                 if allowed[self._closers[mark]]:
                     return self._closers[mark]
-        mask = torch.frombuffer(bytearray(allowed), dtype=torch.uint8).to(logits.device)
-        return int(logits.masked_fill(mask == 0, -torch.inf).argmax())
+        return int(np.where(np.frombuffer(allowed, np.uint8), logits, -np.inf).argmax())
 
     def advance(self, chosen: Sequence[int]) -> list[int]:
         """Return `chosen` and the tokens that must follow. Raises `StageError` at a dead end."""

@@ -11,7 +11,8 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     dtype: DType = "float32"
-    quantization: Literal["none", "fp16"] = "none"
+    # "auto" is "int8" where that can run, and otherwise "none".
+    quantization: Literal["none", "fp16", "int8", "auto"] = "none"
     sampling: ChatSampling = ChatSampling()
     # One conversation's share, reply included. By default it is all that the model can read.
     context_tokens: Count | None = None
@@ -24,13 +25,26 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
     context_parallel: Ranks = 1
 
     def __post_init__(self) -> None:
-        if self.quantization == "fp16" and (self.device, self.dtype) != ("cpu", "float32"):
-            raise ValueError('quantization "fp16" is for float32 on the cpu; set it to "none"')
+        if self.quantization in ("fp16", "int8") and not self._is_on_cpu:
+            raise ValueError(
+                f'quantization "{self.quantization}" is for float32 on the cpu; set it to "none"'
+            )
+        if self.quantization == "int8" and self.context_parallel > 1:
+            raise ValueError('quantization "int8" runs on one rank; set it to "fp16" or "none"')
         context_tokens = self.context_tokens or self.cache_tokens
         if context_tokens < 2 * self.sampling.max_tokens:
             raise ValueError("context_tokens must be at least twice sampling.max_tokens")
         if self.cache_tokens < context_tokens:
             raise ValueError("cache_tokens must be at least context_tokens")
+
+    @property
+    def is_int8(self) -> bool:
+        can_run = self._is_on_cpu and self.context_parallel == 1
+        return can_run and self.quantization in ("int8", "auto")
+
+    @property
+    def _is_on_cpu(self) -> bool:
+        return (self.device, self.dtype) == ("cpu", "float32")
 
     def max_reply_tokens(self) -> int | None:
         return self.sampling.max_tokens

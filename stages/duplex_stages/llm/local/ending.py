@@ -1,9 +1,8 @@
 """The language model gives its own opinion on whether the caller's turn has ended."""
 
-import torch
-
 from duplex.stage.payloads import Completeness, Message, Prompt
 from duplex_stages.llm.chat.template import Chat
+from duplex_stages.llm.local.sampling import Logits, softmax
 from duplex_stages.prefixes import common_length
 
 _SENTENCE_ENDS = ".?!\n。\N{FULLWIDTH QUESTION MARK}\N{FULLWIDTH EXCLAMATION MARK}"
@@ -34,8 +33,8 @@ class EndOfTurnScorer:
         places = range(len(tokens) - self._tail - 1, 0, -1)
         return next((at for at in places if self._has_letters(tokens[at])), None)
 
-    def completeness(self, logits: torch.Tensor) -> Completeness:
-        return Completeness(float(logits.float().softmax(-1)[self._ends].sum()), _THRESHOLD)
+    def completeness(self, logits: Logits) -> Completeness:
+        return Completeness(float(softmax(logits)[self._ends].sum()), _THRESHOLD)
 
     def _has_letters(self, token: int) -> bool:
         """A part of a character is taken to be a part of a letter."""

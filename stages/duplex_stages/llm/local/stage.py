@@ -1,4 +1,4 @@
-"""The `decoder` stage runs a Llama or Qwen checkpoint on the paged engine."""
+"""The `decoder` stage runs a Llama or Qwen checkpoint on an engine of our own."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING
 
 from duplex.stage.contract import BatchStage, Job
 from duplex.stage.payloads import Completeness, Prompt, Say, Text, ToolCall, Usage
-from duplex_stages.hub import ModelFiles
 from duplex_stages.llm.local.config import DecoderConfig
-from duplex_stages.threads import use_torch_threads
 
 if TYPE_CHECKING:
-    from duplex_stages.llm.local.writer import Draft
+    from duplex_stages.llm.local.draft import Draft
 
 _MAX_TURN_TOKENS = 128  # one spoken turn adds no more than this to a prompt
 
@@ -27,12 +25,11 @@ class DecoderStage(BatchStage["Draft"]):
     def pull(cls, config: DecoderConfig) -> Sequence[Path]:
         from duplex_stages.llm.local.writer import fetch
 
-        return fetch(ModelFiles(config.model))
+        return fetch(config)
 
     def __init__(self, config: DecoderConfig) -> None:
         from duplex_stages.llm.local.writer import Writer
 
-        self._config = config
         self._writer = Writer(config)
 
     async def warm(self, opening: Prompt) -> None:
@@ -54,7 +51,7 @@ class DecoderStage(BatchStage["Draft"]):
         return True
 
     def step(self, jobs: Sequence[Job["Draft"]]) -> None:
-        use_torch_threads(self._config, alone=self.alone)
+        self._writer.engine.use_threads(alone=self.alone)
         for job, given in zip(jobs, self._writer.step([job.state for job in jobs]), strict=True):
             for payload in given:
                 job.emit(payload)

@@ -2,90 +2,38 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
-import torch
+import numpy as np
 from msgspec.structs import replace
 
 from duplex.stage.contract import EndReason, StageError
-from duplex.stage.payloads import Message, Payload, Prompt, ToolCall, Usage
+from duplex.stage.payloads import Message, Payload, Prompt
+from duplex_stages.derived import contents
 from duplex_stages.hub import ModelFiles
 from duplex_stages.llm.chat.template import Chat
 from duplex_stages.llm.chat.tool_calls import CallSplitter
 from duplex_stages.llm.local.call_guide import CallGuide, CallGuides
 from duplex_stages.llm.local.config import DecoderConfig
+from duplex_stages.llm.local.draft import Draft
 from duplex_stages.llm.local.ending import EndOfTurnScorer
-from duplex_stages.nn.layers.linear import place
-from duplex_stages.nn.paged.batcher import Batcher
-from duplex_stages.nn.paged.decoder import Decoder, DecoderShape
-from duplex_stages.nn.paged.prefix_cache import PrefixCache
-from duplex_stages.nn.paged.ranks import Recipe
-from duplex_stages.nn.paged.slots import Row
-from duplex_stages.nn.sampling import penalise_, sample
-from duplex_stages.nn.weights import Checkpoint
+from duplex_stages.llm.local.engine import load_engine
+from duplex_stages.llm.local.sampling import Logits, penalise_, sample
+from duplex_stages.nn.int8.conversion import converted
+from duplex_stages.nn.prefix_cache import PrefixCache
+from duplex_stages.nn.shape import DecoderShape
+from duplex_stages.nn.tensor_files import Arrays
 from duplex_stages.prefixes import common_length
-from duplex_stages.threads import use_torch_threads
-
-_PROGRESS_TOKENS = 512  # a long prompt is reported as it is read, or its job would count as stalled
 
 
-@dataclass(eq=False)
-class Draft:
-    """A `Draft` is a reply being written. Its row holds the KV of the first `len(row)` tokens."""
-
-    session: int
-    prompt: Prompt
-    tokens: list[int]
-    row: Row
-    reply_start: int
-    max_tokens: int
-    generator: random.Random
-    spell: Callable[[int], str]
-    splitter: CallSplitter
-    cached_tokens: int
-    speech_end: int
-    """The tokens from here on may be the opening of a call."""
-    last_word: int | None
-    """Where the caller's last word is, until what may follow it has been weighed."""
-    guide: CallGuide | None = None
-    outbox: list[Payload] = field(default_factory=list)
-    reported: tuple[int, bool] | None = None
-    ended: EndReason | None = None
-    error: str | None = None
-
-    @property
-    def room(self) -> int:
-        """How many more tokens the reply may take."""
-        return self.reply_start + self.max_tokens - len(self.tokens)
-
-    def give(self, pieces: Sequence[str | ToolCall]) -> None:
-        self.outbox += [self.prompt.answer(p) if isinstance(p, str) else p for p in pieces]
-
-    @property
-    def unread(self) -> int:
-        return len(self.tokens) - len(self.row)
-
-    @property
-    def written(self) -> int:
-        return len(self.tokens) - self.reply_start
-
-    def take_outbox(self) -> list[Payload]:
-        """What is new, with the usage as the prompt is read, and as the reply begins and ends."""
-        progress = min(len(self.row), self.reply_start) // _PROGRESS_TOKENS, self.written > 0
-        if not self.error and (progress != self.reported or self.ended):
-            self.reported = progress
-            self.outbox.append(Usage(self.reply_start, self.written, self.cached_tokens))
-        outbox, self.outbox = self.outbox, []
-        return outbox
-
-
-def fetch(files: ModelFiles) -> list[Path]:
-    """Open every file that a `Writer` reads, without loading the weights."""
-    for read in (DecoderShape.read, Chat, Checkpoint):
+def fetch(config: DecoderConfig) -> list[Path]:
+    """Open every file that a `Writer` reads, and convert the weights if it needs that."""
+    files = ModelFiles(config.model)
+    for read in (DecoderShape.read, Chat, Arrays):
         read(files)
+    if config.is_int8:
+        return files.used + contents(converted(config.model, repair=True).parent)
     return files.used
 
 
@@ -93,25 +41,21 @@ class Writer:
     """A `Writer` owns the decoder and its prefix cache, and advances drafts in one batch."""
 
     def __init__(self, config: DecoderConfig) -> None:
-        use_torch_threads(config)
         self._config = config
-        placement = place(config.device, config.dtype, config.quantization)
         files = ModelFiles(config.model)
-        self._decoder, self._chat = Decoder.load(files, placement), Chat(files)
-        longest = self._decoder.shape.max_position_embeddings
+        shape, self._chat = DecoderShape.read(files), Chat(files)
+        longest = shape.max_position_embeddings
         self._context = config.context_tokens or min(longest, config.cache_tokens)
         if self._context > longest:
             raise StageError(f'context_tokens is more than the {longest} of "{config.model}"')
         if self._context < 2 * config.sampling.max_tokens:
             raise StageError(f"sampling.max_tokens is over half of a context of {self._context}")
         self._ending = EndOfTurnScorer(self._chat)
-        self._guides = CallGuides(self._chat, self._decoder.shape.vocab_size)
+        self._guides = CallGuides(self._chat, shape.vocab_size)
         vocabulary = self._chat.tokenizer.get_vocab().items()
         self._call_openers = [token for text, token in vocabulary if {*"<[{"} & {*text}]
-        recipe = Recipe(partial(Decoder.load, files), config.context_parallel)
-        self._batcher = Batcher(self._decoder, config.cache_tokens, recipe)
-        self._batcher.capture_graphs(config.batch_size, self._context)
-        self._prefix_cache = PrefixCache(self._batcher.pool)
+        self.engine = load_engine(config, shape, self._context)
+        self._prefix_cache = PrefixCache(self.engine.pool)
 
         self._open: list[Draft] = []
         self._run(Prompt([Message("user", "Hello.")], max_tokens=3)).row.truncate(0)
@@ -136,9 +80,15 @@ class Writer:
         """Start a reply on the longest prefix whose KV is at hand."""
         context, limit = self._context, self._config.sampling.max_tokens
         tokens = self._chat.encode_within(prompt, context - limit, self._config.history_tokens)
-        # The last token is read again in any case, for the logits that follow it.
         last_word = self._ending.last_word(prompt, tokens)
-        row = self._prefix_cache.fork(session, tokens[: last_word or -1])
+        known = tokens
+        if prompt.max_tokens != 0:  # the last token is read again, for the logits that follow it
+            known = tokens[: last_word or -1]
+        # Reading ahead may be of the instructions alone, and the rest is still wanted after it.
+        is_turn = any(message.role != "system" for message in prompt.messages)
+        if is_turn and not prompt.aside:
+            self._prefix_cache.rewind(session, known)
+        row = self._prefix_cache.fork(session, known)
         wanted = limit if prompt.max_tokens is None else prompt.max_tokens
         draft = Draft(
             session,
@@ -163,32 +113,22 @@ class Writer:
         self._open.append(draft)
         return draft
 
-    @torch.inference_mode()
     def step(self, drafts: Sequence[Draft]) -> list[list[Payload]]:
         """Advance the drafts, the earlier ones first if not all can. Return what each one gives."""
-        unread = self._plan([draft for draft in drafts if not (draft.ended or draft.error)])
-        if unread:
-            flat = [token for tokens in unread.values() for token in tokens]
-            ids = torch.tensor(flat, device=self._decoder.placement.device)
-            embeddings = self._decoder.embed(ids)
-            pieces = embeddings.split([*map(len, unread.values())])
-            hidden = self._batcher.step([draft.row for draft in unread], pieces)
-            caught_up = {}
-            for draft, states in zip(unread, hidden, strict=True):
-                if draft.last_word is not None and draft.last_word < len(draft.row):
-                    logits = self._decoder.logits(states[None, draft.last_word - len(draft.row)])
-                    draft.outbox.append(self._ending.completeness(logits[0]))
-                    draft.last_word = None
-                if not draft.unread and draft.max_tokens:
-                    caught_up[draft] = states[-1]
-                elif not draft.unread:
-                    draft.ended = "complete"
-            if caught_up:
-                for draft, token in zip(caught_up, self._choose(caught_up), strict=True):
-                    try:
-                        self._append(draft, token)
-                    except StageError as error:
-                        draft.error = str(error)
+        running = [draft for draft in drafts if not (draft.ended or draft.error)]
+        if pieces := self._plan(running):
+            last_words, next_tokens = self._read(pieces)
+            for draft, logits in last_words.items():
+                draft.outbox.append(self._ending.completeness(logits))
+                draft.last_word = None
+            for draft, logits in next_tokens.items():
+                try:
+                    self._append(draft, self._choose(draft, logits))
+                except StageError as error:
+                    draft.error = str(error)
+        for draft in running:
+            if not (draft.unread or draft.max_tokens or draft.error):
+                draft.ended = "complete"
         return [draft.take_outbox() for draft in drafts]
 
     def release(self, session: int, draft: Draft) -> None:
@@ -220,6 +160,21 @@ class Writer:
                 slots += count
         return unread
 
+    def _read(
+        self, pieces: dict[Draft, list[int]]
+    ) -> tuple[dict[Draft, Logits], dict[Draft, Logits]]:
+        """Return the logits after callers' last words, and after the drafts that are all read."""
+        last_words, ends, start = {}, {}, 0
+        for draft, piece in pieces.items():
+            if draft.last_word is not None and draft.last_word < len(draft.row) + len(piece):
+                last_words[draft] = start + draft.last_word - len(draft.row)
+            start += len(piece)
+            if len(piece) == draft.unread and draft.max_tokens:
+                ends[draft] = start - 1
+        rows, wanted = [draft.row for draft in pieces], [*last_words.values(), *ends.values()]
+        logits = iter(self.engine.step(rows, [*pieces.values()], wanted))
+        return {each: next(logits) for each in last_words}, {each: next(logits) for each in ends}
+
     def _evict(self) -> Draft:
         """Fail the newest draft of the session that holds the most KV, and free what it holds."""
         held = Counter[int]()
@@ -230,21 +185,16 @@ class Writer:
         victim.row.truncate(0)
         return victim
 
-    def _choose(self, hidden: dict[Draft, torch.Tensor]) -> list[int]:
+    def _choose(self, draft: Draft, logits: Logits) -> int:
+        if draft.guide:
+            return draft.guide.choose(logits)
         sampling = self._config.sampling
-        logits = self._decoder.logits(torch.stack(list(hidden.values())))
-        replies = [[] if draft.guide else draft.tokens[draft.reply_start :] for draft in hidden]
-        penalise_(logits, replies, sampling.repetition_penalty)
-        for index, draft in enumerate(hidden):
-            if self._must_speak(draft):
-                logits[index, self._call_openers] = -torch.inf
-            if not draft.written:  # an empty reply would be silence
-                logits[index, self._chat.stop_tokens] = -torch.inf
-        sampled = sample(logits, [draft.generator for draft in hidden], sampling).tolist()
-        return [
-            draft.guide.choose(logits[index]) if draft.guide else sampled[index]
-            for index, draft in enumerate(hidden)
-        ]
+        penalise_(logits, draft.tokens[draft.reply_start :], sampling.repetition_penalty)
+        if self._must_speak(draft):
+            logits[self._call_openers] = -np.inf
+        if not draft.written:  # an empty reply would be silence
+            logits[self._chat.stop_tokens] = -np.inf
+        return sample(logits, draft.generator, sampling)
 
     def _must_speak(self, draft: Draft) -> bool:
         """A model not trained on tools answers a result with the same call again, without end."""

@@ -16,7 +16,7 @@ from duplex_stages.minicpmo.code2wav.hift import Hift
 from duplex_stages.minicpmo.code2wav.vocoder import Vocoder
 from duplex_stages.nn.layers.biased import Layers
 from duplex_stages.nn.layers.linear import Placement, place
-from duplex_stages.nn.weights import StrictWeights
+from duplex_stages.nn.tensor_files import StrictWeights
 from duplex_stages.ort.session import open_session
 
 # How torch names the gain and direction of a normed weight, and how it used to.
@@ -48,7 +48,7 @@ def read_flow_shape(files: ModelFiles) -> FlowShape:
         raise StageError(f'cannot run the flow.yaml of "{files.name}": {error}') from None
 
 
-class TorchFile(StrictWeights):
+class TorchFile(StrictWeights[Tensor]):
     """A `TorchFile` reads a .pt file, and multiplies out its normed weights."""
 
     def __init__(self, files: ModelFiles, asset: Asset) -> None:

@@ -25,9 +25,9 @@ from duplex_stages.minicpmo.vocabulary import MiniCPMVocabulary
 from duplex_stages.nn.layers.linear import Placement, place
 from duplex_stages.nn.paged.batcher import Batcher
 from duplex_stages.nn.paged.decoder import Backbone, Decoder
-from duplex_stages.nn.paged.prefix_cache import PrefixCache
 from duplex_stages.nn.paged.ranks import Recipe
 from duplex_stages.nn.paged.slots import Row
+from duplex_stages.nn.prefix_cache import PrefixCache
 from duplex_stages.options import with_overrides
 from duplex_stages.threads import use_torch_threads
 

@@ -1,1 +1,1 @@
-"""Both engines are built from these layers."""
+"""The engines that run on torch are built from these layers."""

@@ -1,31 +1,7 @@
 """Rotary positions pair adjacent channels here, so that a rotation is one complex product."""
 
-import math
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor
-
-from duplex.stage.contract import StageError
-
-
-def frequencies(head_dim: int, base: float, scaling: Mapping[str, Any]) -> Tensor:
-    """Radians per position for each pair of channels: [head_dim / 2]."""
-    plain = 1.0 / base ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    match scaling.get("rope_type") or scaling.get("type") or "default":
-        case "default":
-            return plain
-        case "linear":
-            return plain / float(scaling["factor"])
-        case "llama3":
-            # Pairs that turn often within the original context stay; slow ones are stretched.
-            turns = plain * int(scaling["original_max_position_embeddings"]) / (2 * math.pi)
-            low, high = float(scaling["low_freq_factor"]), float(scaling["high_freq_factor"])
-            kept = ((turns - low) / (high - low)).clamp(0, 1)
-            return torch.lerp(plain / float(scaling["factor"]), plain, kept)
-        case other:
-            raise StageError(f'RoPE scaling "{other}" is not supported; linear and llama3 are')
 
 
 class Rotation:

@@ -1,63 +1,18 @@
 """The decoder runs Llama, Qwen2 and Qwen3. It holds only weights, and its caller owns the KV."""
 
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
-import msgspec
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from duplex.stage.contract import StageError
 from duplex_stages.hub import ModelFiles
 from duplex_stages.nn.layers import rope
 from duplex_stages.nn.layers.linear import Linear, Placement
 from duplex_stages.nn.paged.attention import Attention, StepLayout
+from duplex_stages.nn.shape import UNUSED_TENSORS, DecoderShape
 from duplex_stages.nn.weights import Checkpoint, Weights
-
-
-class DecoderShape(msgspec.Struct, frozen=True):
-    """A `DecoderShape` holds the sizes that we read from a checkpoint's config.json."""
-
-    model_type: str
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    vocab_size: int
-    max_position_embeddings: int
-    num_key_value_heads: int | None = None
-    head_dim: int | None = None
-    rms_norm_eps: float = 1e-6
-    rope_theta: float = 10_000.0
-    rope_scaling: dict[str, Any] | None = None
-    rope_parameters: dict[str, Any] | None = None  # the two above, since transformers 5
-    tie_word_embeddings: bool = False
-
-    @classmethod
-    def read(cls, files: ModelFiles) -> Self:
-        with files.reading("config.json") as path:
-            config = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-            for key, supported in {
-                "model_type": ("llama", "qwen2", "qwen3"),
-                "hidden_act": ("silu", None),
-                "use_sliding_window": (False, None),
-                "quantization_config": (None,),
-            }.items():
-                if config.get(key) not in supported:
-                    raise StageError(
-                        f'"{files.name}" has {key} = {config.get(key)!r}. This stage runs '
-                        "unquantized Llama, Qwen2 and Qwen3; serve others through --llm-url"
-                    )
-            return msgspec.convert(config, cls)
-
-    @property
-    def kv_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
-
-    @property
-    def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
 
 
 class DecoderLayer:
@@ -121,9 +76,7 @@ class Backbone:
             DecoderLayer(shape, weights, f"{prefix}model.layers.{index}", placement)
             for index in range(shape.num_hidden_layers)
         ]
-        scaling = shape.rope_parameters or shape.rope_scaling or {}
-        base = scaling.get("rope_theta", shape.rope_theta)
-        self.frequencies = rope.frequencies(shape.head_size, base, scaling).to(placement.device)
+        self.frequencies = torch.from_numpy(shape.frequencies).to(placement.device)
 
     def new_store(self, slots: int) -> Tensor:
         """KV for all rows: [layers, slots, 2 * kv_heads, head_size]. Pages are paid as used."""
@@ -157,7 +110,7 @@ class Decoder(Backbone):
     def load(cls, files: ModelFiles, placement: Placement) -> Self:
         shape, weights = DecoderShape.read(files), Checkpoint(files)
         decoder = cls(shape, weights, placement)
-        weights.finish(ignoring=("lm_head.weight", "rotary_emb.inv_freq"))
+        weights.finish(ignoring=UNUSED_TENSORS)
         return decoder
 
     def embed(self, tokens: Tensor) -> Tensor:

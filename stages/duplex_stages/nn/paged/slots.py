@@ -22,6 +22,9 @@ class SlotPool:
     def free(self) -> int:
         return self.size - int(np.count_nonzero(self._holders))
 
+    def new_row(self) -> "Row":
+        return Row(self)
+
     def take(self, count: int) -> NDArray[np.int64]:
         """The lowest free slots, so that the store's pages are touched only as it fills."""
         slots = np.flatnonzero(self._holders == 0)[:count]

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from duplex_stages.nn.layers import rope
+from duplex_stages.nn.shape import rope_frequencies
 from duplex_stages.nn.streaming.rows import Batch, Rows
 
 
@@ -35,7 +36,7 @@ class KvRing:
         """Keys, then values. The last column is never read: idle rows write there."""
         self.pinned = rows.state(dtype=torch.int64)
         """How many of a row's first positions stay while the rest of its ring turns."""
-        self.frequencies = rope.frequencies(dim, rope_base, {}).to(rows.device)
+        self.frequencies = torch.from_numpy(rope_frequencies(dim, rope_base, {})).to(rows.device)
         self._rows = rows
         rows.on_reset(self._clear)
 

@@ -1,35 +1,61 @@
 """The prefix cache keeps the KV of each session's last reply, and of the instructions in use."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Generic, Protocol, Self, TypeVar
 
-from duplex_stages.nn.paged.slots import Row, SlotPool
 from duplex_stages.prefixes import common_length
 
 Tokens = Sequence[Hashable]  # a position may also hold audio
 _MAX_PREAMBLES = 16
 
 
-class _Kept(NamedTuple):
+class KVRow(Protocol):
+    """A `KVRow` holds the KV of one sequence. Truncating it to nothing frees it."""
+
+    def __len__(self) -> int: ...
+
+    def truncate(self, length: int) -> None: ...
+
+    def fork(self, length: int) -> Self:
+        """A new row that shares this one's first `length` positions."""
+
+
+Row = TypeVar("Row", bound=KVRow)
+Row_co = TypeVar("Row_co", bound=KVRow, covariant=True)
+
+
+class KVPool(Protocol[Row_co]):
+    """A `KVPool` is where an engine's rows get their room."""
+
+    @property
+    def free(self) -> int:
+        """How many more positions it can hold."""
+
+    def new_row(self) -> Row_co: ...
+
+
+@dataclass
+class _Kept(Generic[Row]):
     """A `_Kept` prefix is its tokens, and the row that holds their KV."""
 
     tokens: Tokens
     row: Row
 
 
-class PrefixCache:
+class PrefixCache(Generic[Row]):
     """A `PrefixCache` shares only whole preambles, so no session can learn another's turns."""
 
-    def __init__(self, pool: SlotPool) -> None:
+    def __init__(self, pool: KVPool[Row]) -> None:
         self._pool = pool
         # In both, the one that has been unused longest comes first.
-        self._sessions: dict[tuple[int, bool], _Kept] = {}  # by session, and whether of an aside
+        self._sessions: dict[tuple[int, bool], _Kept[Row]] = {}  # by session and `aside`
         self._preambles: dict[tuple[Hashable, ...], Row] = {}
         self._pinned: tuple[Hashable, ...] = ()
 
     def fork(self, session: int, tokens: Tokens) -> Row:
         """A row with the KV of as long a start of `tokens` as is at hand."""
-        length, row = 0, Row(self._pool)
+        length, row = 0, self._pool.new_row()
         for aside in (False, True):
             last = self._sessions.get((session, aside))
             if last and (common := common_length(last.tokens, tokens)) > length:
@@ -40,6 +66,15 @@ class PrefixCache:
                 if len(preamble) > length:
                     length, row = len(preamble), shared
         return row.fork(length)
+
+    def rewind(self, session: int, tokens: Tokens) -> None:
+        """The conversation goes on from `tokens`, so drop whatever else it had.
+
+        An engine may have to copy a row that is forked from the middle of another.
+        """
+        if last := self._sessions.get((session, False)):
+            last.tokens = last.tokens[: common_length(last.tokens, tokens)]
+            last.row.truncate(len(last.tokens))
 
     def keep(
         self, session: int, tokens: Tokens, row: Row, preamble_length: int, *, aside: bool = False

@@ -1,0 +1,63 @@
+"""A draft is the state of one reply that the `decoder` stage is writing."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from duplex.stage.contract import EndReason
+from duplex.stage.payloads import Payload, Prompt, ToolCall, Usage
+from duplex_stages.llm.chat.tool_calls import CallSplitter
+from duplex_stages.llm.local.call_guide import CallGuide
+from duplex_stages.nn.prefix_cache import KVRow
+
+_PROGRESS_TOKENS = 512  # a long prompt is reported as it is read, or its job would count as stalled
+
+
+@dataclass(eq=False)
+class Draft:
+    """A `Draft` is a reply being written. Its row holds the KV of the first `len(row)` tokens."""
+
+    session: int
+    prompt: Prompt
+    tokens: list[int]
+    row: KVRow
+    reply_start: int
+    max_tokens: int
+    generator: random.Random
+    spell: Callable[[int], str]
+    splitter: CallSplitter
+    cached_tokens: int
+    speech_end: int
+    """The tokens from here on may be the opening of a call."""
+    last_word: int | None
+    """Where the caller's last word is, until what may follow it has been weighed."""
+    guide: CallGuide | None = None
+    outbox: list[Payload] = field(default_factory=list)
+    reported: tuple[int, bool] | None = None
+    ended: EndReason | None = None
+    error: str | None = None
+
+    @property
+    def room(self) -> int:
+        """How many more tokens the reply may take."""
+        return self.reply_start + self.max_tokens - len(self.tokens)
+
+    def give(self, pieces: Sequence[str | ToolCall]) -> None:
+        self.outbox += [self.prompt.answer(p) if isinstance(p, str) else p for p in pieces]
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - len(self.row)
+
+    @property
+    def written(self) -> int:
+        return len(self.tokens) - self.reply_start
+
+    def take_outbox(self) -> list[Payload]:
+        """What is new, with the usage as the prompt is read, and as the reply begins and ends."""
+        progress = min(len(self.row), self.reply_start) // _PROGRESS_TOKENS, self.written > 0
+        if not self.error and (progress != self.reported or self.ended):
+            self.reported = progress
+            self.outbox.append(Usage(self.reply_start, self.written, self.cached_tokens))
+        outbox, self.outbox = self.outbox, []
+        return outbox
