@@ -66,7 +66,9 @@ class DecoderShape(msgspec.Struct, frozen=True):
 
 def rope_frequencies(head_dim: int, base: float, scaling: Mapping[str, Any]) -> NDArray[np.float32]:
     """Radians per position for each pair of channels: [head_dim / 2]."""
-    plain = (base ** -(np.arange(0, head_dim, 2) / head_dim)).astype(np.float32)
+    plain: NDArray[np.float32] = (base ** -(np.arange(0, head_dim, 2) / head_dim)).astype(
+        np.float32
+    )
     match scaling.get("rope_type") or scaling.get("type") or "default":
         case "default":
             return plain

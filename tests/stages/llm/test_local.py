@@ -86,7 +86,7 @@ def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_neighbours():
 
 def test_the_next_turn_reads_only_what_is_new_even_after_a_truncation(writer):
     [reply] = write(writer, [prompt(QUESTIONS[0])])
-    for heard in (reply, reply[:11]):
+    for heard in (reply, reply[:24]):
         follow_up = prompt(QUESTIONS[0], heard, "And Italy?")
         draft = writer.begin(1, follow_up, 0)
         assert len(draft.tokens) - len(draft.row) <= 15 < len(draft.row)

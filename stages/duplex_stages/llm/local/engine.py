@@ -32,7 +32,7 @@ class Engine(Protocol):
 
 def load_engine(config: DecoderConfig, shape: DecoderShape, context_tokens: int) -> Engine:
     if config.is_int8:
-        positions = context_tokens + config.prefill_tokens
+        positions = context_tokens + config.prefill_tokens + 2
         return Int8Engine(converted(config.model), shape, config, config.cache_tokens, positions)
     from duplex_stages.llm.local.torch_engine import TorchEngine
 

@@ -151,7 +151,7 @@ class Writer:
         for draft in drafts:
             count = draft.unread
             if count > 1:
-                count = min(count, prefill)
+                count = _piece_length(count, prefill)
                 prefill -= count
             while not (draft.error or self._prefix_cache.make_room(slots + count)):
                 slots -= len(unread.pop(self._evict(), ()))
@@ -241,3 +241,13 @@ class Writer:
         elif draft.room <= 0:
             del draft.tokens[draft.reply_start + draft.max_tokens :]
             draft.ended = "length"
+
+
+def _piece_length(unread: int, budget: int) -> int:
+    """How much of a prompt to read. This may exceed the budget by two, to leave no token alone.
+
+    A lone token is rounded differently, and it depends on the neighbours where the budget ends.
+    """
+    if budget <= 0:
+        return 0
+    return unread if unread <= max(2, budget) + 1 else max(2, budget)

@@ -46,7 +46,7 @@ def _measure(graph: Path, shape: DecoderShape) -> "Levels":
     """
     count = min(_SAMPLE_TOKENS, shape.max_position_embeddings)
     tokens = (shape.vocab_size ** np.random.default_rng(0).uniform(0.5, 1, count)).astype(int)
-    inputs = step_inputs([tokens], [count], [0]) | {"wanted": np.arange(count)}
+    inputs = step_inputs([tokens.tolist()], [count], [0]) | {"wanted": np.arange(count)}
     session = open_session(graph, "cpu", 1)
     kv = np.zeros((1, shape.kv_heads, 2 * count, shape.head_size), np.float32)
     inputs |= {each.name: kv for each in session.get_inputs() if each.name not in inputs}

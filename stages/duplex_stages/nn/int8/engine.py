@@ -1,5 +1,6 @@
 """One run of the graph advances any rows, each by any number of tokens."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,9 @@ class Int8Engine:
     ) -> None:
         """It holds the KV of `tokens`. A row and the longest piece of a step fit in `positions`."""
         self.pool = Store(shape, tokens, positions, config.batch_size)
+        # The flash kernel rounds a row's token differently if a neighbour is reading a prompt, and
+        # eight bits magnify the difference. The plain one is as fast.
+        os.environ["ORT_GQA_DISABLE_FLASH_ATTENTION"] = "1"
         self._elastic = ElasticSession(graph, config)
         self._session = self._elastic.session
         self._binding = self._session.io_binding()

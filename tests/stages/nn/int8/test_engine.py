@@ -11,7 +11,8 @@ from duplex_stages.nn.int8.conversion import converted
 from duplex_stages.nn.int8.engine import Int8Engine
 from duplex_stages.nn.shape import DecoderShape
 from duplex_stages.options import ModelConfig
-from tests.stages.nn.checkpoints import ARCHITECTURES, write_random
+from duplex_stages.ort import int8
+from tests.stages.nn.checkpoints import ARCHITECTURES, TINY, write_random
 
 TOKENS = np.random.default_rng(0).integers(256, size=(4, 90)).tolist()
 
@@ -19,6 +20,7 @@ TOKENS = np.random.default_rng(0).integers(256, size=(4, 90)).tolist()
 @pytest.fixture
 def load(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path / "assets")
+    monkeypatch.setitem(TINY, "hidden_size", 128)
 
     def load(architecture="llama"):
         model = str(tmp_path / architecture)
@@ -40,13 +42,25 @@ def alone(engine, tokens):
     return logits
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_logits_are_near_those_of_transformers(load, architecture):
-    engine, reference = load(architecture)
+def error(engine, reference):
     due = reference(torch.tensor(TOKENS[:1])).logits[0].numpy()
     whole = engine.step([engine.pool.new_row()], TOKENS[:1], range(90))
-    for logits in (whole, alone(engine, TOKENS[0])):
-        assert np.linalg.norm(logits - due) < 0.07 * np.linalg.norm(due)
+    worst = max(np.linalg.norm(logits - due) for logits in (whole, alone(engine, TOKENS[0])))
+    return worst / np.linalg.norm(due)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_but_for_its_rounding_the_graph_equals_transformers(load, monkeypatch, architecture):
+    def linear(graph, x, weight, bias=None):
+        return graph.op("Gemm", x, weight, bias, transB=1)
+
+    monkeypatch.setattr(int8, "quantize", lambda _, x: x)
+    monkeypatch.setattr(int8, "linear", linear)
+    assert error(*load(architecture)) < 1e-4
+
+
+def test_in_8_bits_the_logits_are_near_those_of_transformers(load):
+    assert error(*load("qwen3")) < 0.07
 
 
 def test_no_rows_logits_depend_on_its_neighbours_by_a_single_bit(load):
