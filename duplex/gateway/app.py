@@ -39,7 +39,7 @@ from duplex.server.agents import Agents
 from duplex.server.observer import Observe, SessionLog
 from duplex.server.sessions import Sessions
 from duplex.session.events import RefusedError
-from duplex.session.languages.stock_phrases import cached_phrases
+from duplex.session.languages.stock_phrases import cached_greetings, cached_phrases
 from duplex.tools.functions import Functions
 from duplex.tools.stage import open_tools
 
@@ -128,12 +128,13 @@ class Gateway:
         self._in_lifespan = True
         try:
             metrics = Metrics()
+            phrases = [*cached_phrases(self._config), *cached_greetings(self._config)]
             async with (
                 recorders(self._config, metrics.recordings_stopped.inc) as recorded,
                 _tracing(self._config.server.trace_url) as traced,
                 reporting(self._config) as reported,
                 open_tools(self._config, self._functions) as tools,
-                run_pipeline(self._config, cached_phrases(self._config), [tools]) as pipeline,
+                run_pipeline(self._config, phrases, [tools]) as pipeline,
             ):
                 observe: list[Observe] = [SessionLog, lambda *_: metrics, *recorded]
                 observe += [*reported, *traced]

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
 
+from msgspec.structs import replace
+
 from duplex.config.replicas import Replicas, flatten, replica_of
 from duplex.config.routes import SESSION, Routes, downstream
 from duplex.ipc.board import BoardWriter
@@ -76,7 +78,9 @@ class PipelineClient:
         board: BoardWriter,
         replicas: Replicas,
         local: Sequence[StreamStage] = (),
+        voices: Mapping[str, str] | None = None,
     ) -> None:
+        self._voices = voices
         self._local = {kind: stage for stage in local for kind in stage.takes}
         self.cached: Mapping[Say, Sequence[Outcome]] = {}
         """A job for one of these phrases is given its outcomes, and reaches no stage."""
@@ -100,6 +104,12 @@ class PipelineClient:
             for (by, to), ring in rings.items()
             if to == SESSION
         ]
+
+    def as_voiced(self, say: Say) -> Say:
+        """Name the voice that would speak, since many clients ask for one that we do not have."""
+        if not self._voices:
+            return say
+        return Say(say.text, replace(say.voice, name=say.voice.choose(self._voices)))
 
     def connect(self, seed: int, deliver: Deliver) -> Connection:
         """The session is given a number that puts it on the emptiest replicas."""
@@ -133,7 +143,7 @@ class PipelineClient:
         turn: int,
         epoch: int,
     ) -> None:
-        if isinstance(payload, Say) and (outcomes := self.cached.get(payload)):
+        if isinstance(payload, Say) and (outcomes := self.cached.get(self.as_voiced(payload))):
             for outcome in outcomes:
                 connection.deliver(number, outcome)
             return

@@ -23,6 +23,7 @@ from duplex.stage.contract import StreamStage
 from duplex.stage.payloads import Message, Prompt, Say, Speech
 
 _JOBS_PER_SESSION = 32
+_MAX_CACHED_BYTES = 32 * 2**20  # about 12 minutes of phrases; any further ones are voiced in calls
 _SPEAKING_SHARE = 0.4  # of a call, in which the agent speaks
 
 
@@ -55,7 +56,7 @@ class Pipeline:
     def estimate_shares(self) -> list[float]:
         """Before any call, estimate the share of each process that a caller will take.
 
-        The only work so far has been to voice the stock phrases. Each stage in a process that did
+        The only work so far has been to voice the cached phrases. Each stage in a process that did
         so is taken to cost as much again.
         """
         outcomes = (each for phrase in self.client.cached.values() for each in phrase)
@@ -86,7 +87,7 @@ async def run_pipeline(
         for name in flatten(replicas):
             meters[name] = meter = Meter.create()
             stack.callback(os.close, meter.fd)
-        client = PipelineClient(routes, rings, board, replicas, local)
+        client = PipelineClient(routes, rings, board, replicas, local, config.abilities.voices)
         stack.callback(client.close)
 
         supervisors = [
@@ -158,12 +159,16 @@ def _plans(
 async def _synthesise_all(
     says: Sequence[Say], client: PipelineClient, timeout_s: float
 ) -> dict[Say, list[Outcome]]:
-    """Make the stock phrases' audio in advance, since the synthesiser may fail in a call."""
-    cache = {}
-    for say in says:
+    """Make the phrases' audio in advance: it is then free, and outlasts a failed synthesiser."""
+    cache, room = {}, _MAX_CACHED_BYTES
+    for key, say in {client.as_voiced(say): say for say in says}.items():
         outcomes = await client.run(say, timeout_s)
         if isinstance(end := outcomes[-1], Failed):
-            structlog.get_logger().warning("a stock phrase is not cached", cause=end.message)
-        else:
-            cache[say] = outcomes
+            structlog.get_logger().warning("a phrase is not cached", cause=end.message)
+            continue
+        room -= sum(len(each.pcm) for each in outcomes if isinstance(each, Speech))
+        if room < 0:
+            structlog.get_logger().warning("some phrases are not cached", cause="there is no room")
+            break
+        cache[key] = outcomes
     return cache

@@ -1,9 +1,13 @@
-"""The apology and the holding phrase are worded for the voice that will say them."""
+"""The apology and the holding phrase are worded for the voice that will say them.
+
+The server voices them in advance, along with the config's greetings.
+"""
 
 from typing import Literal, get_args
 
 from msgspec.structs import replace
 
+from duplex.config.agents import PLACEHOLDER
 from duplex.config.schema import Config, Settings
 from duplex.session.languages import LANGUAGES
 from duplex.session.languages.choice import session_tag
@@ -11,6 +15,8 @@ from duplex.stage.language_tags import code_of
 from duplex.stage.payloads import Say, Voice
 
 Phrase = Literal["holding_phrase", "apology"]
+
+_MAX_CACHED_GREETING_CHARS = 500  # a longer one would hold up the server's start
 
 
 def stock_phrase(
@@ -47,6 +53,21 @@ def cached_phrases(config: Config) -> list[Say]:
         for phrase in get_args(Phrase)
     )
     return [*dict.fromkeys(filter(None, says))]
+
+
+def cached_greetings(config: Config) -> list[Say]:
+    """Return the greetings of the config and its agents that are the same in every call.
+
+    Nothing that a client gives is cached, so no caller can learn what another has been told.
+    """
+    agents = (agent.settings for agent in config.agents.values())
+    fixed = config.session, *(each for each in agents if not PLACEHOLDER.search(each.greeting))
+    says = []
+    for settings in fixed:
+        if settings.speak and 0 < len(text := settings.greeting) <= _MAX_CACHED_GREETING_CHARS:
+            tag = session_tag(config.session if text == config.session.greeting else settings)
+            says.append(Say(text, Voice(settings.voice, settings.speed, language=tag)))
+    return says
 
 
 def stand_in(config: Config, phrase: Phrase, tag: str | None) -> Say | None:
