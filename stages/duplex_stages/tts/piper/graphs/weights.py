@@ -91,9 +91,9 @@ class Weights:
         [dilation], [stride] = (given.get(key, [1]) for key in ("dilations", "strides"))
         return Conv(weight, (bias or [np.zeros(len(weight), "f")])[0] + shift, dilation, stride)
 
-    def for_speaker(self, name: str, parts: int = 1) -> list[Floats] | list[float]:
+    def for_speaker(self, name: str, parts: int = 1) -> list[Floats | float]:
         """Return, in equal parts, the constant that the layer `name` makes of the speaker."""
         if self._speaker is None:
             return [0.0] * parts
         conv = self.conv(name)
-        return np.split(conv.weight[:, :, 0] @ self._speaker + conv.bias, parts)
+        return [*np.split(conv.weight[:, :, 0] @ self._speaker + conv.bias, parts)]
