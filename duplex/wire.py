@@ -12,7 +12,7 @@ from duplex.session.events import CallMessage, Command, CommandId, Event
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class Hello(CallMessage, forbid_unknown_fields=True):
+class Hello(CallMessage, forbid_unknown_fields=True, omit_defaults=True):
     """A hello is a client's first message. With a token it resumes from the event after `ack`.
 
     If the server cannot do that, a snapshot opens a session that carries on from it.
