@@ -101,9 +101,7 @@ class RoomCall(Rig):
             case payloads.Audio(pcm):
                 ear = self._ears.setdefault(job, SileroState())
                 ear.pcm += pcm
-                heard = []
-                while len(ear.pcm) >= 2 * (512 + 64):
-                    heard += silero()._listen([ear])
+                [heard] = silero().listen([ear], ear.frames) if ear.frames else [[]]
                 return [payloads.Activity(512, heard)] if heard else []
             case payloads.Utterance():
                 return [payloads.Transcript("Stop, I have another question."), End()]

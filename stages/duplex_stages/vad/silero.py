@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from duplex.audio.formats import Samples, from_pcm16
+from duplex.audio.formats import Samples
 from duplex.stage.contract import BatchStage, BatchStageConfig, Count, Job
-from duplex.stage.payloads import LISTEN_RATE_HZ, Activity, Audio
+from duplex.stage.payloads import Activity, Audio
+from duplex_stages.derived import contents, derived
 from duplex_stages.hub import ModelFiles
 
 _FRAME = 512
@@ -17,6 +18,7 @@ _CONTEXT = 64  # each frame is read with the end of the one before
 _WINDOW_BYTES = 2 * (_CONTEXT + _FRAME)
 _FRAMES_PER_STEP = 16  # how long a caller who is catching up may keep the others waiting
 _FILE = "silero_vad_16k_op15.onnx"
+_GRAPH = "silero.onnx"
 
 
 class SileroConfig(BatchStageConfig, frozen=True, kw_only=True):
@@ -27,16 +29,25 @@ class SileroConfig(BatchStageConfig, frozen=True, kw_only=True):
     batch_size: Count = 256
 
 
+def _blank() -> Samples:
+    return np.zeros((1, 1, 128), np.float32)
+
+
 @dataclass
 class SileroState:
     """A `SileroState` holds one session's unread audio, and the model's memory of the rest."""
 
     pcm: bytearray = field(default_factory=lambda: bytearray(2 * _CONTEXT))
-    memory: Samples = field(default_factory=lambda: np.zeros((2, 128), np.float32))
+    h: Samples = field(default_factory=_blank)
+    c: Samples = field(default_factory=_blank)
+
+    @property
+    def frames(self) -> int:
+        return (len(self.pcm) - 2 * _CONTEXT) // (2 * _FRAME)
 
 
 class SileroStage(BatchStage[SileroState]):
-    """A `SileroStage` runs the next frame of all sessions in one batch."""
+    """A `SileroStage` runs all sessions that have as many new frames in one batch."""
 
     Config = SileroConfig
     takes = (Audio,)
@@ -44,14 +55,14 @@ class SileroStage(BatchStage[SileroState]):
 
     @classmethod
     def pull(cls, config: SileroConfig) -> Sequence[Path]:
-        return [_files(config).get(_FILE)]
+        files = _files(config)
+        return [files.get(_FILE), *contents(_converted(files))]
 
     def __init__(self, config: SileroConfig) -> None:
         from duplex_stages.ort.session import open_session
 
-        with _files(config).reading(_FILE) as path:
-            self._model = open_session(path, "cpu", config.threads)
-        self._listen([SileroState(bytearray(_WINDOW_BYTES))])
+        self._model = open_session(_converted(_files(config)) / _GRAPH, "cpu", config.threads)
+        self.listen([SileroState(bytearray(_WINDOW_BYTES))], 1)
 
     def open(self, job: Job[SileroState]) -> SileroState:
         return SileroState()
@@ -62,27 +73,42 @@ class SileroStage(BatchStage[SileroState]):
         return len(job.state.pcm) >= _WINDOW_BYTES
 
     def step(self, jobs: Sequence[Job[SileroState]]) -> None:
-        heard: dict[Job[SileroState], list[float]] = {job: [] for job in jobs}
-        for _ in range(_FRAMES_PER_STEP):
-            if not (jobs := [job for job in jobs if self.is_ready(job)]):
-                break
-            for job, speech in zip(jobs, self._listen([job.state for job in jobs]), strict=True):
-                heard[job].append(speech)
-        for job, probabilities in heard.items():
-            job.emit(Activity(_FRAME, probabilities))
+        batches: dict[int, list[Job[SileroState]]] = {}
+        for job in filter(self.is_ready, jobs):
+            batches.setdefault(min(job.state.frames, _FRAMES_PER_STEP), []).append(job)
+        for frames, batch in batches.items():
+            heard = self.listen([job.state for job in batch], frames)
+            for job, probabilities in zip(batch, heard, strict=True):
+                job.emit(Activity(_FRAME, probabilities))
 
-    def _listen(self, states: Sequence[SileroState]) -> list[float]:
-        windows = from_pcm16(b"".join(state.pcm[:_WINDOW_BYTES] for state in states))
+    def listen(self, states: Sequence[SileroState], frames: int) -> list[list[float]]:
+        """Take so many frames from each stream, and return each stream's probabilities."""
+        size = 2 * _FRAME * frames
+        starts = range(0, size, 2 * _FRAME)
+        pcm = b"".join([state.pcm[at : at + _WINDOW_BYTES] for at in starts for state in states])
         inputs = {
-            "input": windows.reshape(len(states), -1),
-            "state": np.stack([state.memory for state in states], axis=1),
-            "sr": np.array(LISTEN_RATE_HZ),
+            "windows": np.ndarray((frames, len(states), _CONTEXT + _FRAME), "<i2", pcm),
+            "h": np.concatenate([state.h for state in states], axis=1),
+            "c": np.concatenate([state.c for state in states], axis=1),
         }
-        speech, memory = self._model.run(None, inputs)
+        speech, h, c = self._model.run(["speech", "next_h", "next_c"], inputs)
         for index, state in enumerate(states):
-            del state.pcm[: 2 * _FRAME]
-            state.memory = memory[:, index]
-        return list(speech[:, 0].tolist())
+            del state.pcm[:size]
+            state.h, state.c = h[:, index : index + 1], c[:, index : index + 1]
+        return list(speech.reshape(frames, -1).T.tolist())
+
+
+def _converted(files: ModelFiles) -> Path:
+    """The graph is small, so it is checked for damage at every start."""
+
+    def make(folder: Path) -> None:
+        from duplex_stages.vad.silero_graph import convert
+
+        with files.reading(_FILE) as source:
+            convert(source, folder / _GRAPH)
+
+    files.get(_FILE)
+    return derived(files, "silero-1", make, repair=True)
 
 
 def _files(config: SileroConfig) -> ModelFiles:
