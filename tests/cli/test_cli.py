@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import subprocess
 import sys
 import time
 import tomllib
@@ -163,3 +164,13 @@ def test_the_log_level_holds_in_the_server_and_in_its_stages():
     chatty += [f"--set=stages.{name}.process=one" for name in ("vad", "asr", "llm", "tts")]
     with serving(*SCRIPTED, *chatty, "--log-level", "WARNING") as server:
         assert [line["event"] for line in server.log] == ["a worry"]
+
+
+def test_the_server_imports_no_model_library_and_no_other_command():
+    check = (
+        "import sys, typer, duplex.cli; typer.main.get_command(duplex.cli.app).commands['serve'];"
+        "duplex.create_app(duplex.load_config()); print(*sys.modules)"
+    )
+    imported = subprocess.check_output([sys.executable, "-c", check], text=True).split()
+    unneeded = {"torch", "transformers", "onnx", "onnxruntime", "ctranslate2", "duplex.load"}
+    assert not unneeded.intersection(imported)
