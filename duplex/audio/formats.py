@@ -11,14 +11,20 @@ from duplex.audio import g711
 Samples = NDArray[np.float32]
 AUDIBLE = 0.02  # of full scale: -34 dB
 BREATH_S = 0.3  # sounds that are closer than this are one stretch of talk
+_PCM16 = np.dtype("<i2")
+_STEP = np.array(1 / 32768, np.float32)
 
 
 def from_pcm16(data: bytes | bytearray) -> Samples:
-    return np.frombuffer(data, "<i2").astype(np.float32) / np.float32(32768)
+    samples = np.frombuffer(data, _PCM16).astype(np.float32)
+    samples *= _STEP
+    return samples
 
 
 def to_pcm16(samples: Samples) -> bytes:
-    return np.rint(samples * 32768).clip(-32768, 32767).astype("<i2").tobytes()
+    scaled = np.rint(samples * 32768)
+    clipped = np.minimum(np.maximum(scaled, -32768), 32767)  # `clip` is slow to call
+    return clipped.astype(_PCM16).tobytes()
 
 
 def is_louder(pcm: bytes, dbfs: float) -> bool:

@@ -46,7 +46,7 @@ class Resampler:
             return samples
         held = np.concatenate((self._held, samples))
         span = (len(held) - self._taps + 1) * self._up
-        places = np.arange(self._next, span, self._down)
+        places = range(self._next, span, self._down)
         out = np.empty(len(places), np.float32)
         # What `sliding_window_view` gives, without the checks that cost more than the filtering.
         shape = max(0, len(held) - self._taps + 1), self._taps
@@ -59,7 +59,7 @@ class Resampler:
                     windows[start :: self._down], self._filters[phase], out=out[first :: self._up]
                 )
         else:
-            starts, phases = np.divmod(places, self._up)
+            starts, phases = np.divmod(np.arange(self._next, span, self._down), self._up)
             np.vecdot(windows[starts], self._filters[phases], out=out)
         used, self._next = divmod(self._next + len(places) * self._down, self._up)
         self._held = held[used:]

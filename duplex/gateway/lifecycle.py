@@ -29,6 +29,8 @@ from duplex.session.events import AppendAudio, Command, Ended, Event, RefusedErr
 AUDIO_PIECE_BYTES = 16 << 10
 _WORK_SLICE_S = 0.005
 _MAX_REST_S = 0.1
+# After this much by the shortcut, a message goes the long way, where observers can hold it back.
+_MAX_SHORTCUT_BYTES = 128 << 10
 
 
 def audio_commands(audio: bytes) -> Iterator[Command]:
@@ -72,6 +74,13 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, frame: Frame) -> Iterable[Command] | Awaitable[Iterable[Command]]:
         """Turn a message into commands. If this waits, so do the messages behind it."""
+
+    def decode_routine(self, frame: Frame) -> Command | None:
+        """Return the command of a small message of audio, or of one that is as frequent.
+
+        It is posted at once, with no task switch. With None, the message is left for `decode`.
+        """
+        return None
 
     @abstractmethod
     def tell(self, event: Event) -> None:
@@ -254,6 +263,7 @@ class _Reader:
         self._sessions = sessions
         self._began_at = 0.0  # of the current step
         self._worked_s = 0.0  # since it last gave way
+        self._shortcut_bytes = 0
 
     async def run(self) -> None:
         codec, transport = self._codec, self._transport
@@ -262,13 +272,24 @@ class _Reader:
             return
         self._began_at = time.monotonic()
         await self._post(codec.unposted, is_large=True)
-        while (frame := await transport.receive()) is not None:
+        while (frame := await transport.receive(self._shortcut)) is not None:
+            self._shortcut_bytes = 0
             await self._sessions.make_room(codec.session, len(frame))
             self._began_at = time.monotonic()
-            if isinstance(commands := codec.decode(frame), Awaitable):
-                commands = await commands
-            await self._post(commands, is_large=len(frame) > AUDIO_PIECE_BYTES)
+            if not self._shortcut(frame):
+                if isinstance(commands := codec.decode(frame), Awaitable):
+                    commands = await commands
+                await self._post(commands, is_large=len(frame) > AUDIO_PIECE_BYTES)
             await self._give_way()  # a message that was refused took time too
+
+    def _shortcut(self, frame: Frame) -> bool:
+        self._shortcut_bytes += len(frame)
+        if len(frame) > AUDIO_PIECE_BYTES or self._shortcut_bytes > _MAX_SHORTCUT_BYTES:
+            return False
+        if (command := self._codec.decode_routine(frame)) is None:
+            return False
+        self._codec.session.post(command)
+        return True
 
     async def _post(self, commands: Iterable[Command], *, is_large: bool) -> None:
         session = self._codec.session

@@ -26,11 +26,12 @@ from duplex.server.observer import Observer
 from duplex.server.sessions import Sessions
 from duplex.session import events
 from duplex.session.core import Input
-from duplex.session.effects import Effect, StartJob
+from duplex.session.effects import Effect, FeedJob, StartJob, SteerJob, Wake
 from duplex.stage.payloads import Prompt
 
 _DELAYS_S = (0.025, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10)
 _LAGS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
+_ROUTINE = {events.AudioDelta, FeedJob, SteerJob, Wake}  # most effects, and none that is counted
 
 
 class Metrics(Observer, Collector):
@@ -91,7 +92,8 @@ class Metrics(Observer, Collector):
 
     def note(self, given: Input, now: float, effects: Sequence[Effect]) -> None:
         for effect in effects:
-            self._count(effect)
+            if type(effect) not in _ROUTINE:
+                self._count(effect)
 
     def _count(self, effect: Effect) -> None:
         match effect:

@@ -11,6 +11,7 @@ import uvicorn
 from duplex.config.schema import Config
 from duplex.gateway.app import Gateway
 from duplex.gateway.transport.crowd import BoundedHttp
+from duplex.gateway.transport.direct import DirectWebSocket
 from duplex.gateway.transport.listener import listen, tls_context
 from duplex.gateway.transport.websocket import MAX_MESSAGE_BYTES
 
@@ -41,7 +42,7 @@ async def serve(config: Config, on_warm: Callable[[str], None]) -> None:
             access_log=False,
             ssl_context_factory=(lambda *_: tls) if tls else None,
             http=BoundedHttp,
-            ws="websockets-sansio",
+            ws=DirectWebSocket,
             ws_max_size=MAX_MESSAGE_BYTES,
             ws_per_message_deflate=False,
             timeout_graceful_shutdown=2,  # or a client that is not reading would hold up the exit

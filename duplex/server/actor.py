@@ -10,18 +10,27 @@ from collections.abc import Callable, Sequence
 import structlog
 
 from duplex.config.schema import Config
+from duplex.pipeline.chunks import Outcome
 from duplex.pipeline.host.client import PipelineClient
 from duplex.server.observer import Observe
-from duplex.session.core import Close, Core, Input, JobOutput
+from duplex.session.core import Close, Core, Input, JobOutput, Tick
 from duplex.session.effects import CancelJob, Effect, FeedJob, HangUp, StartJob, SteerJob, Wake
-from duplex.session.events import Event
+from duplex.session.events import AppendAudio, Event, Played
+from duplex.session.speaking.playback import LEEWAY_S
 
 CRASHED = "server_error"
 """Observers are told of a `Close` for this reason, which a crashed core is not given."""
 
+_MAX_HELD_S = 0.1  # for the audio of a client that has stopped sending
+_TICK = Tick()
+
 
 class SessionActor:
-    """A `SessionActor` runs its core on the poster's stack, so a frame costs no task switch."""
+    """A `SessionActor` runs its core on the poster's stack, so a frame costs no task switch.
+
+    It holds back the caller's audio until there is enough to decide something. The core, the
+    resampler and the detector then run about half as often, and no turn begins or ends later.
+    """
 
     def __init__(
         self,
@@ -33,21 +42,74 @@ class SessionActor:
         on_finish: Callable[["SessionActor"], None],
     ) -> None:
         self.id = secrets.token_hex(6)
-        self.wake_at = math.inf
+        self._core_wakes_at = self._held_until = math.inf
+        self._held: list[AppendAudio] = []
+        self._held_bytes = self._missing_bytes = 0
         self.core = Core(self.id, config)
         self._pipeline_client = pipeline_client
         self._on_event = on_event
         self._on_crash = on_crash
         self._on_finish = on_finish
         seed = secrets.randbits(32) if config.server.seed is None else config.server.seed
-        self._connection = pipeline_client.connect(seed, lambda *out: self.post(JobOutput(*out)))
+        self._connection = pipeline_client.connect(seed, self._take_output)
         self._mailbox: deque[Input] = deque()
         self._is_closing = self._closed = False
         self._settled = asyncio.Event()
         self._refusal: str | None = None
         self._observers = [make(self.id, seed) for make in observe]
 
+    @property
+    def wake_at(self) -> float:
+        return min(self._core_wakes_at, self._held_until)
+
+    def wake(self) -> None:
+        """The time of `wake_at` has come."""
+        if time.monotonic() >= self._held_until:
+            self._release_audio()
+        else:
+            self._tick()
+
     def post(self, given: Input) -> None:
+        if type(given) is AppendAudio:
+            self._hold(given)
+            return
+        if self._held and type(given) is not Played:
+            self._release_audio()
+        self._run(given)
+
+    def _take_output(self, job: int, outcome: Outcome) -> None:
+        self._run(JobOutput(job, outcome))
+        if self._held:
+            self._missing_bytes = self.core.missing_bytes
+            if self._held_bytes >= self._missing_bytes:
+                self._release_audio()
+
+    def _hold(self, command: AppendAudio) -> None:
+        self._held.append(command)
+        self._held_bytes += len(command.audio)
+        now = time.monotonic()
+        if len(self._held) == 1:
+            self._missing_bytes, self._held_until = self.core.missing_bytes, now + _MAX_HELD_S
+        if self._held_bytes >= self._missing_bytes:
+            self._release_audio()
+            return
+        if now >= self._core_wakes_at - 2 * LEEWAY_S:  # a reply keeps the pace of the input
+            self._tick()
+
+    def _release_audio(self) -> None:
+        held, self._held, self._held_bytes, self._held_until = self._held, [], 0, math.inf
+        last = held[-1]
+        if len(held) > 1:
+            last.audio = b"".join([each.audio for each in held])
+        self._run(last)
+        if self.core.is_in_pause:
+            self._pipeline_client.hurry()
+
+    def _tick(self) -> None:
+        self._core_wakes_at = math.inf
+        self._run(_TICK)
+
+    def _run(self, given: Input) -> None:
         """An effect may post in turn. That input waits here until this one's effects are done."""
         self._mailbox.append(given)
         if len(self._mailbox) > 1:
@@ -107,14 +169,14 @@ class SessionActor:
     def _perform(self, effect: Effect) -> None:
         pipeline_client, connection = self._pipeline_client, self._connection
         match effect:
-            case FeedJob(job, payload):
-                pipeline_client.feed(connection, job, payload)
+            case Wake():
+                self._core_wakes_at = effect.at
             case Event():
                 self._on_event(effect)
+            case FeedJob():
+                pipeline_client.feed(connection, effect.job, effect.payload)
             case SteerJob(job, urgency):
                 pipeline_client.steer(connection, job, urgency)
-            case Wake(at):
-                self.wake_at = at
             case StartJob(job, payload, turn, epoch, urgency):
                 pipeline_client.start(connection, job, payload, urgency, turn=turn, epoch=epoch)
             case CancelJob(job):

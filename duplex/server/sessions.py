@@ -1,7 +1,6 @@
 """The open sessions are counted against the server's limits, and one timer serves them all."""
 
 import asyncio
-import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
@@ -21,10 +20,10 @@ from duplex.server.guest import Guest
 from duplex.server.headroom import Headroom
 from duplex.server.herald import Herald
 from duplex.server.observer import Observe
-from duplex.session.core import Tick
 from duplex.session.events import Event, RefusedError
 
 _SWEEP_S = 0.02
+_REVIEW_S = 0.2
 _TIDY_AFTER_S = 1.0  # from the end of the last call, so that no call feels it
 
 BackPressure = Callable[[str, int], Awaitable[None]]
@@ -54,7 +53,7 @@ class Sessions:
         self._closing: set[SessionActor] = set()
         self._guests: dict[SessionActor, Guest] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._lag_s = 0.0
+        self._lag_s = self._reviews_at = 0.0
         self._headroom = Headroom(time.monotonic(), self._waits_s())
         self._capacity = Capacity(
             time.monotonic(),
@@ -163,9 +162,10 @@ class Sessions:
         self._timer = asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep, now + _SWEEP_S)
         self._lag_s += (lag_s := max(0, now - due_at))
         self._on_lag(lag_s)
-        self.headroom()
-        self.places()
         for session in [session for session in self._sessions if session.wake_at <= now]:
-            session.wake_at = math.inf
-            session.post(Tick())
-        self._end_silent_calls(now)
+            session.wake()
+        if now >= self._reviews_at:
+            self._reviews_at = now + _REVIEW_S
+            self.headroom()
+            self.places()
+            self._end_silent_calls(now)

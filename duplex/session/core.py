@@ -28,7 +28,7 @@ from duplex.session.model_led.floor import ModelFloor
 from duplex.session.speaking.generation import Generation
 from duplex.session.turns.dialogue import Dialogue
 from duplex.session.turns.floor import ServerFloor
-from duplex.stage.payloads import Payload
+from duplex.stage.payloads import LISTEN_RATE_HZ, Payload
 
 _MIN_CHECKED_BYTES = 1000
 """Instructions, tools and system items that come to less than this fit any model."""
@@ -155,6 +155,20 @@ class Core:
             return self._extraction.done
         return context.is_closed and (context.agent is None or self._dialogue.is_settled)
 
+    @property
+    def is_in_pause(self) -> bool:
+        """The detector's next answer may end the caller's turn."""
+        return self._turns.is_in_pause
+
+    @property
+    def missing_bytes(self) -> int:
+        """Less of the caller's audio than this can decide nothing, so it may as well wait."""
+        if self._floor is not self._turns:
+            return 0
+        given = self._context.settings.input_format
+        samples = self._turns.missing_samples - 1  # a resampler may give one early
+        return samples * given.rate_hz // LISTEN_RATE_HZ * given.sample_bytes
+
     def snapshot(self) -> tuple[Settings, list[events.ItemView]]:
         """Return the settings and the history, as far as the events so far have told them."""
         return self._context.settings, self._dialogue.conversation.told_items()
@@ -163,16 +177,19 @@ class Core:
         context = self._context
         context.now = now
         match given:
-            case JobOutput(job, outcome):
-                if handle := context.jobs.get(job):
-                    handle.take(outcome)
-            case Command() if not context.is_closed:
-                if not isinstance(given, events.Played):
-                    self._settle()
-                self._attempt(given, partial(self._obey, given))
+            case JobOutput():
+                if handle := context.jobs.get(given.job):
+                    handle.take(given.outcome)
             case Tick():
                 self._wake_at = math.inf
                 self._fail_stalled_jobs()
+            case Command() if not context.is_closed:
+                if not isinstance(given, events.Played):
+                    self._settle()
+                try:
+                    self._obey(given)
+                except RefusedError as refusal:
+                    self._refuse(given, refusal)
             case Link(up):
                 context.link_up = up
             case Open():
@@ -256,9 +273,9 @@ class Core:
     def _obey(self, command: Command) -> None:
         dialogue, responder = self._dialogue, self._dialogue.responder
         match command:
-            case events.AppendAudio(audio):
+            case events.AppendAudio():
                 dialogue.greeting.note_audio()
-                self._floor.append(audio)
+                self._floor.append(command.audio)
             case events.Played():
                 responder.acknowledge(command)
             case events.Commit():
@@ -339,9 +356,10 @@ class Core:
 
     def _fail_stalled_jobs(self) -> None:
         context = self._context
-        while job := next((j for j in context.jobs.values() if j.stalls_at <= context.now), None):
-            waited_s = context.config.pipeline.stall_timeout_s
-            job.take(Failed(f"the models gave no output for {waited_s:g} s"))
+        for number, job in list(context.jobs.items()):
+            if job.stalls_at <= context.now and number in context.jobs:
+                waited_s = context.config.pipeline.stall_timeout_s
+                job.take(Failed(f"the models gave no output for {waited_s:g} s"))
 
     def _ask_to_wake(self) -> None:
         is_closed = self._context.is_closed
@@ -349,7 +367,8 @@ class Core:
         if self._check:
             at = min(at, self._check.gives_up_at)
         for job in self._context.jobs.values():
-            at = min(at, job.stalls_at)
+            if job.stalls_at < at:
+                at = job.stalls_at
         if at != self._wake_at:
             self._wake_at = at
             self._context.effects.append(Wake(at))

@@ -1,9 +1,13 @@
 """A `Transport` is what the call lifecycle and the codecs need of a connection."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 Frame = str | bytes
 """One whole message, of text or of bytes."""
+
+DIRECT = "duplex.direct"
+"""Our own server puts a `DirectWebSocket` in the ASGI extension of this name."""
 
 MAX_UNSENT_BYTES = 4 << 20  # a minute of speech, on top of what the kernel holds
 
@@ -22,8 +26,11 @@ class Transport(Protocol):
     def end_reason(self) -> str:
         """This code says why it ended, and is the call's own unless the server knows better."""
 
-    async def receive(self) -> Frame | None:
-        """Return the next message, or None if the connection has ended."""
+    async def receive(self, shortcut: Callable[[Frame], bool] | None = None) -> Frame | None:
+        """Return the next message, or None if the connection has ended.
+
+        Meanwhile it may offer each message to `shortcut`, and waits on if that returns True.
+        """
 
     def send(self, frame: Frame) -> None:
         """Queue a message without waiting. A client past `MAX_UNSENT_BYTES` is hung up on."""

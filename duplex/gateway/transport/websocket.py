@@ -4,12 +4,17 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from typing import Self
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 from websockets.frames import CloseCode
 
-from duplex.gateway.transport.interface import MAX_UNSENT_BYTES, Frame
+from duplex.gateway.transport.interface import DIRECT, MAX_UNSENT_BYTES, Frame
+
+if TYPE_CHECKING:
+    from duplex.gateway.transport.direct import DirectWebSocket
 
 MAX_MESSAGE_BYTES = 21 << 20  # Realtime allows 15 MiB of audio in one message, as base64
 # What a client may send: this much at once, and then thirty times the pace of speech. It is hung up
@@ -28,6 +33,9 @@ class WebSocketTransport:
 
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
+        extension = (socket.scope.get("extensions") or {}).get(DIRECT, {})
+        self._direct: DirectWebSocket | None = extension.get("connection")
+        self._is_writing = False
         self._unsent: deque[Frame] = deque()
         self._unsent_bytes = 0
         self._has_unsent = asyncio.Event()
@@ -66,7 +74,9 @@ class WebSocketTransport:
         return "connection_lost" if self._code in _BROKEN else "caller_hung_up"
 
     def send(self, frame: Frame) -> None:
-        if self.has_ended:
+        if self._ended.is_set():
+            return
+        if self._direct and not (self._unsent or self._is_writing) and self._direct.try_send(frame):
             return
         self._unsent.append(frame)
         self._unsent_bytes += len(frame)
@@ -80,8 +90,14 @@ class WebSocketTransport:
             self._code, self._reason = code, reason
             self._ended.set()
 
-    async def receive(self) -> Frame | None:
-        message = await self._socket.receive()
+    async def receive(self, shortcut: Callable[[Frame], bool] | None = None) -> Frame | None:
+        if self._direct and shortcut:
+            self._direct.offer = partial(self._offer, shortcut)
+        try:
+            message = await self._socket.receive()
+        finally:
+            if self._direct:
+                self._direct.offer = None
         frame: Frame = message.get("text") or message.get("bytes") or ""
         if message["type"] != "websocket.receive":
             # uvicorn has one code for a goodbye with no code and for a cut, which has no reason.
@@ -113,6 +129,12 @@ class WebSocketTransport:
                     await self._send_unsent()
                     await self._socket.close(self._code, self._reason)
 
+    def _offer(self, shortcut: Callable[[Frame], bool], frame: Frame) -> bool:
+        """A client that is near its limit goes the long way, where it may be hung up on."""
+        if self._ended.is_set() or self._allowance_bytes < len(frame) + _MIN_CHARGE_BYTES:
+            return False
+        return shortcut(frame) and self._can_afford(frame)
+
     def _can_afford(self, frame: Frame) -> bool:
         now = time.monotonic()
         saved = min(_BURST_BYTES, self._allowance_bytes + (now - self._heard_at) * _BYTES_PER_S)
@@ -124,7 +146,9 @@ class WebSocketTransport:
         with contextlib.suppress(WebSocketDisconnect):
             while await self._has_unsent.wait():
                 self._has_unsent.clear()
+                self._is_writing = True
                 await self._send_unsent()
+                self._is_writing = False
 
     async def _send_unsent(self) -> None:
         while self._unsent:

@@ -175,12 +175,18 @@ class PipelineClient:
         queued = self._queued[entry]
         if not (backlog_bytes := sender.backlog_bytes):
             queued.clear()
-        if max(backlog_bytes, 2 * queued[connection.session]) > _MAX_BACKLOG_BYTES:
+        elif max(backlog_bytes, 2 * queued[connection.session]) > _MAX_BACKLOG_BYTES:
             self._end(job, Failed(f"stage {entry} is not keeping up"))
             return
         sender.send(Chunk(job.stamp, job.sent, payload))
-        queued[connection.session] += sender.backlog_bytes - backlog_bytes
+        if added_bytes := sender.backlog_bytes - backlog_bytes:
+            queued[connection.session] += added_bytes
         job.sent += 1
+
+    def hurry(self) -> None:
+        """Wake the stages for what has been fed to them, without waiting for their `gather_ms`."""
+        for sender in self._senders.values():
+            sender.flush()
 
     def steer(self, connection: Connection, number: int, urgency: Urgency) -> None:
         if (job := connection.jobs.get(number)) is None:
@@ -238,13 +244,13 @@ class PipelineClient:
                     self._end(job, chunk.body)
                 case _ if chunk.seq != job.received[stage]:
                     self._end(job, Failed(chunks.gap(chunk.seq, job.received[stage])))
+                case Payload():
+                    job.received[stage] += 1
+                    job.connection.deliver(job.number, chunk.body)
                 case End(reason, parts):
                     job.ended += Fraction(1, parts)
                     if job.ended >= 1:
                         self._end(job, End(reason))
-                case Payload():
-                    job.received[stage] += 1
-                    job.connection.deliver(job.number, chunk.body)
 
     def _end(self, job: _Job, outcome: End | Failed) -> None:
         self.cancel(job.connection, job.number)

@@ -24,6 +24,7 @@ class Loudspeaker:
         self.reply_s = self.previous_reply_s = 0.0
         self._runs: deque[tuple[float, bytearray]] = deque()  # each starts then, and has no gap
         self._held: bytearray | None = None  # what a paused player still has
+        self._bytes_per_s = self._bytes_in(1)
 
     @property
     def silent_from(self) -> float:
@@ -33,14 +34,15 @@ class Loudspeaker:
         if audio_format != self.format:
             self._runs.clear()
         self.format, self._held = audio_format, None
+        self._bytes_per_s = self._bytes_in(1)
         self.reply_number += 1
         self.previous_reply_s, self.reply_s = self.reply_s, 0.0
 
     def add(self, audio: bytes, text: str, now: float, played_by: float) -> None:
         self._forget(now)
         self.said = (self.said + text)[-_MAX_SAID_CHARS:]
-        self.reply_s += self._end_of(0, audio)
-        start = played_by - self._end_of(0, audio)
+        self.reply_s += (length_s := len(audio) / self._bytes_per_s)
+        start = played_by - length_s
         if start < self.silent_from + _SEAM_S:
             self._runs[-1][1].extend(audio)
         else:
@@ -79,4 +81,4 @@ class Loudspeaker:
         return max(0, round(seconds * self.format.rate_hz)) * self.format.sample_bytes
 
     def _end_of(self, start: float, audio: bytes | bytearray) -> float:
-        return start + len(audio) / self._bytes_in(1)
+        return start + len(audio) / self._bytes_per_s

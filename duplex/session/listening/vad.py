@@ -52,6 +52,18 @@ class VadJob(JobHandle):
                 self._feed(audio)
         self._expect_output(self._fed - self._heard > _MAX_FRAME_SAMPLES)
 
+    def missing_samples(self, since: int, span: int) -> int:
+        """Return how much more input it takes to fill the frames for `span` samples after `since`.
+
+        While frames are with the detector, it is taken that they will move `since` to their end.
+        """
+        size = self._frame_samples
+        if self._job is None or size == 1:
+            return 0
+        fed = self._fed - (self._fed - self._heard) % size
+        end = span + (fed if fed > self._heard else since)
+        return fed + max(size, end - fed + (fed - end) % size) - self._buffer.end
+
     def skip_to(self, position: int) -> None:
         """Begin afresh at `position`, with nothing that came before in the detector's memory."""
         self.stop()

@@ -16,7 +16,7 @@ from duplex.stage.payloads import Speech
 _UNACKED_MS = 1000
 # A piece may leave this early or late, along with any input. Sessions are then as staggered as
 # their callers, and do not all send on the same tick.
-_LEEWAY_S = 0.008
+LEEWAY_S = 0.008
 
 
 class Piece(NamedTuple):
@@ -45,16 +45,13 @@ class Playback:
         self._has_words = self._needs_space = False
         self._unsent_words: deque[TimedWord] = deque()
         self._sent_bytes = 0
+        self.sent_ms = 0.0
         self._source_ms = 0.0
         self._played_ms = 0.0
         self._played_at = 0.0
         self._frozen = False
         self._ceiling_ms = math.inf
         self._ceiling_until = 0.0
-
-    @property
-    def sent_ms(self) -> float:
-        return self._sent_bytes / self._bytes_per_ms
 
     @property
     def generated_ms(self) -> float:
@@ -114,6 +111,7 @@ class Playback:
         audio = bytes(self._unsent[: size - size % self._format.sample_bytes])
         del self._unsent[: len(audio)]
         self._sent_bytes += len(audio)
+        self.sent_ms = self._sent_bytes / self._bytes_per_ms
         words = []
         while self._unsent_words and (
             self._unsent_words[0].start_ms < self.sent_ms or not self._unsent
@@ -143,7 +141,7 @@ class Pacer:
 
     @property
     def unplayed_ms(self) -> float:
-        return self.playback.generated_ms - self.played_ms
+        return self.playback.generated_ms - self.playback.played_ms(self._context.now)
 
     def hold(self, contested: bool) -> bool:
         """Hold the audio during a barge-in, or while the link is down. Return True on a change."""
@@ -168,7 +166,7 @@ class Pacer:
                 self._speaker.begin(self._format)
                 if context.client_acks:  # so that a link which is already dead holds this one too
                     self.acknowledge(0)
-            text = "".join(word.text for word in piece.words)
+            text = "".join([word.text for word in piece.words]) if piece.words else ""
             played_by = context.now + (playback.sent_ms - self.played_ms) / 1000
             self._speaker.add(piece.audio, text, context.now, played_by)
         return piece
@@ -181,8 +179,8 @@ class Pacer:
     def schedule(self, by: float) -> None:
         """Send the next piece after one frame's time, or `by` then if that is sooner."""
         next_at = self._context.now + self._context.config.playback.frame_ms / 1000
-        self.earliest_at = min(self.earliest_at, by, next_at - _LEEWAY_S)
-        self.latest_at = min(by, next_at + _LEEWAY_S)
+        self.earliest_at = min(self.earliest_at, by, next_at - LEEWAY_S)
+        self.latest_at = min(by, next_at + LEEWAY_S)
 
     def unschedule(self) -> None:
         self.earliest_at = self.latest_at = math.inf

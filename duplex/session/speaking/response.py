@@ -158,11 +158,12 @@ class Response:
             if self._is_played_out:
                 self._finish()
                 return
-        if now >= self._calls_at or self._is_played_out:
+        if self._source.calls and (now >= self._calls_at or self._is_played_out):
             self._release_calls()
-        if now >= self._holding_at:
+        if now >= (holding_at := self._holding_at):
             self._say("holding_phrase")
-        self.wake_at = min(pacer.latest_at, self._holding_at, self._calls_at, self._filler.wake_at)
+            holding_at = self._holding_at
+        self.wake_at = min(pacer.latest_at, holding_at, self._calls_at, self._filler.wake_at)
 
     def cancel(self, reason: str, played_ms: int | None = None) -> None:
         """Stop at once. The history keeps what the client says it played, or else had time to."""

@@ -50,8 +50,11 @@ class Dialogue:
 
     @property
     def wake_at(self) -> float:
-        own = self._speak_at, self._hold_at, self._unanswered.gives_up_at
-        return min((self.responder.wake_at, *(at for at in own if at > self._context.now)))
+        soonest = self.responder.wake_at
+        for at in self._speak_at, self._hold_at, self._unanswered.gives_up_at:
+            if self._context.now < at < soonest:
+                soonest = at
+        return soonest
 
     @property
     def is_settled(self) -> bool:

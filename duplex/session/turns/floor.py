@@ -27,6 +27,7 @@ _REACTION_MS = 400
 _MAX_INNER_PAUSE_MS = 3000
 _FLOOD = 10 * LISTEN_RATE_HZ
 _CALL_ENDED = "the call ended first"
+_MAX_GATHERED_MS = 64
 
 
 class ServerFloor:
@@ -75,6 +76,22 @@ class ServerFloor:
         if self._overheard.sounds and not self._responder.current:
             return self._context.now
         return min(self._vad.retry_at, stops_at if stops_at > self._context.now else math.inf)
+
+    @property
+    def is_in_pause(self) -> bool:
+        return self._turn is not None and self._position > self._turn.voiced_until
+
+    @property
+    def missing_samples(self) -> int:
+        """No turn can begin, pause or end until this much more input has come."""
+        config, turn = self._context.config.turns, self._turn
+        if turn is None:
+            since, wait_ms = self._silent_until, config.min_speech_ms
+        else:
+            first_look_ms = min(config.look_after_ms, self._context.settings.silence_ms)
+            is_plain = turn.item_id and self._position == turn.voiced_until
+            since, wait_ms = turn.voiced_until, first_look_ms if is_plain else 0
+        return self._vad.missing_samples(since, min(wait_ms, _MAX_GATHERED_MS) * SAMPLES_PER_MS)
 
     def append(self, audio: bytes) -> None:
         self._input_at = self._context.now

@@ -17,7 +17,15 @@ from duplex.gateway.protocols.native.snapshot_sender import SnapshotSender
 from duplex.gateway.protocols.shape import check_msgpack
 from duplex.gateway.transport.interface import MAX_UNSENT_BYTES, Frame, Transport
 from duplex.session.core import Open, Past, changed_settings
-from duplex.session.events import AppendAudio, CallMessage, Command, Event, RefusedError, Rejected
+from duplex.session.events import (
+    AppendAudio,
+    CallMessage,
+    Command,
+    Event,
+    Played,
+    RefusedError,
+    Rejected,
+)
 from duplex.wire import FROM_CLIENT, Ack, Envelope, Hello, Stream, Welcome
 
 _HELLO_TIMEOUT_S = 10
@@ -27,6 +35,8 @@ _ACK_EVERY = 50
 _SNAPSHOT_ADMITS_FOR_S = 2 * 3600
 _MAX_UNSIGNED_TURNS = 10_000  # how far a client's count may be ahead of its snapshot's
 _UNREADABLE = (msgspec.DecodeError, RecursionError, TypeError, UnicodeError)
+# These have no field that could hold a container, so they need no check of their shape.
+_ROUTINE: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(AppendAudio | Played)
 
 
 class NativeCodec(Codec):
@@ -74,6 +84,14 @@ class NativeCodec(Codec):
                 yield from self.unposted
             else:
                 yield message
+
+    def decode_routine(self, frame: Frame) -> Command | None:
+        try:
+            command = _ROUTINE.decode(frame)  # type: ignore[arg-type]
+        except _UNREADABLE:
+            return None
+        self._stream.confirm(command.ack)
+        return command if self._is_new(command.seq) else None
 
     def tell(self, event: CallMessage) -> None:
         """Send a message of the gateway's own. The refusal of a hello is not numbered."""

@@ -56,6 +56,15 @@ class RealtimeCodec(Codec):
             self.tell(refusal.event(request.event_id))
         return ()
 
+    def decode_routine(self, frame: Frame) -> Command | None:
+        try:
+            request = _DECODER.decode(frame)
+        except UNREADABLE:
+            return None
+        if not (isinstance(request, requests.InputAppend) and request.audio):
+            return None
+        return events.AppendAudio(request.audio, id=request.event_id)
+
     def tell(self, event: Event) -> None:
         for kind, fields in self._translate(event):
             head: dict[str, object] = {"type": kind, "event_id": f"event_{next(self._numbers)}"}

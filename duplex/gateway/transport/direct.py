@@ -1,0 +1,83 @@
+"""Under `duplex serve`, most messages pass between a socket and its call with no task switch."""
+
+from collections.abc import Callable
+
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets import frames
+from websockets.frames import apply_mask  # type: ignore[attr-defined]
+from websockets.http11 import Request
+from websockets.protocol import State
+
+from duplex.gateway.transport.interface import DIRECT, Frame
+
+# The rest of a longer read goes through the call's task, which gives way to other calls.
+_MAX_OFFERS_PER_READ = 8
+_WHOLE_TEXT, _WHOLE_BINARY, _MASKED = 0x81, 0x82, 0x80  # RFC 6455, section 5.2
+
+
+class DirectWebSocket(WebSocketsSansIOProtocol):
+    """A `DirectWebSocket` is uvicorn's WebSocket, with a way round its queues in each direction.
+
+    It reads only small, whole, valid messages by itself. All else is left to uvicorn.
+    """
+
+    offer: Callable[[Frame], bool] | None = None
+    """A message that this takes is not queued for the app. It is set while the app is waiting."""
+    _unparsed_bytes = 0  # the library's parser is in the middle of a frame
+
+    def try_send(self, frame: Frame) -> bool:
+        """Send a message now, unless the connection is closing or the client is behind."""
+        conn, transport = self.conn, self.transport
+        if conn.state is not State.OPEN or transport.is_closing() or not self.writable.is_set():
+            return False
+        if isinstance(frame, str):
+            conn.send_text(frame.encode())
+        else:
+            conn.send_binary(frame)
+        transport.write(b"".join(conn.data_to_send()))
+        return True
+
+    def handle_connect(self, event: Request) -> None:
+        super().handle_connect(event)
+        if not self.close_sent:
+            self.scope["extensions"][DIRECT] = {"connection": self}
+
+    def data_received(self, data: bytes) -> None:
+        is_between_messages = not (self._unparsed_bytes or self.frames)
+        if self.offer and is_between_messages and self.queue.empty():
+            data = data[_offer_frames(data, self.offer) :]
+        if data:
+            self._unparsed_bytes += len(data) if self.handshake_initiated else 0
+            super().data_received(data)
+
+    def handle_events(self) -> None:
+        # A length that was spelled in more bytes than it needs ends the offers for good.
+        for event in self.conn.events:
+            if isinstance(event, frames.Frame):
+                size = len(event.data)
+                self._unparsed_bytes -= size + (6 if size < 126 else 8 if size < 65536 else 14)
+        super().handle_events()
+
+
+def _offer_frames(data: bytes, offer: Callable[[Frame], bool]) -> int:
+    """Offer the first frames while each is a whole, plain message. Return the bytes taken."""
+    at = 0
+    for _ in range(_MAX_OFFERS_PER_READ):
+        if len(data) < at + 8 or (kind := data[at]) not in (_WHOLE_TEXT, _WHOLE_BINARY):
+            break
+        size, start = data[at + 1] - _MASKED, at + 6
+        if not 0 <= size <= 126:
+            break
+        if size == 126:
+            size, start = data[at + 2] << 8 | data[at + 3], at + 8
+        if len(data) < start + size:
+            break
+        payload = apply_mask(data[start : start + size], data[start - 4 : start])
+        if kind == _WHOLE_BINARY:
+            is_taken = offer(payload)
+        else:
+            is_taken = payload.isascii() and offer(payload.decode())
+        if not is_taken:
+            break
+        at = start + size
+    return at

@@ -1,0 +1,91 @@
+"""An actor holds back audio that can decide nothing yet."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from duplex import load_config
+from duplex.audio.formats import AudioFormat, from_pcm16
+from duplex.server.actor import SessionActor
+from duplex.session import events
+from duplex.session.core import Core, Open
+from duplex.stage import payloads
+from tests.support import tones
+from tests.support.serving import SCRIPTED
+
+CONFIG = load_config(SCRIPTED[1])
+
+
+class Line:
+    """A `Line` has an actor, and a detector that answers after so many more messages."""
+
+    def __init__(self, audio_format, lag=0):
+        self.decisions, self.inputs, self.sent = [], [], 0
+        self._format, self._lag = audio_format, lag
+        self._unheard, self._answers = b"", []
+        self.client = mock.Mock(start=self._feed, feed=self._feed)
+        self.actor = SessionActor(CONFIG, self.client, [lambda *_: self], self._tell, None, None)
+        self.actor.post(Open())
+        self.actor.post(events.Configure({"input_format": audio_format}))
+
+    def say(self, samples):
+        size = self._format.rate_hz // 50
+        for at in range(0, len(samples), size):
+            self.sent += 1
+            self.actor.post(events.AppendAudio(self._format.encode(samples[at : at + size])))
+            while self._answers and self._answers[0][0] <= self.sent:
+                self.client.connect.call_args.args[1](*self._answers.pop(0)[1:])
+
+    def note(self, given, now, effects):
+        self.inputs.append(given)
+
+    @property
+    def pieces(self):
+        return [each.audio for each in self.inputs if isinstance(each, events.AppendAudio)]
+
+    def _tell(self, event):
+        if isinstance(event, events.SpeechStarted | events.SpeechStopped):
+            self.decisions.append((type(event), self.sent))
+
+    def _feed(self, connection, job, payload, *_, **__):
+        if isinstance(payload, payloads.Audio):
+            self._unheard += payload.pcm
+            if heard := tones.activity(from_pcm16(self._unheard)):
+                self._unheard = self._unheard[1024 * len(heard) :]
+                self._answers.append((self.sent + self._lag, job, payloads.Activity(512, heard)))
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("silence_ms", [1000, 1017, 1034, 1051])
+@pytest.mark.parametrize(
+    "audio_format", [AudioFormat("pcm16", 16000), AudioFormat(), AudioFormat("pcmu", 8000)]
+)
+def test_a_turn_begins_and_ends_at_the_same_message_with_half_the_inputs(
+    audio_format, silence_ms, lag
+):
+    rate_hz = audio_format.rate_hz
+    quiet = tones.silence(silence_ms, rate_hz)
+    samples = np.concatenate([quiet, tones.speak("red", rate_hz), quiet])
+    holding, plain = Line(audio_format, lag), Line(audio_format, lag)
+    holding.say(samples)
+    with mock.patch.object(Core, "missing_bytes", 0):
+        plain.say(samples)
+    assert len(plain.decisions) == 2
+    assert holding.decisions == plain.decisions
+    assert len(holding.pieces) < len(plain.pieces) / 2
+    assert holding.client.hurry.called, "the detector is woken at once in the pause"
+
+
+@pytest.mark.parametrize("by_command", [False, True])
+def test_held_audio_reaches_the_core_before_a_command_or_when_no_more_comes(by_command):
+    line = Line(AudioFormat())
+    while len(b"".join(line.pieces)) == 960 * line.sent:
+        line.say(tones.silence(20, 24000))
+    if by_command:
+        line.actor.post(events.ClearInput())
+        assert isinstance(line.inputs[-1], events.ClearInput)
+    else:
+        with mock.patch("time.monotonic", return_value=line.actor.wake_at):
+            line.actor.wake()
+    assert len(b"".join(line.pieces)) == 960 * line.sent
