@@ -1,6 +1,6 @@
-"""Our decoder beside transformers: time per step, and what each weights format costs in quality.
+"""Our decoder's time for a step beside its peers', and what each form of weights costs in quality.
 
-python -m benchmarks.decoder                                  # SmolLM2-135M on the CPU
+python -m benchmarks.decoder                                    # beside llama.cpp, on the CPU
 python -m benchmarks.decoder --device cuda --random qwen3-1.7b  # published shape, random weights
 """
 
@@ -8,20 +8,20 @@ import argparse
 import statistics
 import tempfile
 import time
-import warnings
-from pathlib import Path
 
 import torch
 import transformers
 
+from benchmarks.peer import tokens as llama_cpp
 from duplex_stages.hub import ModelFiles
-from duplex_stages.nn.layers.linear import Placement, place
-from duplex_stages.nn.paged.batcher import Batcher
-from duplex_stages.nn.paged.decoder import Decoder
-from duplex_stages.nn.paged.slots import Row
+from duplex_stages.llm.local.config import DecoderConfig
+from duplex_stages.llm.local.engine import load_engine
+from duplex_stages.nn.shape import DecoderShape
+from tests.support.agreement import Reference
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONTEXT, STEPS, ROWS = 128, 24, (1, 4, 16)
+TARGETS = "int8 is level with llama.cpp's Q8_0, and has the top token of fp32 96% of the time."
+MODEL = DecoderConfig(kind="decoder").model
+CONTEXT, STEPS, ROWS = 400, 32, (1, 4, 8)
 SHAPES = {
     "smollm2-135m": ("llama", 576, 1536, 30, 9, 3, 64, 49152),
     "qwen3-1.7b": ("qwen3", 2048, 6144, 28, 16, 8, 128, 151936),
@@ -32,60 +32,66 @@ SHAPE_KEYS = (
 )
 
 
-class StockInt8(Placement):
-    """torch's dynamic int8, which the server does not offer. It is here to show why."""
-
-    def linear(self, weight, bias=None):
-        weight = weight.float()
-        scales, zeros = weight.abs().amax(1).double() / 127, torch.zeros(len(weight), dtype=int)
-        quantized = torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8)
-        packed = torch.ops.quantized.linear_prepack(quantized, bias)
-        return lambda x: torch.ops.quantized.linear_dynamic(x, packed, True)
+def ours(model, **keys):
+    config = DecoderConfig(kind="decoder", model=model, prefill_tokens=512, **keys)
+    return load_engine(config, DecoderShape.read(ModelFiles(model)), 1024)
 
 
-def ours(decoder):
-    batcher = Batcher(decoder, max(ROWS) * 512)
-    batcher.capture_graphs(max(ROWS), 512)
-
-    def start(count):
-        rows = [Row(batcher.pool) for _ in range(count)]
-
-        def step(tokens):
-            hidden = batcher.step(rows, decoder.embed(tokens).unbind())
-            return decoder.logits(torch.stack([states[-1] for states in hidden]))
-
-        return step
-
-    return start
+def our_step_ms(engine, count):
+    """Each row has its own context, as in llama.cpp's benchmark."""
+    rows = [engine.pool.new_row() for _ in range(count)]
+    for row in rows:
+        engine.step([row], [range(CONTEXT)], [])
+    ms = mean_ms(lambda: engine.step(rows, [[CONTEXT]] * count, range(count)))
+    for row in rows:
+        row.truncate(0)
+    return ms
 
 
-def theirs(model):
-    def start(count):
-        cache = transformers.DynamicCache()
-        return lambda tokens: model(tokens, past_key_values=cache, logits_to_keep=1).logits[:, -1]
-
-    return start
+def transformers_step_ms(model, count):
+    tokens, cache = torch.arange(CONTEXT, device=model.device), transformers.DynamicCache()
+    model(tokens.expand(count, -1), past_key_values=cache, logits_to_keep=1)
+    return mean_ms(lambda: model(tokens[:count, None], past_key_values=cache).logits.cpu())
 
 
-def step_ms(start, rows, device):
-    step = start(rows)
-    tokens = step(torch.randint(1000, (rows, CONTEXT), device=device)).argmax(1, keepdim=True)
+def mean_ms(step):
     times = []
     for _ in range(STEPS):
         began = time.perf_counter()
-        tokens = step(tokens).argmax(1, keepdim=True)
-        tokens.tolist()  # waits for the device
+        step()
         times.append(time.perf_counter() - began)
-    return statistics.median(times) * 1000
+    return statistics.fmean(times) * 1000
 
 
-def quality(decoder, tokens, reference):
-    """Agreement on the likeliest next token, and mean KL divergence from the reference."""
-    batcher = Batcher(decoder, len(tokens))
-    [hidden] = batcher.step([Row(batcher.pool)], [decoder.embed(tokens)])
-    logs = decoder.logits(hidden).float().log_softmax(1)
-    agreement = (logs.argmax(1) == reference.argmax(1)).float().mean()
-    return f"{agreement:.1%} | {(reference.exp() * (reference - logs)).sum(1).mean().abs():.1e}"
+def report(name, times_ms):
+    print(f"| {name} | {' | '.join(f'{ms:.1f}' for ms in times_ms)} |", flush=True)
+
+
+def race_on_cpu(model):
+    for threads in (1, 2):
+        if model == MODEL:
+            report(
+                f"llama.cpp, Q8_0, threads: {threads}", llama_cpp.step_ms(threads, ROWS).values()
+            )
+        engine = ours(model, quantization="int8", threads=threads)
+        report(f"ours, int8, threads: {threads}", (our_step_ms(engine, rows) for rows in ROWS))
+    engine = ours(model, quantization="fp16", threads=2)
+    report("ours, fp16, threads: 2", (our_step_ms(engine, rows) for rows in ROWS))
+
+
+@torch.inference_mode()
+def race_on_gpu(model, device):
+    peer = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="bfloat16").to(device)
+    report("transformers, bfloat16", (transformers_step_ms(peer, rows) for rows in ROWS))
+    engine = ours(model, device=device, dtype="bfloat16")
+    report("ours, bfloat16", (our_step_ms(engine, rows) for rows in ROWS))
+
+
+def compare_quality(model):
+    reference = Reference(model, passages=8)
+    for quantization in ("int8", "fp16"):
+        same, divergence = reference.compare(ours(model, quantization=quantization))
+        print(f"{quantization}: the same top token {same:.1%}, mean KL divergence {divergence:.1e}")
 
 
 def random_checkpoint(name, folder, device):
@@ -97,45 +103,27 @@ def random_checkpoint(name, folder, device):
     return folder
 
 
-@torch.inference_mode()
-def race(model, device, real):
-    dtype = "float32" if device == "cpu" else "bfloat16"
-    peer = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
-    placements = {dtype: place(device, dtype)}
-    if device == "cpu":
-        placements["fp16 weights"] = place(device, dtype, "fp16")
-        placements["stock int8"] = StockInt8(torch.device(device), torch.float32)
-    if real:
-        text = (Path(__file__).parents[1] / "docs/internals/architecture.md").read_text()
-        tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(model)(text).input_ids)
-        tokens = tokens[:512].to(device)
-        reference = peer(tokens[None]).logits[0].float().log_softmax(1)
-
-    def report(name, start, fidelity):
-        times = " | ".join(f"{step_ms(start, rows, device):.1f}" for rows in ROWS)
-        print(f"| {name} | {times} | {fidelity} |", flush=True)
-
-    print(f"| ms a step | {' | '.join(f'{rows} rows' for rows in ROWS)} | Same token | KL |")
-    report(f"transformers, {dtype}", theirs(peer), " | ")
-    for name, placement in placements.items():
-        decoder = Decoder.load(ModelFiles(model), placement)
-        report(
-            f"ours, {name}", ours(decoder), quality(decoder, tokens, reference) if real else " | "
-        )
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--random", choices=SHAPES)
+    parser.add_argument("--only", choices=["speed", "quality"])
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
+    print(TARGETS)
     with tempfile.TemporaryDirectory() as folder:
-        model = MODEL
+        model = arguments.model
         if arguments.random:
             model = random_checkpoint(arguments.random, folder, arguments.device)
-        race(model, arguments.device, real=not arguments.random)
+        if arguments.only != "quality":
+            print(f"| ms a step | {' | '.join(f'{rows} rows' for rows in ROWS)} |")
+            if arguments.device == "cpu":
+                race_on_cpu(model)
+            else:
+                race_on_gpu(model, arguments.device)
+        if arguments.only != "speed" and not arguments.random:
+            compare_quality(model)
 
 
 if __name__ == "__main__":
