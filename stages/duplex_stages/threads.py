@@ -2,13 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from duplex_stages.options import ModelConfig
-
-T = TypeVar("T")
 
 _BACKGROUND_NICE = 12  # on a core that is busy with steps, it gets a fifteenth of the time
 
@@ -17,13 +13,6 @@ def use_torch_threads(config: ModelConfig, *, alone: bool = True) -> None:
     import torch  # not before: the server imports every stage's module
 
     torch.set_num_threads(step_threads(config, alone=alone))
-
-
-def for_each_width(load: Callable[[int], T], config: ModelConfig) -> dict[bool, T]:
-    """For an engine whose threads are fixed as it loads: what to use, by `BatchStage.alone`."""
-    widths = {alone: step_threads(config, alone=alone) for alone in (True, False)}
-    loaded = {width: load(width) for width in set(widths.values())}
-    return {alone: loaded[width] for alone, width in widths.items()}
 
 
 def background_thread() -> ThreadPoolExecutor:

@@ -20,7 +20,8 @@ from duplex import StageError, load_config
 from duplex.cli import app
 from duplex.cli.pull import check_file
 from duplex.config.kinds import find_kind
-from duplex_stages.asr.whisper import conversion as whisper_conversion
+from duplex_stages.asr.whisper import sources as whisper_sources
+from duplex_stages.asr.whisper.config import WhisperConfig
 from duplex_stages.codecs.mimi import weights as mimi_weights
 from duplex_stages.hub import ModelFiles
 from duplex_stages.llm.vllm import stage as vllm_llm
@@ -151,20 +152,25 @@ def test_a_file_with_no_checksum_is_checked_by_its_format(tmp_path, name, share)
 @pytest.mark.parametrize("name", ["model.bin", "vocabulary.json", "checksums.json"])
 def test_a_damaged_conversion_of_whisper_is_made_again(hub, monkeypatch, name, damage):
     def convert(command, **_):
-        (output := Path(command[command.index("--output_dir") + 1])).mkdir()
+        output = Path(command[command.index("--output_dir") + 1])
         for each in ("model.bin", "vocabulary.json"):
             (output / each).write_text('"converted"')
         return subprocess.CompletedProcess(command, 0)
 
-    monkeypatch.setattr(whisper_conversion.subprocess, "run", convert)
+    monkeypatch.setattr(whisper_sources.subprocess, "run", convert)
     folder = hub.folder("org/whisper")
     for each in ("config", "generation_config", "tokenizer_config"):
         (folder / f"{each}.json").write_text('{"model_type": "whisper"}')
     tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(folder / "tokenizer.json"))
     save_file({"weight": torch.zeros(1)}, folder / "model.safetensors")
-    keys = {"stages.asr.kind": "whisper", "stages.asr.model": "org/whisper"}
+    keys = {
+        "stages.asr.kind": "whisper",
+        "stages.asr.model": "org/whisper",
+        "stages.asr.device": "cuda",
+    }
     assert pull(SCRIPTED[1], keys).exit_code == 0
-    path = whisper_conversion.WhisperSources("org/whisper", "int8_float32").converted / name
+    config = WhisperConfig(kind="whisper", model="org/whisper", device="cuda")
+    path = whisper_sources.WhisperSources(config).converted / name
     whole = path.read_bytes()
     damage(path)
     assert (pull(SCRIPTED[1], keys).exit_code, path.read_bytes()) == (0, whole)

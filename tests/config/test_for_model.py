@@ -19,7 +19,7 @@ def with_flags(llm=None, stt=None, assignments=()):
 def test_the_default_models_are_tuned_also_when_they_are_named():
     assert with_flags(DEFAULT["llm"].model, DEFAULT["asr"].model) == DEFAULT
     assert (DEFAULT["llm"].sampling.temperature, DEFAULT["llm"].sampling.max_tokens) == (0.2, 160)
-    assert [each.shortest_window_s for each in DEFAULT["asr"].for_each_model()] == [8, 8]
+    assert [each.window_s(2) for each in DEFAULT["asr"].for_each_model()] == [2.5, 2.5]
 
 
 def test_other_models_inherit_no_tuning_however_they_are_chosen(tmp_path):
@@ -28,7 +28,7 @@ def test_other_models_inherit_no_tuning_however_they_are_chosen(tmp_path):
     from_file = load_config(tmp_path / "c.toml").stages
     for stages in (with_flags("org/chat", "org/ears"), with_flags(assignments=keys), from_file):
         assert stages["llm"].sampling == ChatSampling()
-        assert (stages["asr"].multilingual_model, stages["asr"].shortest_window_s) == ("", 30)
+        assert (stages["asr"].multilingual_model, stages["asr"].window_s(2)) == ("", 30)
 
 
 @pytest.mark.parametrize(("model", "max_tokens"), [(None, 160), ("org/chat", 256)])
@@ -39,7 +39,7 @@ def test_what_the_user_sets_wins(model, max_tokens):
         1,
         max_tokens,
     )
-    assert (stages["asr"].language, stages["asr"].shortest_window_s) == ("de", 12)
+    assert (stages["asr"].language, stages["asr"].window_s(2)) == ("de", 12)
 
 
 def test_each_replica_is_tuned_for_its_own_model():
@@ -49,12 +49,12 @@ def test_each_replica_is_tuned_for_its_own_model():
 
 
 def test_a_whisper_stage_that_sets_nothing_has_the_short_window():
-    assert WhisperConfig(kind="whisper").shortest_window_s == 8
+    assert WhisperConfig(kind="whisper").window_s(2) == 2.5
 
 
 def test_the_gpu_config_has_none_of_the_cpus_limits():
     asr, tts = map(load_config("gpu").stages.get, ("asr", "tts"))
-    assert (asr.language, asr.shortest_window_s, tts.max_streams) == ("auto", 30, None)
+    assert (asr.language, asr.window_s(2), tts.max_streams) == ("auto", 30, None)
 
 
 @pytest.mark.parametrize(

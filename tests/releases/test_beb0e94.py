@@ -36,6 +36,7 @@ NOW_AUTOMATIC = {
     "turns.backchannels",
     "turns.dangling_words",
     "stages.asr.min_window_s",
+    "stages.asr.padding_s",
     "stages.llm.context_tokens",
 }
 

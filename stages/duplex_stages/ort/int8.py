@@ -76,6 +76,12 @@ def linear(graph: GraphBuilder, x: Quantized, weight: Floats, bias: Floats | Non
     return result if bias is None else graph.op("Add", result, bias)
 
 
+def linear_with_one_scale(graph: GraphBuilder, x: Value, weight: Floats, bias: Floats) -> Value:
+    """As `quantize` and `linear` in one operator, for rows of like size from a single job."""
+    values, scales = quantize_weight(weight)
+    return graph.op("com.microsoft.DynamicQuantizeMatMul", x, values.T, scales, None, bias)
+
+
 def quantize_weight(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
     """AVX2 adds neighbouring products in 16 bits, so the sum of each pair must fit in 8 too."""
     pairs = weight[:, :-1:2] + weight[:, 1::2]

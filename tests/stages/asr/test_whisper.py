@@ -55,11 +55,14 @@ def test_speech_longer_than_thirty_seconds_is_heard_to_its_end(asr):
     assert speech.word_error_rate([" ".join(texts)], [heard.text]) < 0.1
 
 
-def test_a_window_short_enough_to_make_whisper_repeat_itself_is_caught():
-    recogniser = speech.whisper(padding_s=0, min_window_s=1, threads=1)
+@pytest.mark.parametrize("fill", [False, True])
+def test_a_short_window_loops_only_without_the_cached_silence_and_is_caught(asr, monkeypatch, fill):
+    recogniser = asr._recogniser
+    engine, encode = recogniser._main._engine, recogniser._main._engine.encode
+    monkeypatch.setattr(engine, "encode", lambda features, **_: encode(features, fill=fill))
     texts = ["Go forward.", "Thank you.", "Where is it?"]
     clips = [Clip(speech.synthesise(text, 16000), "en") for text in texts]
-    assert any(each.ran_on for each in recogniser._main.decode(clips))
+    assert any(each.ran_on for each in recogniser._main.decode(clips)) != fill
     heard = [each.text for each in recogniser.transcribe(clips)]
     assert speech.word_error_rate(texts, heard) < 0.5
 
@@ -67,7 +70,7 @@ def test_a_window_short_enough_to_make_whisper_repeat_itself_is_caught():
 def test_clear_english_and_short_turns_do_not_use_the_second_model(asr, monkeypatch):
     monkeypatch.setattr(asr._recogniser._multilingual, "_encode", None)
     assert transcribed(asr, said(speech.SENTENCES[1])).language == "en"
-    assert transcribed(asr, said("Ja.", last_language="en")).language == "en"
+    assert transcribed(asr, said("Nein.", last_language="en")).language == "en"
     assert transcribed(asr, said("Stop.", glance=True, hint=HINT)).text.startswith("Stop")
 
 
@@ -93,7 +96,7 @@ def test_an_unknown_language_is_ignored_in_a_session_and_refused_in_the_config(a
 
 def test_both_models_are_pulled_whatever_the_language_since_a_session_may_name_another():
     assert [len(config(language=code).for_each_model()) for code in ("auto", "en-GB")] == [2, 2]
-    assert sum(path.name == "model.bin" for path in WhisperStage.pull(config())) == 2
+    assert sum(path.name == "encoder.onnx" for path in WhisperStage.pull(config())) == 2
 
 
 @pytest.mark.parametrize("digits", ["4155550132", "19335"])
@@ -200,9 +203,23 @@ def test_real_words_stop_a_reply_and_coughs_do_not(asr):
             assert interrupts(seen, ENGLISH, whole=True) == stops, heard
 
 
+def test_a_partial_that_is_cancelled_stops_its_model(asr, monkeypatch):
+    began, release, transcribe = threading.Event(), threading.Event(), asr._transcribe
+    monkeypatch.setattr(
+        asr, "_transcribe", lambda *job: began.set() or (release.wait(60) and transcribe(*job))
+    )
+    job = FakeJob([said(speech.SENTENCES[0], partial=True)], 0)
+    job.state = asr.open(job)
+    asr.step([job])
+    assert began.wait(60)
+    asr.close(job)
+    release.set()
+    assert "terminate" in str(job.state.pending.exception(60))
+
+
 def test_partials_neither_delay_a_final_utterance_nor_queue_up(asr, monkeypatch):
     release, transcribe = threading.Event(), asr._transcribe
-    monkeypatch.setattr(asr, "_transcribe", lambda clip: release.wait(60) and transcribe(clip))
+    monkeypatch.setattr(asr, "_transcribe", lambda *job: release.wait(60) and transcribe(*job))
     jobs = [FakeJob([said(speech.SENTENCES[0], partial=True)], 0) for _ in range(2)]
     for job in jobs:
         job.state = asr.open(job)

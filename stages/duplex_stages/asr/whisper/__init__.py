@@ -1,1 +1,1 @@
-"""The `whisper` stage runs Whisper on CTranslate2."""
+"""The `whisper` stage runs Whisper, and checks what it writes."""

@@ -20,7 +20,6 @@ from duplex_stages.asr.whisper.repetition import copies, fold, repeats, syllable
 _MAX_SHORT_S = 2  # so short a clip holds a word or two, so a loop in it is Whisper's
 _MIN_GREEDY_CONFIDENCE = 0.75  # above this, a beam search seldom finds better words
 _MAX_SOUND_WORDS = 3  # Whisper makes no more different words than this of a cough or a bark
-_MIN_SOUND_NO_SPEECH = 0.03  # most real words are under this, and so need no second decoding step
 _MIN_LABEL_PROBABILITY = 0.1  # a word in loud noise has up to 0.07
 _MIN_CHECKED_RUN = 3
 _PIECE_MARGIN = LISTEN_RATE_HZ // 5
@@ -68,7 +67,7 @@ def _is_sound(whisper: Whisper, clip: Clip, decoding: Decoding) -> bool:
     if decoding.is_invented:
         return True
     words = set(decoding.text.lower().split())
-    if clip.probe or decoding.no_speech < _MIN_SOUND_NO_SPEECH or len(words) > _MAX_SOUND_WORDS:
+    if clip.probe or len(words) > _MAX_SOUND_WORDS:
         return False
     label, word = whisper.label_and_word_probabilities(clip, decoding)
     return label > max(word, _MIN_LABEL_PROBABILITY)
@@ -79,15 +78,16 @@ def _word_after_sound(
 ) -> Decoding | None:
     """A cough makes Whisper doubt the word that follows it, so the last burst is tried alone.
 
-    The tail of a cough can pass for a word too, but seldom for the word that the whole gave.
+    The tail of a cough can pass for a word too, but seldom clearly or as the whole gave it.
     """
     samples = after_last_gap(clip.samples) if clip.is_final else None
     if samples is None or not presence.has_speech(samples):
         return None
     clip = Clip(np.pad(samples, _PIECE_MARGIN), whole.language)
     [alone] = whisper.decode([clip])
-    is_same = hints.is_from(alone.text, whole.text)
-    return alone if is_same and not _is_sound(whisper, clip, alone) else None
+    is_clear = alone.confidence >= whisper.config.profile.thresholds.phrase
+    is_word = is_clear or hints.is_from(alone.text, whole.text)
+    return alone if is_word and not _is_sound(whisper, clip, alone) else None
 
 
 def _without_hint(whisper: Whisper, clip: Clip, hinted: Decoding) -> Decoding | None:

@@ -1,5 +1,6 @@
 """The `whisper` stage is set up by its config keys and by a measured profile of each model."""
 
+import math
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
@@ -17,15 +18,18 @@ class ModelProfile(NamedTuple):
 
     min_window_s: float = FULL_WINDOW_S
     """With a shorter window than this, the model often repeats itself."""
+    takes_cached_silence: bool = False
+    """The model does as well with the silence that a CPU caches, and so needs no long window."""
     probe_window_s: float | None = None
     """A barge-in probe ends before a loop would start. By default it gets half the window."""
     thresholds: Thresholds = Thresholds()
 
 
 _PROFILES = {
-    "openai/whisper-base": ModelProfile(min_window_s=8),
+    "openai/whisper-base": ModelProfile(min_window_s=8, takes_cached_silence=True),
     "openai/whisper-base.en": ModelProfile(
         min_window_s=8,
+        takes_cached_silence=True,
         probe_window_s=2,
         thresholds=Thresholds(word=0.58, phrase=0.45, unhinted_word=0.65, no_speech=0.3),
     ),
@@ -45,31 +49,45 @@ class WhisperConfig(ModelConfig, frozen=True, kw_only=True):
     language: str = "auto"
     # A sentence of which the model is unsure is decoded again with this many beams.
     beam_size: Annotated[int, Meta(ge=1, le=16)] = 4
-    # The decoder sees the speech and this much silence, not the 30 s that it was trained on.
-    # With less, whisper-base starts to repeat itself.
-    padding_s: Annotated[float, Meta(ge=0, le=30)] = 4.0
-    # By default a model gets all 30 s, unless it was measured with less. whisper-tiny needs them.
+    # The window that is encoded is the speech and this much silence, and at least `min_window_s`.
+    # A CPU fills the rest of Whisper's 30 s from a cache. Without that, short windows cause loops.
+    padding_s: Annotated[float, Meta(ge=0, le=30)] | None = None
+    # By default a model gets all 30 s, unless it was measured with less.
     min_window_s: Annotated[float, Meta(ge=1, le=30)] | None = None
 
     @property
     def profile(self) -> ModelProfile:
         return _PROFILES.get(self.model, ModelProfile())
 
-    @property
-    def shortest_window_s(self) -> float:
-        return self.min_window_s or self.profile.min_window_s
-
-    @property
-    def probe_window_s(self) -> float:
-        return self.profile.probe_window_s or self.shortest_window_s / 2
+    def window_s(self, speech_s: float, *, probe: bool = False) -> float:
+        """Return how much to encode for this much speech."""
+        if probe:
+            usual_s = self.min_window_s or self.profile.min_window_s
+            window_s = max(speech_s + 1, self.profile.probe_window_s or usual_s / 2)
+        else:
+            padding_s = 0.5 if self.runs_on_onnx else 4
+            is_cached = self.runs_on_onnx and self.profile.takes_cached_silence
+            window_s = max(
+                speech_s + (padding_s if self.padding_s is None else self.padding_s),
+                self.min_window_s or (1 if is_cached else self.profile.min_window_s),
+            )
+        # A GPU batches the clips whose windows are equal.
+        steps_per_s = 10 if self.runs_on_onnx and not probe else 1
+        return min(math.ceil(window_s * steps_per_s) / steps_per_s, FULL_WINDOW_S)
 
     @property
     def compute_type(self) -> str:
         """Return the precision, as CTranslate2 names it."""
         return self.dtype if self.quantization == "none" else f"int8_{self.dtype}"
 
+    @property
+    def runs_on_onnx(self) -> bool:
+        return self.device == "cpu" and self.dtype == "float32"
+
     def for_each_model(self) -> list["WhisperConfig"]:
         """Return the keys of each model that the stage loads, with `model` first."""
         if not self.multilingual_model:
             return [self]
-        return [self, replace(self, model=self.multilingual_model)]
+        # The second model is seldom needed, so it gets only a lane's threads.
+        threads = max(1, self.threads // self.lanes)
+        return [self, replace(self, model=self.multilingual_model, threads=threads, lanes=1)]

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from msgspec.structs import replace
-
 from duplex.stage.payloads import Transcript
 from duplex_stages.asr.sound_labels import split_labels
 from duplex_stages.asr.speech_presence import SpeechPresence
@@ -14,6 +12,7 @@ from duplex_stages.asr.whisper.clips import Clip
 from duplex_stages.asr.whisper.config import WhisperConfig
 from duplex_stages.asr.whisper.model import Decoding, Whisper
 from duplex_stages.asr.whisper.repetition import repeats
+from duplex_stages.asr.whisper.sources import WhisperSources
 
 # Given another language, an English model either loops or is less confident than this.
 _MIN_ENGLISH_CONFIDENCE = 0.55
@@ -24,27 +23,26 @@ class Recogniser:
     """A `Recogniser` holds one model, or an English one and a multilingual one."""
 
     def __init__(self, config: WhisperConfig) -> None:
-        self._config, *self._other_configs = config.for_each_model()
-        self._main = Whisper(self._config)
+        if not config.runs_on_onnx:
+            from duplex_stages.asr.whisper.engines.ctranslate import check_device
+
+            check_device(config)
+        self._config = config
+        main, *self._others = sources = [WhisperSources(each) for each in config.for_each_model()]
+        self.languages = sources[-1].languages
+        self._main = Whisper(main)
         self._presence = SpeechPresence()
 
     @cached_property
     def _multilingual(self) -> Whisper:
-        """A second model is loaded when first needed, and with a lane's threads only."""
-        for config in self._other_configs:
-            return Whisper(replace(config, threads=max(1, config.threads // config.lanes), lanes=1))
-        return self._main
-
-    @property
-    def languages(self) -> set[str]:
-        return self._multilingual.languages
+        """A second model is loaded when first needed."""
+        return Whisper(self._others[0]) if self._others else self._main
 
     def use_threads(self, *, alone: bool) -> None:
         self._main.use_threads(alone=alone)
 
     def warm(self, clip: Clip) -> None:
-        for whisper in {self._main, self._multilingual}:
-            whisper.decode([clip._replace(probe=True)])
+        self._main.decode([clip._replace(probe=True)])
 
     def transcribe(self, clips: Sequence[Clip]) -> list[Transcript]:
         no_words = Transcript("", 0, 1, thresholds=self._config.profile.thresholds)
@@ -64,7 +62,7 @@ class Recogniser:
 
     def _transcript(self, whisper: Whisper, clip: Clip, decoding: Decoding) -> Transcript:
         """Hand the clip to the other model if it turns out to be in that one's language."""
-        if self._other_configs and clip.needs_detection:
+        if self._others and clip.needs_detection:
             if whisper is self._main:
                 if other := self._in_another_language(clip, decoding):
                     whisper, decoding = self._multilingual, other

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import structlog
-from msgspec.structs import replace
 
 from duplex.audio.formats import from_pcm16
 from duplex.stage.contract import BatchStage, Job, StageError
@@ -22,7 +21,7 @@ from duplex_stages.asr.whisper.config import WhisperConfig
 from duplex_stages.threads import background_thread
 
 if TYPE_CHECKING:
-    from duplex_stages.asr.whisper.recogniser import Recogniser
+    from onnxruntime import RunOptions
 
 # On a CPU, longer speech takes so long that other callers must not have to wait for its step.
 _MAX_FOREGROUND = 15 * LISTEN_RATE_HZ
@@ -37,6 +36,8 @@ class ClipQueue:
     in_background: bool
     partial: bool
     pending: "Future[Transcript] | None" = None
+    run_options: "RunOptions | None" = None
+    """These stop the pending clip."""
     language: str | None = None
 
     def next_clip(self) -> Clip:
@@ -54,27 +55,26 @@ class WhisperStage(BatchStage[ClipQueue]):
 
     @classmethod
     def pull(cls, config: WhisperConfig) -> Sequence[Path]:
-        from duplex_stages.asr.whisper.conversion import WhisperSources
+        from duplex_stages.asr.whisper.sources import WhisperSources
 
-        models = [each.model for each in config.for_each_model()]
-        sources = [WhisperSources(model, config.compute_type, repair=True) for model in models]
+        sources = [WhisperSources(each, repair=True) for each in config.for_each_model()]
         return [path for each in sources for path in each.paths]
 
     def __init__(self, config: WhisperConfig) -> None:
+        # The engines are imported late, because the server imports every stage's module.
+        from duplex_stages.asr.whisper.recogniser import Recogniser
+
         self._config = config
-        self._recogniser = _load(config)
+        self._recogniser = Recogniser(config)
         self._known = self._recogniser.languages
         if config.language != "auto" and language_code(config.language) not in self._known:
             known = " ".join(sorted(self._known))
             raise StageError(f"language {config.language[:40]!r} is not auto or one of: {known}")
         self._warned_sessions: set[int] = set()
         self._background = background_thread()
-        self._background_recogniser: Recogniser | None = None
         self._in_background: set[ClipQueue] = set()
         self._submitted: list[Future[Transcript]] = []
-        for alone in {True, config.lanes == 1}:
-            self._recogniser.use_threads(alone=alone)
-            self._recogniser.warm(Clip(np.zeros(LISTEN_RATE_HZ, np.float32)))
+        self._recogniser.warm(Clip(np.zeros(LISTEN_RATE_HZ, np.float32)))
 
     def open(self, job: Job[ClipQueue]) -> ClipQueue:
         utterance: Utterance = job.inbox.popleft()
@@ -89,7 +89,7 @@ class WhisperStage(BatchStage[ClipQueue]):
         )
         is_long = len(utterance.pcm) // 2 > _MAX_FOREGROUND
         can_wait = utterance.partial or utterance.bulk or is_long
-        queue = ClipQueue(clips, can_wait and self._config.device == "cpu", utterance.partial)
+        queue = ClipQueue(clips, can_wait and self._config.runs_on_onnx, utterance.partial)
         if queue.in_background:
             self._in_background.add(queue)
         return queue
@@ -98,6 +98,8 @@ class WhisperStage(BatchStage[ClipQueue]):
         self._in_background.discard(job.state)
         if pending := job.state.pending:
             pending.cancel()
+        if options := job.state.run_options:
+            options.terminate = True
 
     def is_ready(self, job: Job[ClipQueue]) -> bool:
         if pending := job.state.pending:
@@ -116,6 +118,9 @@ class WhisperStage(BatchStage[ClipQueue]):
             clips = [job.state.next_clip() for job in jobs]
             for job, transcript in zip(jobs, self._recogniser.transcribe(clips), strict=True):
                 self._emit(job, transcript)
+        if self._in_background:
+            # The model's own threads have no low priority, so background work gets few of them.
+            self._recogniser.use_threads(alone=False)
 
     def leave(self, session: int) -> None:
         self._warned_sessions.discard(session)
@@ -136,20 +141,23 @@ class WhisperStage(BatchStage[ClipQueue]):
 
     def _step_in_background(self, job: Job[ClipQueue]) -> None:
         """Hand over the clip that has been transcribed, and begin on the next."""
+        from onnxruntime import RunOptions
+
         queue = job.state
         if pending := queue.pending:
             queue.pending = None
             self._emit(job, pending.result())
         if queue.clips and not self._must_wait(queue):
-            queue.pending = self._background.submit(self._transcribe, queue.next_clip())
+            queue.run_options = options = RunOptions()
+            queue.pending = self._background.submit(self._transcribe, queue.next_clip(), options)
             running = [future for future in self._submitted if not future.done()]
             self._submitted = [*running, queue.pending]
 
-    def _transcribe(self, clip: Clip) -> Transcript:
-        """The model is loaded in the background thread, whose priority its threads inherit."""
-        if self._background_recogniser is None:
-            self._background_recogniser = _load(replace(self._config, lanes=1))
-        return self._background_recogniser.transcribe([clip])[0]
+    def _transcribe(self, clip: Clip, options: "RunOptions") -> Transcript:
+        from duplex_stages.asr.whisper.engines.onnx_runtime import stoppable
+
+        with stoppable(options):
+            return self._recogniser.transcribe([clip])[0]
 
     def _known_codes(self, tags: Sequence[str], session: int) -> tuple[str, ...]:
         """A session's languages are only hints: one that the model does not know is left out."""
@@ -158,10 +166,3 @@ class WhisperStage(BatchStage[ClipQueue]):
             self._warned_sessions.add(session)
             structlog.get_logger().warning("unknown language is ignored", language=min(unknown))
         return tuple(dict.fromkeys(code for code in codes if code in self._known))
-
-
-def _load(config: WhisperConfig) -> "Recogniser":
-    # CTranslate2 is imported late, because the server imports every stage's module.
-    from duplex_stages.asr.whisper.recogniser import Recogniser
-
-    return Recogniser(config)
