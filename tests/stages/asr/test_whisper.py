@@ -70,7 +70,7 @@ def test_a_short_window_loops_only_without_the_cached_silence_and_is_caught(asr,
 def test_clear_english_and_short_turns_do_not_use_the_second_model(asr, monkeypatch):
     monkeypatch.setattr(asr._recogniser._multilingual, "_encode", None)
     assert transcribed(asr, said(speech.SENTENCES[1])).language == "en"
-    assert transcribed(asr, said("Nein.", last_language="en")).language == "en"
+    assert transcribed(asr, said("Ja.", last_language="en")).language == "en"
     assert transcribed(asr, said("Stop.", glance=True, hint=HINT)).text.startswith("Stop")
 
 

@@ -63,14 +63,16 @@ def checked(
 
 
 def _is_sound(whisper: Whisper, clip: Clip, decoding: Decoding) -> bool:
-    """Whether Whisper doubts its words, or finds a sound label likelier than any word."""
-    if decoding.is_invented:
+    """Whether Whisper hears no speech, or finds a sound label likelier than any word.
+
+    It has as little confidence in an unfamiliar word as in a noise, so that alone is not enough.
+    """
+    if clip.probe or len(set(decoding.text.lower().split())) > _MAX_SOUND_WORDS:
+        return decoding.is_invented
+    if decoding.is_invented and decoding.no_speech > whisper.config.profile.thresholds.no_speech:
         return True
-    words = set(decoding.text.lower().split())
-    if clip.probe or len(words) > _MAX_SOUND_WORDS:
-        return False
     label, word = whisper.label_and_word_probabilities(clip, decoding)
-    return label > max(word, _MIN_LABEL_PROBABILITY)
+    return label > (word if decoding.is_invented else max(word, _MIN_LABEL_PROBABILITY))
 
 
 def _word_after_sound(
