@@ -32,7 +32,7 @@ def cpu_s(process):
 
 
 def checkout_of(python):
-    asking = [python, "-P", "-c", "import duplex; print(duplex.__file__)"]
+    asking = [python, "-I", "-c", "import duplex; print(duplex.__file__)"]
     return Path(subprocess.check_output(asking, text=True).strip()).parents[1]
 
 
