@@ -102,7 +102,7 @@ class SessionActor:
         if len(held) > 1:
             last.audio = b"".join([each.audio for each in held])
         self._run(last)
-        if self.core.is_in_pause:
+        if self.core.may_end_turn:
             self._pipeline_client.hurry()
 
     def _tick(self) -> None:

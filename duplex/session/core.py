@@ -156,9 +156,9 @@ class Core:
         return context.is_closed and (context.agent is None or self._dialogue.is_settled)
 
     @property
-    def is_in_pause(self) -> bool:
+    def may_end_turn(self) -> bool:
         """The detector's next answer may end the caller's turn."""
-        return self._turns.is_in_pause
+        return self._turns.may_end_turn
 
     @property
     def missing_bytes(self) -> int:

@@ -74,7 +74,7 @@ def test_a_turn_begins_and_ends_at_the_same_message_with_half_the_inputs(
     assert len(plain.decisions) == 2
     assert holding.decisions == plain.decisions
     assert len(holding.pieces) < len(plain.pieces) / 2
-    assert holding.client.hurry.called, "the detector is woken at once in the pause"
+    assert holding.client.hurry.called, "the detector is woken at once as the pause ends"
 
 
 @pytest.mark.parametrize("by_command", [False, True])
