@@ -3,10 +3,17 @@
 import math
 from collections import deque
 
-from duplex.audio.formats import from_pcm16
+from duplex.audio.formats import Samples, from_pcm16
 from duplex.session.context import Context
 from duplex.session.listening.input_buffer import Frame
-from duplex.session.listening.talker import MEMORY_FRAMES, Talker, level_of, loudest, pitch_of
+from duplex.session.listening.talker import (
+    MEMORY_FRAMES,
+    Talker,
+    Voice,
+    level_of,
+    loudest,
+    pitch_of,
+)
 from duplex.stage.payloads import LISTEN_RATE_HZ
 
 # Speech that is further than this below the caller's level is faint.
@@ -30,11 +37,13 @@ _MIN_WORD_S = 0.15
 # A caller who is not heard says a little, waits, and tries again. A television goes on.
 _WAIT_S = 1.5
 _MAX_TRY_S = 5.0
-# Faint speech is doubted if it comes later than this after a reply, if its pitch is further than
+# Faint speech is doubted if it comes later than this after a reply, if its voice is further than
 # this from the caller's, or if its level never falls this far in two frames.
 _DUE_S = 4.0
-_MAX_PITCH_OCTAVES = 0.3
+_MAX_VOICE_DISTANCE = 21.5
 _MIN_FALL_DB = 17
+# A word or two of the caller's may be unlike their voice. A second of speech hardly ever is.
+_MIN_STRANGER_FRAMES = 30
 # Babble trips the detector only now and then. Unlike a caller, it is no louder when it does.
 _MIN_OVER_NOISE_DB = 14
 _NOISE_RATE = 0.04
@@ -48,19 +57,26 @@ class Stretch:
         self.speech_s = self.fall_db = 0.0
         self.was_due, self.noise_db = was_due, noise_db
         self.talker = Talker()
+        self.is_other_voice: bool | None = None
+        """This is None until the latest frames have been compared with the caller's."""
         self.overlaps = frame.agent_speaks or frame.in_turn
         self.is_undecided = not self.overlaps
         self.is_reported = False
 
-    def doubts(self, caller_db: float, caller_pitch: float) -> int:
-        """Count the signs that this is somebody else. An unknown pitch is no sign."""
+    def doubts(self, caller_db: float, caller: Voice, *, is_first_try: bool) -> int:
+        """Count the signs that this is somebody else."""
         # A room lets a sound die away only slowly. Noise hides the fall too, so less is asked then.
         visible_db = (self.talker.level_db - self.noise_db) / 2
         is_distant = self.fall_db < min(_MIN_FALL_DB, visible_db)
-        is_other_voice = abs(self.talker.pitch - caller_pitch) > _MAX_PITCH_OCTAVES
-        # Callers hardly ever drop this far, so it is enough by itself.
-        is_very_faint = self.talker.level_db < caller_db - 2 * _MARGIN_DB
-        return is_distant + is_other_voice + 2 * is_very_faint + (not self.was_due)
+        if self.is_other_voice is None:
+            self.is_other_voice = caller.distance(self.talker) > _MAX_VOICE_DISTANCE
+        is_sure = is_first_try and len(self.talker.loud_frames) >= _MIN_STRANGER_FRAMES
+        # Callers hardly ever drop this far, so it is enough by itself. The loudest tenth of the
+        # frames must show it, since a short word has only one or two that are loud.
+        levels_db = sorted(self.talker.levels_db, reverse=True)
+        is_very_faint = levels_db[len(levels_db) // 10] < caller_db - 2 * _MARGIN_DB
+        voice_doubts = self.is_other_voice * (2 if is_sure else 1)
+        return is_distant + voice_doubts + 2 * is_very_faint + (not self.was_due)
 
 
 class Foreground:
@@ -69,7 +85,7 @@ class Foreground:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._level_db = -math.inf  # as of the last turn
-        self._pitch = math.nan
+        self._voice = Voice()
         self._turn_db = -math.inf  # as of this frame
         self._talker = Talker()
         self._opening_db: list[float] = []
@@ -105,11 +121,11 @@ class Foreground:
         if not frame.is_speech:
             self._noise_db += _NOISE_RATE * (level_db - self._noise_db)
         elif level_db >= self._gate_db():
-            return self._follow(frame, level_db, pitch_of(samples))
+            return self._follow(frame, samples, level_db)
         elif frame.in_turn and now_s - self._near_at_s <= hold_s:
             return True
         else:
-            self._add_faint(frame, level_db)
+            self._add_faint(frame, samples, level_db)
         return self._stretch is not None and self._judge(self._stretch)
 
     def forget_faint(self, until: int) -> None:
@@ -130,7 +146,7 @@ class Foreground:
             self._due_until_s = self._now_s + _DUE_S
 
     def note_turn(self) -> None:
-        """Keep the level and pitch of the speech admitted last, which has been committed."""
+        """Keep the level and voice of the speech admitted last, which has been committed."""
         heard_db = self._heard_db() if self._talker.levels_db else self._level_db
         if self._level_db == -math.inf:  # what opened a first turn may have been the background
             heard_db = self._talker.level_db
@@ -138,8 +154,7 @@ class Foreground:
             lowest_db = loudest(self._background_db) + _MARGIN_DB
             heard_db = max(heard_db, min(self._level_db, lowest_db))
         self._level_db = self._turn_db = heard_db
-        if not math.isnan(self._talker.pitch):
-            self._pitch = self._talker.pitch
+        self._voice.learn(self._talker)
         self._ignored_tries = 0
         self._near_at_s, self._due_until_s = -math.inf, self._now_s + _DUE_S
 
@@ -154,8 +169,9 @@ class Foreground:
             return max(gate_db, min(clear_db, self._turn_db - _MIN_MARGIN_DB))
         return gate_db
 
-    def _follow(self, frame: Frame, level_db: float, pitch: float) -> bool:
+    def _follow(self, frame: Frame, samples: Samples, level_db: float) -> bool:
         """Take in a frame that is loud enough, and return whether it is the caller's."""
+        pitch = pitch_of(samples)
         if not frame.in_turn:
             # The detector is already tripped by a background, so a door would pass for speech.
             if self._has_background and math.isnan(pitch):
@@ -166,7 +182,7 @@ class Foreground:
         if self._stretch and not self._stretch.is_reported:
             self._stretch = None  # it was the soft start of this speech
         is_sure = frame.probability >= _SURE
-        self._talker.add(level_db, pitch, is_sure=is_sure)
+        self._talker.add(samples, level_db, pitch, is_sure=is_sure)
         if not is_sure:
             return True
         if len(self._opening_db) < _OPENING_FRAMES:
@@ -189,7 +205,7 @@ class Foreground:
         known_db = self._level_db if self._level_db > -math.inf else loudest(self._opening_db)
         return min(heard_db, max(known_db, self._turn_db))
 
-    def _add_faint(self, frame: Frame, level_db: float) -> None:
+    def _add_faint(self, frame: Frame, samples: Samples, level_db: float) -> None:
         if self._stretch is None:
             is_television = self._has_background and not self._ignored_tries
             is_due = self._now_s < self._due_until_s and not is_television
@@ -202,7 +218,8 @@ class Foreground:
         stretch.overlaps |= frame.agent_speaks or frame.in_turn
         self._background_db.append(level_db)
         if stretch.is_undecided:
-            stretch.talker.add(level_db, pitch_of(from_pcm16(frame.pcm)))
+            stretch.talker.add(samples, level_db, pitch_of(samples))
+            stretch.is_other_voice = None
         elif stretch.speech_s >= _MIN_BACKGROUND_S:
             self._background_until_s = self._now_s + _BACKGROUND_MEMORY_S
             self._report(stretch)
@@ -215,10 +232,11 @@ class Foreground:
         stretch.is_undecided = self._now_s - stretch.start_s < _WAIT_S
         if stretch.is_undecided and self._now_s - stretch.end_s < _PAUSE_S:
             return False
+        tries = self._ignored_tries
         if (
             stretch.speech_s < _MIN_WORD_S
             or stretch.talker.level_db < stretch.noise_db + _MIN_OVER_NOISE_DB
-            or stretch.doubts(self._level_db, self._pitch) > 1 + self._ignored_tries
+            or stretch.doubts(self._level_db, self._voice, is_first_try=not tries) > 1 + tries
         ):
             return False
         self._talker, self._opening_db = stretch.talker, list(stretch.talker.levels_db)

@@ -1,9 +1,10 @@
-"""The level and pitch of a voice are measured one frame at a time."""
+"""A voice is known by its level and pitch, measured for each frame, and by its timbre."""
 
 import math
 import statistics
 from collections import deque
 from collections.abc import Collection
+from functools import cache
 
 import numpy as np
 
@@ -15,12 +16,21 @@ _LOUDEST_FRAMES = 4
 _MIN_PERIODICITY = 0.4
 _MAX_GLIDE_OCTAVES = 0.12
 _PITCH_LAGS = slice(LISTEN_RATE_HZ // 400, LISTEN_RATE_HZ // 70)
+# A frame's timbre is its mel cepstrum, taken below the top of a phone line's band.
+_FFT_SIZE = 512
+_BANDS, _MIN_HZ, _MAX_HZ = 40, 60, 3800
+# Frames and bands that are further than this below the loudest would show the line's noise.
+_FRAME_RANGE_DB, _BAND_RANGE_DB = 20, 40
+# Two phrases have only some sounds in common, so this share of their frames is compared.
+_CLOSEST_SHARE = 0.1
+_DISTANCE_PER_OCTAVE = 5
 
 
 class Talker:
     """A `Talker` holds the latest frames of one voice. Vowels are known by their steady pitch."""
 
     def __init__(self) -> None:
+        self.frames: deque[Samples] = deque(maxlen=MEMORY_FRAMES)
         self.levels_db: deque[float] = deque(maxlen=MEMORY_FRAMES)
         self.vowels_db: deque[float] = deque(maxlen=MEMORY_FRAMES)
         self._pitches: deque[float] = deque(maxlen=MEMORY_FRAMES)
@@ -36,7 +46,12 @@ class Talker:
         is_known = len(self._pitches) >= _LOUDEST_FRAMES
         return statistics.median(self._pitches) if is_known else math.nan
 
-    def add(self, level_db: float, pitch: float, *, is_sure: bool = True) -> None:
+    @property
+    def loud_frames(self) -> list[Samples]:
+        min_db = self.level_db - _FRAME_RANGE_DB
+        return [each for each, db in zip(self.frames, self.levels_db, strict=True) if db > min_db]
+
+    def add(self, samples: Samples, level_db: float, pitch: float, *, is_sure: bool = True) -> None:
         """Take in a frame. Its level counts only if the detector is sure that it is speech."""
         glide = abs((pitch - self._last_pitch + 0.5) % 1 - 0.5)  # the octave may be misjudged
         self._last_pitch = pitch
@@ -44,8 +59,34 @@ class Talker:
             self._pitches.append(pitch)
         if is_sure:
             self.levels_db.append(level_db)
+            self.frames.append(samples)
         if is_sure and is_vowel:
             self.vowels_db.append(level_db)
+
+
+class Voice:
+    """A `Voice` is what is remembered of the caller's latest turns, whatever their level."""
+
+    def __init__(self) -> None:
+        self._pitch = math.nan
+        self._timbres = np.empty((0, _BANDS - 1), np.float32)
+
+    def learn(self, talker: Talker) -> None:
+        if not math.isnan(talker.pitch):
+            self._pitch = talker.pitch
+        # The loud frames alone may be all of a cough.
+        self._timbres = np.concatenate([self._timbres, _timbres_of(talker.frames)])[-MEMORY_FRAMES:]
+
+    def distance(self, talker: Talker) -> float:
+        """Return how unlike this voice a talker is. What is not known of either adds nothing."""
+        known, heard = self._timbres, _timbres_of(talker.loud_frames)
+        if not (len(known) and len(heard)):
+            return 0.0
+        squares = np.square(known[:, None] - heard).mean(axis=2)
+        nearest = np.sort(np.concatenate([squares.min(axis=0), squares.min(axis=1)]))
+        octaves = float(np.nan_to_num(abs(talker.pitch - self._pitch)))
+        closest = nearest[int(_CLOSEST_SHARE * len(nearest))]
+        return math.sqrt(closest) + _DISTANCE_PER_OCTAVE * octaves
 
 
 def loudest(levels_db: Collection[float]) -> float:
@@ -65,3 +106,26 @@ def pitch_of(samples: Samples) -> float:
     lag = _PITCH_LAGS.start + int(likeness[_PITCH_LAGS].argmax())
     is_peak = likeness[lag] > max(likeness[lag - 1], _MIN_PERIODICITY * likeness[0])
     return math.log2(lag) if is_peak else math.nan
+
+
+def _timbres_of(frames: Collection[Samples]) -> Samples:
+    """Return an array of (frames, coefficients)."""
+    rows = np.zeros((len(frames), _FFT_SIZE), np.float32)
+    for row, samples in zip(rows, frames, strict=True):
+        row[: len(samples)] = samples[:_FFT_SIZE]
+    window, bands, cosines = _cepstrum_tables()
+    # A matrix product of this size would wake BLAS's threads.
+    power = np.einsum("fk,bk->fb", np.abs(np.fft.rfft(rows * window)) ** 2, bands)
+    floor = power.max(axis=1, keepdims=True) / 10 ** (_BAND_RANGE_DB / 10) + 1e-20
+    return np.asarray(10 * np.log10(power + floor) @ cosines, np.float32)
+
+
+@cache
+def _cepstrum_tables() -> tuple[Samples, Samples, Samples]:
+    """Return a window, mel bands and cosines. The last drop the level and stress fine detail."""
+    edges_hz = np.geomspace(_MIN_HZ + 700, _MAX_HZ + 700, _BANDS + 2) - 700
+    bins_hz = np.fft.rfftfreq(_FFT_SIZE, 1 / LISTEN_RATE_HZ)
+    bands = [np.interp(bins_hz, edges_hz[at : at + 3], (0, 1, 0)) for at in range(_BANDS)]
+    orders = np.arange(1, _BANDS)
+    cosines = np.cos(np.pi * np.outer(np.arange(_BANDS) + 0.5, orders) / _BANDS)
+    return np.hanning(_FFT_SIZE), np.array(bands), cosines * np.sqrt(2 * orders / _BANDS)

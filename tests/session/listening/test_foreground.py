@@ -30,7 +30,8 @@ def voice(db, hz=120, reverb_s=0.0, syllables=3):
     """Return syllables at a steady pitch, each of which dies away as in a room."""
     time = np.arange(24000 * 4 // 10) / 24000
     envelope = 1e-3 ** (np.maximum(time - 0.25, 0) / (reverb_s or 0.01))
-    syllable = 0.3 * 10 ** (-db / 20) * envelope * np.sin(2 * np.pi * hz * time)
+    buzz = sum(np.sin(2 * np.pi * n * hz * time) for n in (1, 4, 7, 10)) / 2
+    syllable = 0.3 * 10 ** (-db / 20) * envelope * buzz
     tail = syllable * envelope[-1] * 1e-3 ** (time / (reverb_s or 0.01))
     return np.concatenate([*[syllable] * syllables, tail]).astype(np.float32)
 
@@ -84,7 +85,9 @@ def test_a_caller_who_drops_is_heard_from_the_first_word(rig, db):
 @pytest.mark.parametrize(
     ("wait_ms", "faint", "tries"),
     [
+        (1000, {"db": 20, "syllables": 5}, 1),
         (1000, {"db": 20, "hz": 200}, 1),
+        (1000, {"db": 20, "hz": 200, "syllables": 5}, 2),
         (1000, {"db": 20, "reverb_s": 0.5}, 1),
         (1000, {"db": 30}, 2),
         (6000, {"db": 20}, 1),
@@ -99,6 +102,14 @@ def test_each_doubt_about_faint_speech_after_the_first_costs_a_try(rig, wait_ms,
     rig.play(wait_ms, *[voice(**faint), 2000] * tries)
     assert turns(rig) == 2
     assert len(background(rig)) == tries - 1
+
+
+def test_a_short_word_is_judged_by_its_loudest_frame(rig):
+    converse(rig, "hello", voice(0, syllables=6))
+    word = voice(21, syllables=1)
+    word[24000 * 7 // 100 :] /= 3
+    rig.play(1000, word, 2000)
+    assert turns(rig) == 2
 
 
 def test_faint_speech_just_before_a_hang_up_is_recorded(rig):
