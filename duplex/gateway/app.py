@@ -22,6 +22,7 @@ from duplex.gateway.auth.access import Access
 from duplex.gateway.auth.client_secrets import ClientSecrets, Presets
 from duplex.gateway.lifecycle import Codec, CodecFactory, Lifecycle
 from duplex.gateway.metrics import Metrics
+from duplex.gateway.peers import Peers
 from duplex.gateway.protocols.live.codec import LiveCodec
 from duplex.gateway.protocols.moshi import MoshiCodec
 from duplex.gateway.protocols.native.codec import NativeCodec
@@ -77,6 +78,7 @@ class Gateway:
     ) -> None:
         self._functions = tools or {}
         self._config = config
+        self._peers = Peers()
         self._secrets = ClientSecrets(config.server.api_key, presets)
         self._access = Access(config.server, self._secrets)
         self._twilio = TwilioRoutes(
