@@ -279,6 +279,19 @@ class TwilioConfig(Table, frozen=True, kw_only=True):
     no_answer_message: Announcement = "Sorry, nobody could take your call. Please try again later."
 
 
+class HttpConfig(Table, frozen=True, kw_only=True):
+    """`[http]` limits the requests to /v1/audio/speech and /v1/audio/transcriptions."""
+
+    # Of both kinds together. Each upload waits on disk, in the folder for temporary files.
+    max_requests: Count = 8
+    # In MiB. It holds two hours of 16 kHz WAV, or four of a phone's M4A.
+    max_upload_mb: Count = 256
+    max_audio_s: Seconds = 14_400.0
+    # A request fails if a stage or the decoder gives it nothing for this long. Calls go first, so
+    # this is longer than `pipeline.stall_timeout_s`.
+    stall_timeout_s: Seconds = 120.0
+
+
 class TurnConfig(Table, frozen=True, kw_only=True):
     """`[turns]` tunes how turns begin and end, and when the caller interrupts a reply."""
 
@@ -386,6 +399,7 @@ class Config(Table, frozen=True, kw_only=True):
     playback: PlaybackConfig = PlaybackConfig()
     lead: LeadConfig = LeadConfig()
     twilio: TwilioConfig = TwilioConfig()
+    http: HttpConfig = HttpConfig()
     pipeline: PipelineConfig
     stages: dict[str, StageConfig]
     agents: dict[str, Agent] = msgspec.field(default_factory=dict)

@@ -23,6 +23,8 @@ from duplex.gateway.auth.client_secrets import ClientSecrets, Presets
 from duplex.gateway.lifecycle import Codec, CodecFactory, Lifecycle
 from duplex.gateway.metrics import Metrics
 from duplex.gateway.peers import Peers
+from duplex.gateway.protocols.http.routes import http_routes
+from duplex.gateway.protocols.http.work import AudioWork
 from duplex.gateway.protocols.live.codec import LiveCodec
 from duplex.gateway.protocols.moshi import MoshiCodec
 from duplex.gateway.protocols.native.codec import NativeCodec
@@ -68,6 +70,7 @@ class _Running(NamedTuple):
     sessions: Sessions
     lifecycle: Lifecycle
     metrics: Metrics
+    audio_work: AudioWork
 
 
 class Gateway:
@@ -97,6 +100,7 @@ class Gateway:
             Route("/v1/realtime/transcription_sessions", _beta_sessions, methods=["POST"]),
             *(WebSocketRoute(path, partial(self.call, kind)) for path, kind in CODECS.items()),
             *self._twilio.routes(),
+            *http_routes(self._config, self._access, self._audio_work),
             WebSocketRoute("/{path:path}", _no_such_route),
             Route("/v1/{path:path}", _unknown_url),
             Route("/{path:path}", _unknown_url, methods=["POST", "PUT", "PATCH", "DELETE"]),
@@ -144,17 +148,19 @@ class Gateway:
                 sessions = Sessions(
                     self._config, pipeline, observe, metrics.loop_lag.observe, back_pressure
                 )
-                metrics.watch(pipeline, sessions, *reported)
+                audio_work = AudioWork(self._config, pipeline.client, self._peers)
+                metrics.watch(pipeline, sessions, audio_work, *reported)
                 agents = Agents(self._config, tools.definitions)
                 await agents.prepare(pipeline.client)
                 lifecycle = Lifecycle(self._config, self._access, sessions, apply_preset, agents)
                 with closing(sessions):
-                    self._running = _Running(pipeline, sessions, lifecycle, metrics)
+                    self._running = _Running(pipeline, sessions, lifecycle, metrics, audio_work)
                     try:
                         yield
                     finally:
                         self._running = None
                         lifecycle.close()
+                        await audio_work.close()
                         with suppress(TimeoutError):
                             await asyncio.wait_for(sessions.drain(), _WIND_UP_S)
         finally:
@@ -166,9 +172,12 @@ class Gateway:
         if running := self._running:
             log, drain_s = structlog.get_logger(), self._config.server.drain_s
             log.info("draining", sessions=len(running.sessions), deadline_s=drain_s)
+            running.audio_work.refuse_more()
             with suppress(TimeoutError):
                 async with asyncio.timeout(drain_s):
                     await running.sessions.drain()
+                    await running.audio_work.drain()
+            await running.audio_work.close()
             log.info("drained", sessions_cut=len(running.sessions))
             await self._twilio.close(running.lifecycle)
 
@@ -196,6 +205,9 @@ class Gateway:
         if self._in_lifespan:
             self._access.refusals.note(socket, RefusedError("server_starting", ""))
         await socket.send_denial_response(self._not_running())
+
+    def _audio_work(self) -> AudioWork | None:
+        return self._running.audio_work if self._running else None
 
     def _not_running(self) -> JSONResponse:
         if self._in_lifespan:

@@ -1,7 +1,9 @@
 """Connections that hold no session are bounded here, since `Sessions` does not count them."""
 
 import asyncio
+import math
 from operator import attrgetter
+from typing import cast
 
 import h11
 from starlette.requests import HTTPConnection
@@ -16,6 +18,13 @@ from duplex.session.events import RefusedError
 _MAX_WAITING = 256
 _MAX_HTTP = 512
 _REQUEST_TIMEOUT_S = 30
+_LIFT = "duplex.lift_time_limit"
+
+
+def lift_time_limit(scope: Scope) -> None:
+    """Exempt a request from `BoundedHttp`, once it has been admitted under limits of its own."""
+    if lift := scope.get(_LIFT):
+        lift()
 
 
 class CrowdLimit:
@@ -54,6 +63,11 @@ class BoundedHttp(H11Protocol):
         super().connection_made(transport)
         self._start_waiting()
 
+    def handle_events(self) -> None:
+        super().handle_events()
+        if self.scope:  # the task of a new request has not yet begun
+            cast("Scope", self.scope)[_LIFT] = self._stop_waiting
+
     def on_response_complete(self) -> None:
         self._deadline.cancel()
         self._start_waiting()
@@ -70,6 +84,10 @@ class BoundedHttp(H11Protocol):
     def _start_waiting(self) -> None:
         self._waiting_since = self.loop.time()
         self._deadline = self.loop.call_later(_REQUEST_TIMEOUT_S, self.transport.abort)
+
+    def _stop_waiting(self) -> None:
+        self._waiting_since = math.inf
+        self._deadline.cancel()
 
     def _make_room(self) -> None:
         """The oldest goes, not the newest, or a few idle sockets would shut everyone out."""

@@ -23,6 +23,7 @@ from duplex.stage.contract import StreamStage
 from duplex.stage.payloads import Message, Prompt, Say, Speech
 
 _JOBS_PER_SESSION = 32
+_JOBS_PER_REQUEST = 2
 _MAX_CACHED_BYTES = 32 * 2**20  # about 12 minutes of phrases; any further ones are voiced in calls
 _SPEAKING_SHARE = 0.4  # of a call, in which the agent speaks
 
@@ -77,7 +78,10 @@ async def run_pipeline(
     """
     routes, replicas = route(config), replicate(config.stages)
     async with AsyncExitStack() as stack:
-        board = BoardWriter.create(config.server.max_sessions * _JOBS_PER_SESSION)
+        board = BoardWriter.create(
+            config.server.max_sessions * _JOBS_PER_SESSION
+            + config.http.max_requests * _JOBS_PER_REQUEST
+        )
         stack.callback(os.close, board.fd)
         rings = {}
         for edge in _edges(routes, replicas):

@@ -29,10 +29,14 @@ _STATUS = {
     "network_not_allowed": 403,
     "origin_not_allowed": 403,
     "unknown_url": 404,
+    "unknown_model": 404,
+    "stage_not_found": 404,
     "request_timeout": 408,
     "request_too_large": 413,
+    "audio_too_long": 413,
     "rate_limit_exceeded": 429,
     "server_error": 503,
+    "server_draining": 503,
 }
 
 
@@ -105,8 +109,9 @@ def _bind(config: Config, preset: _Preset) -> Binding:
 
 def error_response(refusal: RefusedError) -> Response:
     """A refusal in the shape that OpenAI's clients read."""
-    error = {"type": "invalid_request_error", "code": refusal.code, "message": str(refusal)}
     status = _STATUS.get(refusal.code, 400)
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    error = {"type": kind, "code": refusal.code, "message": str(refusal)}
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
     return JSONResponse({"error": error | {"param": None}}, status, headers)
 

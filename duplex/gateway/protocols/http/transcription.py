@@ -1,0 +1,133 @@
+"""`POST /v1/audio/transcriptions` finds the speech in a file, and transcribes it piece by piece."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+
+import structlog
+from msgspec.structs import replace
+from starlette.responses import Response
+
+from duplex.audio.formats import is_louder
+from duplex.config.schema import Config, Settings
+from duplex.gateway.protocols.http.exchange import EVENT_STREAM, Exchange, event, settings_for
+from duplex.gateway.protocols.http.form import Fields, read_form
+from duplex.gateway.protocols.http.jobs import Jobs
+from duplex.gateway.protocols.http.segmenter import Piece, Segmenter
+from duplex.gateway.protocols.http.transcript import FileTranscript, Segment
+from duplex.gateway.protocols.http.upload import decode
+from duplex.pipeline.priority import Priority
+from duplex.session.events import RefusedError
+from duplex.session.languages.choice import session_tag, spoken_after
+from duplex.stage.language_tags import code_of
+from duplex.stage.payloads import LISTEN_RATE_HZ, Activity, Audio, Transcript, Utterance
+
+_MAX_DETECTOR_LAG = LISTEN_RATE_HZ // 2  # it may hold back this many samples until more come
+_LOUDNESS_FRAME = 512
+_AUDIBLE_DBFS = -55
+
+
+async def transcribe(
+    config: Config, recogniser: asyncio.Lock, exchange: Exchange, jobs: Jobs
+) -> Response | None:
+    """Return the transcript, unless it was streamed. Raises `RefusedError`.
+
+    All requests take turns at the `recogniser`, so a call never waits behind more than one piece.
+    """
+    async with read_form(exchange, config.http) as (asked, file):
+        settings, spoken = _settings(config, asked), None
+        segmenter = Segmenter(asked.threshold, asked.pre_roll_ms, asked.pause_ms)
+        find = _by_detector if config.abilities.detects_speech else _by_loudness
+        transcript = FileTranscript()
+        async with (
+            aclosing(decode(file, config.http)) as blocks,
+            aclosing(find(blocks, segmenter, jobs)) as pieces,
+        ):
+            async for piece in pieces:
+                async with recogniser:
+                    heard = await _recognise(piece, settings, spoken, jobs)
+                exchange.audio_s = piece.end_s
+                spoken = spoken_after(settings, spoken, heard.text, heard.language)
+                if heard.text:
+                    delta = transcript.add(Segment(piece.start_s, piece.end_s, heard))
+                    if asked.stream:
+                        told = event("transcript.text.delta", delta=delta)
+                        await exchange.write(EVENT_STREAM, told)
+    exchange.audio_s = segmenter.samples / LISTEN_RATE_HZ
+    if asked.stream:
+        await exchange.write(EVENT_STREAM, event("transcript.text.done", **transcript.summary()))
+        return None
+    language = code_of(session_tag(settings) or "")
+    return transcript.response(asked.response_format, exchange.audio_s, language)
+
+
+def _settings(config: Config, asked: Fields) -> Settings:
+    settings = settings_for(config, asked.model)
+    if asked.language or asked.languages:
+        settings = replace(settings, language=asked.language or "auto", languages=asked.languages)
+    return replace(
+        settings,
+        transcription_prompt=asked.prompt or settings.transcription_prompt,
+        keywords=asked.keywords or settings.keywords,
+    )
+
+
+async def _by_detector(
+    blocks: AsyncIterator[bytes], segmenter: Segmenter, jobs: Jobs
+) -> AsyncGenerator[Piece]:
+    async def catch_up(lag: int) -> AsyncGenerator[Piece]:
+        while segmenter.unjudged > lag:
+            if not isinstance(activity := await job.next(), Activity):
+                raise RefusedError("server_error", "the voice detector stopped before the end")
+            for piece in segmenter.judge(activity):
+                yield piece
+
+    # Bulk work waits for a gap of 50 ms, and a detector that hears callers never has one.
+    with jobs.start(Audio(b""), Priority.IDLE) as job:
+        async for pcm in blocks:
+            segmenter.push(pcm)
+            job.feed(Audio(pcm))
+            async for piece in catch_up(_MAX_DETECTOR_LAG):
+                yield piece
+        job.feed(Audio(bytes(2 * _MAX_DETECTOR_LAG)))
+        async for piece in catch_up(0):
+            yield piece
+    for piece in segmenter.end():
+        yield piece
+
+
+async def _by_loudness(
+    blocks: AsyncIterator[bytes], segmenter: Segmenter, _: Jobs
+) -> AsyncGenerator[Piece]:
+    size = 2 * _LOUDNESS_FRAME
+    async for pcm in blocks:
+        segmenter.push(pcm)
+        frames = (pcm[at : at + size] for at in range(0, len(pcm), size))
+        levels = [float(is_louder(frame, _AUDIBLE_DBFS)) for frame in frames]
+        for piece in segmenter.judge(Activity(_LOUDNESS_FRAME, levels)):
+            yield piece
+    for piece in segmenter.end():
+        yield piece
+
+
+async def _recognise(
+    piece: Piece, settings: Settings, spoken: str | None, jobs: Jobs
+) -> Transcript:
+    hints = settings.transcription_prompt, ", ".join(settings.keywords)
+    utterance = Utterance(
+        piece.pcm,
+        settings.language,
+        hint=" ".join(filter(None, hints)),
+        languages=settings.languages,
+        last_language=spoken,
+        bulk=True,
+    )
+    whole = Transcript("")
+    with jobs.start(utterance, Priority.BULK) as job:
+        while isinstance(part := await job.next(), Transcript):
+            if part.discarded:
+                log = structlog.get_logger(at_s=round(piece.start_s, 1))
+                log.info("the recogniser discarded text in a file", chars=len(part.discarded))
+            if words := part.text.split():
+                whole = replace(part, text=" ".join([*whole.text.split(), *words]))
+    return whole
