@@ -23,7 +23,6 @@ from duplex.stage.contract import StreamStage
 from duplex.stage.payloads import Message, Prompt, Say, Speech
 
 _JOBS_PER_SESSION = 32
-_JOBS_PER_REQUEST = 2
 _MAX_CACHED_BYTES = 32 * 2**20  # about 12 minutes of phrases; any further ones are voiced in calls
 _SPEAKING_SHARE = 0.4  # of a call, in which the agent speaks
 
@@ -79,8 +78,7 @@ async def run_pipeline(
     routes, replicas = route(config), replicate(config.stages)
     async with AsyncExitStack() as stack:
         board = BoardWriter.create(
-            config.server.max_sessions * _JOBS_PER_SESSION
-            + config.http.max_requests * _JOBS_PER_REQUEST
+            config.server.max_sessions * _JOBS_PER_SESSION + config.http.max_requests
         )
         stack.callback(os.close, board.fd)
         rings = {}

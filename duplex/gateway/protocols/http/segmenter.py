@@ -1,17 +1,19 @@
 """A recording is cut at its pauses into pieces to transcribe, and its silences are left out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from duplex.audio.formats import from_pcm16
-from duplex.stage.payloads import LISTEN_RATE_HZ, Activity
+from duplex.stage.payloads import LISTEN_RATE_HZ
 
+FRAME = 512
 # Lower than in a call: the recogniser can discard a noise, but cannot find a word that is left out.
 THRESHOLD = 0.3
 PRE_ROLL_MS = 500
-PAUSE_MS = 1000
+# With longer pauses a piece often has two speakers, and a recogniser may leave one of them out.
+PAUSE_MS = 400
 MAX_PIECE_S = 24
 _HELD_SHARE = 0.7  # of the threshold, down to which speech goes on once it has begun
 # The longer a piece is, the shorter the pause that ends it, as a share of the full pause.
@@ -44,24 +46,17 @@ class Segmenter:
         self._start: int | None = None
         self.samples = 0
 
-    @property
-    def unjudged(self) -> int:
-        """How many samples the detector has yet to judge."""
-        return self.samples - self._judged
+    def push(self, pcm: bytes, probabilities: Iterable[float]) -> Iterator[Piece]:
+        """Take audio with each frame's probability of speech, and yield the pieces that it ends.
 
-    def push(self, pcm: bytes) -> None:
+        Only the last frame of a file may be short.
+        """
         self._pcm += pcm
         self.samples += len(pcm) // 2
-
-    def judge(self, activity: Activity) -> Iterator[Piece]:
-        """Take the detector's next frames, and yield the pieces that they complete."""
-        for probability in activity.probabilities:
-            at, self._judged = (
-                self._judged,
-                min(self.samples, self._judged + activity.frame_samples),
-            )
+        for probability in probabilities:
+            at, self._judged = self._judged, min(self.samples, self._judged + FRAME)
             threshold = self._threshold * (1 if self._start is None else _HELD_SHARE)
-            if probability >= threshold and at < self._judged:
+            if probability >= threshold:
                 self._start = at if self._start is None else self._start
                 self._voiced_until = self._judged
             if self._start is None:

@@ -1,15 +1,16 @@
 """`POST /v1/audio/transcriptions` finds the speech in a file, and transcribes it piece by piece."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import BinaryIO
 
 import structlog
 from msgspec.structs import replace
 from starlette.responses import Response
 
-from duplex.audio.formats import is_louder
 from duplex.config.schema import Config, Settings
+from duplex.gateway.protocols.http.detection import by_detector, by_loudness
 from duplex.gateway.protocols.http.exchange import EVENT_STREAM, Exchange, event, settings_for
 from duplex.gateway.protocols.http.form import Fields, read_form
 from duplex.gateway.protocols.http.jobs import Jobs
@@ -17,14 +18,9 @@ from duplex.gateway.protocols.http.segmenter import Piece, Segmenter
 from duplex.gateway.protocols.http.transcript import FileTranscript, Segment
 from duplex.gateway.protocols.http.upload import decode
 from duplex.pipeline.priority import Priority
-from duplex.session.events import RefusedError
 from duplex.session.languages.choice import session_tag, spoken_after
 from duplex.stage.language_tags import code_of
-from duplex.stage.payloads import LISTEN_RATE_HZ, Activity, Audio, Transcript, Utterance
-
-_MAX_DETECTOR_LAG = LISTEN_RATE_HZ // 2  # it may hold back this many samples until more come
-_LOUDNESS_FRAME = 512
-_AUDIBLE_DBFS = -55
+from duplex.stage.payloads import LISTEN_RATE_HZ, Transcript, Utterance
 
 
 async def transcribe(
@@ -37,12 +33,8 @@ async def transcribe(
     async with read_form(exchange, config.http) as (asked, file):
         settings, spoken = _settings(config, asked), None
         segmenter = Segmenter(asked.threshold, asked.pre_roll_ms, asked.pause_ms)
-        find = _by_detector if config.abilities.detects_speech else _by_loudness
         transcript = FileTranscript()
-        async with (
-            aclosing(decode(file, config.http)) as blocks,
-            aclosing(find(blocks, segmenter, jobs)) as pieces,
-        ):
+        async with aclosing(_pieces(config, file, segmenter, jobs)) as pieces:
             async for piece in pieces:
                 async with recogniser:
                     heard = await _recognise(piece, settings, spoken, jobs)
@@ -72,40 +64,19 @@ def _settings(config: Config, asked: Fields) -> Settings:
     )
 
 
-async def _by_detector(
-    blocks: AsyncIterator[bytes], segmenter: Segmenter, jobs: Jobs
+async def _pieces(
+    config: Config, file: BinaryIO, segmenter: Segmenter, jobs: Jobs
 ) -> AsyncGenerator[Piece]:
-    async def catch_up(lag: int) -> AsyncGenerator[Piece]:
-        while segmenter.unjudged > lag:
-            if not isinstance(activity := await job.next(), Activity):
-                raise RefusedError("server_error", "the voice detector stopped before the end")
-            for piece in segmenter.judge(activity):
+    before = b""
+    async with aclosing(decode(file, config.http)) as blocks:
+        async for block in blocks:
+            if config.abilities.detects_speech:
+                probabilities = await by_detector(jobs, before, block)
+            else:
+                probabilities = by_loudness(block)
+            for piece in segmenter.push(block, probabilities):
                 yield piece
-
-    # Bulk work waits for a gap of 50 ms, and a detector that hears callers never has one.
-    with jobs.start(Audio(b""), Priority.IDLE) as job:
-        async for pcm in blocks:
-            segmenter.push(pcm)
-            job.feed(Audio(pcm))
-            async for piece in catch_up(_MAX_DETECTOR_LAG):
-                yield piece
-        job.feed(Audio(bytes(2 * _MAX_DETECTOR_LAG)))
-        async for piece in catch_up(0):
-            yield piece
-    for piece in segmenter.end():
-        yield piece
-
-
-async def _by_loudness(
-    blocks: AsyncIterator[bytes], segmenter: Segmenter, _: Jobs
-) -> AsyncGenerator[Piece]:
-    size = 2 * _LOUDNESS_FRAME
-    async for pcm in blocks:
-        segmenter.push(pcm)
-        frames = (pcm[at : at + size] for at in range(0, len(pcm), size))
-        levels = [float(is_louder(frame, _AUDIBLE_DBFS)) for frame in frames]
-        for piece in segmenter.judge(Activity(_LOUDNESS_FRAME, levels)):
-            yield piece
+            before = block
     for piece in segmenter.end():
         yield piece
 

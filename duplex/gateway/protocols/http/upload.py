@@ -12,10 +12,11 @@ import structlog
 
 from duplex.audio import decoder
 from duplex.config.schema import HttpConfig
+from duplex.gateway.protocols.http.segmenter import FRAME
 from duplex.session.events import RefusedError
 from duplex.stage.payloads import LISTEN_RATE_HZ
 
-_BLOCK_SAMPLES = 4 * LISTEN_RATE_HZ
+_BLOCK_SAMPLES = 125 * FRAME  # 4 s
 
 
 def decode(file: BinaryIO, limits: HttpConfig) -> AsyncGenerator[bytes]:

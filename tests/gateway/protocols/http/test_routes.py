@@ -200,6 +200,12 @@ async def test_words_stay_text_in_subtitles(served):
     assert vtt == "WEBVTT\n\n00:00:00.000 --> 00:00:00.250\n&lt;b&gt; --&gt; None\n\n"
 
 
+async def test_a_quiet_speaker_after_a_loud_one_is_found(served):
+    samples = np.concatenate([said("one", 8), said("two") / 50])
+    soundfile.write(file := io.BytesIO(), samples, 16000, format="WAV")
+    assert (await transcribe(served, file.getvalue())).text == "one two"
+
+
 async def test_silence_gives_no_segments(served):
     result = await transcribe(served, wav(30), response_format="verbose_json")
     assert (result.text, result.segments, result.duration) == ("", [], 30)

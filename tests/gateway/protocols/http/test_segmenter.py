@@ -2,16 +2,12 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from duplex.gateway.protocols.http.segmenter import MAX_PIECE_S, Segmenter
-from duplex.stage.payloads import Activity
-
-FRAME = 512
+from duplex.gateway.protocols.http.segmenter import FRAME, MAX_PIECE_S, Segmenter
 
 
 def cut(samples, probabilities, **options):
     segmenter = Segmenter(**options)
-    segmenter.push(samples.astype("<i2").tobytes())
-    return [*segmenter.judge(Activity(FRAME, probabilities)), *segmenter.end()]
+    return [*segmenter.push(samples.astype("<i2").tobytes(), probabilities), *segmenter.end()]
 
 
 @settings(max_examples=30)
@@ -24,7 +20,7 @@ def test_all_speech_is_given_once_and_in_order_in_pieces_of_bounded_length(runs,
     is_speech = np.concatenate([np.full(frames, voiced) for frames, voiced in runs[:12]])
     voiced = np.repeat(is_speech, FRAME)[: len(is_speech) * FRAME - short]
     samples = voiced * np.random.default_rng(0).integers(1, 30000, len(voiced))
-    pieces = cut(samples, [*is_speech.astype(float), 1.0], pause_ms=pause_ms)
+    pieces = cut(samples, is_speech.astype(float), pause_ms=pause_ms)
     given = np.frombuffer(b"".join(each.pcm for each in pieces), "<i2")
     assert np.array_equal(given[given != 0], samples[voiced])
     assert all(len(each.pcm) / 32000 <= MAX_PIECE_S + 1 for each in pieces)
@@ -44,6 +40,5 @@ def test_speech_with_no_pause_is_cut_where_it_is_quietest():
 def test_a_long_silence_is_not_kept():
     segmenter = Segmenter()
     for _ in range(100):
-        segmenter.push(bytes(2 * 100 * FRAME))
-        assert not [*segmenter.judge(Activity(FRAME, [0.0] * 100))]
+        assert not [*segmenter.push(bytes(2 * 100 * FRAME), [0.0] * 100)]
     assert len(segmenter._pcm) <= 16000
