@@ -14,7 +14,7 @@ from starlette.applications import Starlette
 
 from duplex.cluster.ingress import take_over_ingress
 from duplex.config.schema import Config
-from duplex.gateway.app import Gateway
+from duplex.gateway.app import Commons, Gateway
 from duplex.gateway.auth.client_secrets import PresetStore
 from duplex.logs import configure_logs
 from duplex.pipeline.host.supervisor import StartError
@@ -46,7 +46,7 @@ class Replica:
                 "or server.allow_unauthenticated if something else guards the cluster"
             )
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray set it, and the stages would inherit it
-        self._gateway = Gateway(replace(config, server=server), SharedPresets())
+        self._gateway = Gateway(replace(config, server=server), Commons.create(SharedPresets()))
         take_over_ingress(self._gateway)
         self._began_at = time.monotonic()
         self._start_s: float | None = None

@@ -37,6 +37,8 @@ class ServerConfig(Table, frozen=True, kw_only=True):
     host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8998
     max_sessions: Count = 8
+    # The processes that carry calls. By default there is one for each two cores, or 32 sessions.
+    gateways: Annotated[int, Meta(ge=1, le=128)] | None = None
     # Newcomers are refused while the measured headroom is below this. 0 admits by count alone.
     min_headroom: Annotated[float, Meta(ge=0, le=1)] = 0.6
     # If set, every client must present it, or a client secret that was minted with it.

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import structlog
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.requests import Request
@@ -19,9 +20,11 @@ from duplex.assets import asset_folder
 from duplex.config.errors import ConfigError
 from duplex.config.schema import Config
 from duplex.gateway.auth.access import Access
-from duplex.gateway.auth.client_secrets import ClientSecrets, Presets
+from duplex.gateway.auth.client_secrets import ClientSecrets, Presets, PresetStore
+from duplex.gateway.auth.refusal_log import RefusalLog
+from duplex.gateway.hub import Hub, Services, run_hub
 from duplex.gateway.lifecycle import Codec, CodecFactory, Lifecycle
-from duplex.gateway.metrics import Metrics
+from duplex.gateway.metrics import CallMetrics
 from duplex.gateway.peers import Peers
 from duplex.gateway.protocols.http.routes import http_routes
 from duplex.gateway.protocols.http.work import AudioWork
@@ -35,16 +38,14 @@ from duplex.gateway.protocols.realtime.session import apply_preset
 from duplex.gateway.protocols.twilio.routes import TwilioRoutes
 from duplex.gateway.transport.crowd import CrowdLimit
 from duplex.gateway.transport.websocket import WebSocketTransport
-from duplex.pipeline.host.pipeline import Pipeline, run_pipeline
-from duplex.recording.writer import recorders
-from duplex.reports.delivery import reporting
+from duplex.recording.writer import Recorder, recorders
+from duplex.reports.observer import call_reporters
 from duplex.server.agents import Agents
+from duplex.server.holds import Holds
 from duplex.server.observer import Observe, SessionLog
 from duplex.server.sessions import Sessions
 from duplex.session.events import RefusedError
-from duplex.session.languages.stock_phrases import cached_greetings, cached_phrases
 from duplex.tools.functions import Functions
-from duplex.tools.stage import open_tools
 
 CODECS: dict[str, type[Codec]] = {
     "/v1/realtime": RealtimeCodec,
@@ -63,30 +64,54 @@ _NO_LIFESPAN = (
 )
 
 
+class Commons(NamedTuple):
+    """The routes of all a server's gateways share these, from before its stages have started."""
+
+    holds: Holds
+    presets: Presets
+    refusals: RefusalLog
+
+    @classmethod
+    def create(cls, presets: Presets | None = None) -> "Commons":
+        return cls(Holds(), presets or PresetStore(), RefusalLog())
+
+
 class _Running(NamedTuple):
     """These parts exist only while the app's lifespan runs."""
 
-    pipeline: Pipeline
+    services: Services
     sessions: Sessions
     lifecycle: Lifecycle
-    metrics: Metrics
     audio_work: AudioWork
+
+
+class _Exporters(NamedTuple):
+    """Each gateway has its own of these observers, which write to a disk or to the network."""
+
+    recorders: list[Recorder]
+    tracers: list[Observe]
 
 
 class Gateway:
     """A `Gateway` makes the app, and knows whether it can take calls."""
 
     def __init__(
-        self, config: Config, presets: Presets | None = None, tools: Functions | None = None
+        self,
+        config: Config,
+        commons: Commons | None = None,
+        tools: Functions | None = None,
+        peers: Peers | None = None,
     ) -> None:
         self._functions = tools or {}
         self._config = config
-        self._peers = Peers()
+        self.commons = holds, presets, refusals = commons or Commons.create()
+        self._peers = peers or Peers(holds)
         self._secrets = ClientSecrets(config.server.api_key, presets)
-        self._access = Access(config.server, self._secrets)
+        self._access = Access(config.server, self._secrets, refusals)
         self._twilio = TwilioRoutes(
-            config, self._access.refusals, presets, lambda: self.trouble, self.call
+            config, refusals, presets, lambda: self.trouble, self.call, holds
         )
+        self._services: Services | None = None
         self._in_lifespan = False
         self._running: _Running | None = None
 
@@ -107,7 +132,7 @@ class Gateway:
             Mount("/", StaticFiles(directory=asset_folder("web"), html=True)),
         ]
         crowd_limit = Middleware(
-            CrowdLimit, self._config.server.max_sessions, self._access.refusals
+            CrowdLimit, self._config.server.max_sessions, self._access.refusals, self._peers
         )
         return Starlette(routes=routes, middleware=[crowd_limit], lifespan=self.lifespan)
 
@@ -116,56 +141,87 @@ class Gateway:
         """Why new callers had better go elsewhere, or None."""
         if not self._running:
             return "the stages are starting"
-        if self._running.sessions.is_draining:
-            return "the server is shutting down"
-        return self._running.pipeline.trouble
+        return self._running.services.admission.status().trouble
 
     @property
     def load(self) -> float:
         """The share of its places that are taken, or 1 if it has no time for another call."""
-        server = self._config.server
-        if not (self._running and (sessions := self._running.sessions)):
-            return 0
-        is_short_of_time = sessions.headroom() < server.min_headroom
-        return 1 if is_short_of_time else min(1, len(sessions) / sessions.places())
+        return self._running.services.admission.load() if self._running else 0
+
+    @property
+    def calls(self) -> int:
+        return len(self._running.lifecycle.calls) if self._running else 0
 
     @asynccontextmanager
     async def lifespan(self, _: Any) -> AsyncIterator[None]:
+        if (self._config.server.gateways or 1) > 1:
+            cause = "only `duplex serve` starts gateways, and this app is one"
+            structlog.get_logger().warning("server.gateways is ignored", cause=cause)
+        async with self.run():
+            yield
+
+    @asynccontextmanager
+    async def run(self) -> AsyncIterator[None]:
+        """Be a whole server: run the hub, and carry all of its calls."""
+        async with (
+            self._starting() as exporters,
+            run_hub(self._config, self._functions, self.commons.holds) as hub,
+            self._carrying(hub.services, exporters),
+        ):
+            yield
+
+    @asynccontextmanager
+    async def run_hub_for(self, gateways: int) -> AsyncIterator[Hub]:
+        """Run the hub for other gateways. This one only says that the stages are starting."""
+        async with self._starting(), run_hub(self._config, self._functions, self.commons.holds, gateways + 1) as hub:
+            yield hub
+
+    @asynccontextmanager
+    async def join(self, services: Services) -> AsyncIterator[None]:
+        """Carry calls for a hub that runs in another process."""
+        async with self._starting() as exporters, self._carrying(services, exporters):
+            yield
+
+    @asynccontextmanager
+    async def _starting(self) -> AsyncIterator[_Exporters]:
+        """This comes first, so that a wrong folder is found before any model is loaded."""
+
+        def count_stopped_recording() -> None:
+            if self._services:
+                self._services.metrics.count_stopped_recording()
+
         self._in_lifespan = True
         try:
-            metrics = Metrics()
-            phrases = [*cached_phrases(self._config), *cached_greetings(self._config)]
             async with (
-                recorders(self._config, metrics.recordings_stopped.inc) as recorded,
+                recorders(self._config, count_stopped_recording) as recorded,
                 _tracing(self._config.server.trace_url) as traced,
-                reporting(self._config) as reported,
-                open_tools(self._config, self._functions) as tools,
-                run_pipeline(self._config, phrases, [tools]) as pipeline,
             ):
-                observe: list[Observe] = [SessionLog, lambda *_: metrics, *recorded]
-                observe += [*reported, *traced]
-                back_pressure = [recorder.make_room for recorder in recorded]
-                sessions = Sessions(
-                    self._config, pipeline, observe, metrics.loop_lag.observe, back_pressure
-                )
-                audio_work = AudioWork(self._config, pipeline.client, self._peers)
-                metrics.watch(pipeline, sessions, audio_work, *reported)
-                agents = Agents(self._config, tools.definitions)
-                await agents.prepare(pipeline.client)
-                lifecycle = Lifecycle(self._config, self._access, sessions, apply_preset, agents)
-                with closing(sessions):
-                    self._running = _Running(pipeline, sessions, lifecycle, metrics, audio_work)
-                    try:
-                        yield
-                    finally:
-                        self._running = None
-                        lifecycle.close()
-                        await audio_work.close()
-                        with suppress(TimeoutError):
-                            await asyncio.wait_for(sessions.drain(), _WIND_UP_S)
+                yield _Exporters(recorded, traced)
         finally:
             self._in_lifespan = False
             self._access.refusals.flush()
+
+    @asynccontextmanager
+    async def _carrying(self, services: Services, exporters: _Exporters) -> AsyncIterator[None]:
+        self._services = client, admission, metrics, audio_counts, drafts, tools = services
+        config, counted = self._config, CallMetrics(metrics)
+        observe: list[Observe] = [SessionLog, lambda *_: counted, *exporters.recorders]
+        observe += [*call_reporters(config, drafts, client.seat.gateway), *exporters.tracers]
+        back_pressure = [recorder.make_room for recorder in exporters.recorders]
+        sessions = Sessions(config, client, admission, observe, metrics.count_lags, back_pressure)
+        agents = Agents(config, tools.__getitem__)
+        lifecycle = Lifecycle(config, self._access, sessions, apply_preset, agents, self._peers)
+        audio_work = AudioWork(config, client, self._peers, audio_counts)
+        with closing(sessions):
+            self._running = _Running(services, sessions, lifecycle, audio_work)
+            try:
+                yield
+            finally:
+                self._running = None
+                lifecycle.close()
+                await audio_work.close()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(sessions.drain(), _WIND_UP_S)
 
     async def drain(self) -> None:
         """Take no new calls, and return when the others have ended or `server.drain_s` is up."""
@@ -184,9 +240,10 @@ class Gateway:
     async def health(self, _: Request) -> JSONResponse:
         if not self._running:
             return self._not_running()
-        if trouble := self.trouble:
+        sessions, trouble = self._running.services.admission.status()
+        if trouble:
             return _unavailable(trouble)
-        sessions, places = len(self._running.sessions), self._config.server.max_sessions
+        places = self._config.server.max_sessions
         return JSONResponse({"status": "ok", "sessions": sessions, "max_sessions": places})
 
     async def metrics(self, request: Request) -> Response:
@@ -196,7 +253,9 @@ class Gateway:
             except RefusedError as refusal:
                 self._access.refusals.note(request, refusal)
                 return error_response(refusal)
-        return self._running.metrics.response() if self._running else self._not_running()
+        if not self._running:
+            return self._not_running()
+        return Response(self._running.services.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
     async def call(self, kind: CodecFactory, socket: WebSocket) -> None:
         if running := self._running:

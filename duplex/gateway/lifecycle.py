@@ -17,6 +17,7 @@ from websockets.frames import CloseCode
 from duplex.config.schema import Config, Settings
 from duplex.gateway.auth.access import Access
 from duplex.gateway.auth.client_secrets import binding_of
+from duplex.gateway.peers import Peers
 from duplex.gateway.transport.interface import Frame, Transport
 from duplex.server.actor import SessionActor
 from duplex.server.agents import Agents
@@ -39,6 +40,10 @@ def audio_commands(audio: bytes) -> Iterator[Command]:
         yield AppendAudio(audio[at : at + AUDIO_PIECE_BYTES])
 
 
+class HandedOver(Exception):  # noqa: N818 - it is no error
+    """A connection was for a call of another gateway, which has now served it to its end."""
+
+
 class Codec(ABC):
     """A codec translates between one call's protocol and its session's commands and events."""
 
@@ -59,6 +64,8 @@ class Codec(ABC):
         self._client = client
         self.transport = transport
         self.token = secrets.token_urlsafe(24)
+        self.names: tuple[str, ...] = ()
+        """While the call is open, other gateways hand over the requests for these names."""
         self.guest: Guest | None = None
         self.agent: Assignment | None = None
         self.unposted: Iterator[Command] = iter(())
@@ -152,7 +159,7 @@ CodecFactory = Callable[["Lifecycle", HTTPConnection, Transport], Codec]
 
 
 class Lifecycle:
-    """A `Lifecycle` holds a server's calls, from their admission until their release."""
+    """A `Lifecycle` holds a gateway's calls, from their admission until their release."""
 
     def __init__(
         self,
@@ -161,10 +168,12 @@ class Lifecycle:
         sessions: Sessions,
         apply_preset: Callable[[Settings, bytes], Settings],
         agents: Agents | None = None,
+        peers: Peers | None = None,
     ) -> None:
         self.config = config
         self.access = access
         self.agents = agents or Agents(config)
+        self.peers = peers or Peers()
         self.apply_preset = apply_preset
         """It gives the settings that a client secret's preset makes of some defaults."""
         self.calls: dict[str, Codec] = {}
@@ -182,6 +191,10 @@ class Lifecycle:
                 on_event, on_crash = partial(_pass_on, codec), partial(self.release, codec)
                 codec.session = self._sessions.admit(on_event, on_crash, codec.guest)
                 self.calls[codec.token] = codec
+                for name in codec.names:
+                    self.peers.hold(name)
+        except HandedOver:
+            return
         except RefusedError as refusal:
             self.access.refusals.note(client, refusal)
             codec.refuse(refusal)
@@ -225,6 +238,8 @@ class Lifecycle:
         codec.on_detach()
         self._cancel_expiry(codec)
         if self.calls.pop(codec.token, None):
+            for name in codec.names:
+                self.peers.give_back(name)
             self._sessions.release(codec.session, reason)
 
     def close(self) -> None:

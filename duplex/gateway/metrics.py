@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from prometheus_client import (
-    CONTENT_TYPE_LATEST,
     CollectorRegistry,
     Counter,
     Histogram,
@@ -17,33 +16,49 @@ from prometheus_client.metrics_core import (
     Metric,
 )
 from prometheus_client.registry import Collector
-from starlette.responses import Response
 
 from duplex.pipeline.host.pipeline import Pipeline
 from duplex.pipeline.meter import SharedHistogram
 from duplex.pipeline.priority import Priority
+from duplex.server.admission import Admission
 from duplex.server.observer import Observer
-from duplex.server.sessions import Sessions
 from duplex.session import events
 from duplex.session.core import Input
-from duplex.session.effects import Effect, FeedJob, StartJob, SteerJob, Wake
+from duplex.session.effects import Effect, StartJob
 from duplex.stage.payloads import Prompt
 
 _DELAYS_S = (0.025, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10)
 _LAGS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
-_ROUTINE = {events.AudioDelta, FeedJob, SteerJob, Wake}  # most effects, and none that is counted
+_COUNTED = {events.Opened, events.Transcribed, events.TranscriptionFailed, events.Lagging}
+_COUNTED |= {events.Latency, events.ResponseEnded}
 
 
-class Metrics(Observer, Collector):
-    """`Metrics` is one observer that counts for all sessions. Each app has its own registry."""
+class CallMetrics(Observer):
+    """`CallMetrics` is one observer for all of a gateway's sessions. It passes on what counts."""
 
-    def __init__(self) -> None:
+    def __init__(self, metrics: "Metrics") -> None:
+        self._metrics = metrics
+
+    def note(self, given: Input, now: float, effects: Sequence[Effect]) -> None:
+        for effect in effects:
+            if type(effect) in _COUNTED:
+                self._metrics.count(effect)
+            elif type(effect) is StartJob and _is_speculation(effect):
+                self._metrics.count_speculation()
+
+
+class Metrics(Collector):
+    """`Metrics` counts for all gateways, so no count is lost with one. Each app has its own."""
+
+    def __init__(self, pipeline: Pipeline, admission: Admission, *others: Collector) -> None:
+        self._pipeline = pipeline
+        self._admission = admission
         self._registry = CollectorRegistry()
         self._first_audio = self._histogram(
             "first_audio", "From the end of the speech, or the request, to the first audio sent"
         )
         self._spans = self._histogram("turn_stage", "Each stage's part in that", "stage")
-        self.loop_lag = self._histogram("loop_lag", "How late the loop's timer is", buckets=_LAGS_S)
+        self._lag = self._histogram("loop_lag", "How late the loop's timer is", buckets=_LAGS_S)
         self._sessions = self._counter("sessions_opened", "Sessions opened")
         self._turns = self._counter("turns", "Spoken turns, by their transcription", "result")
         self._responses = self._counter("responses", "Responses that have ended", "status")
@@ -55,16 +70,16 @@ class Metrics(Observer, Collector):
             "speculations", "Answers begun before their turn had ended"
         )
         self._hits = self._counter("speculation_hits", "Those of them that were heard")
-        self.recordings_stopped = self._counter("recordings_stopped", "Recordings that ended early")
-
-    def watch(self, pipeline: Pipeline, sessions: Sessions, *others: Collector) -> None:
-        self._watched = pipeline, sessions
+        self._stopped = self._counter("recordings_stopped", "Recordings that ended early")
         for collector in (self, *others):
-            self._registry.register(collector)
+            self.register(collector)
+
+    def register(self, collector: Collector) -> None:
+        self._registry.register(collector)
 
     def collect(self) -> Iterator[Metric]:
         """Read these figures when they are asked for, so that they cost nothing until then."""
-        pipeline, sessions = self._watched
+        pipeline, sessions = self._pipeline, self._admission
         yield GaugeMetricFamily("duplex_sessions", "Open sessions", len(sessions))
         yield GaugeMetricFamily("duplex_headroom", "What is to spare, 0 to 1", sessions.headroom())
         yield GaugeMetricFamily("duplex_places", "The calls there is time for", sessions.places())
@@ -87,18 +102,21 @@ class Metrics(Observer, Collector):
             steps.add_metric([stage], *_buckets(meter.step_seconds))
         yield from (refusals, rings, up, deaths, sizes, steps)
 
-    def response(self) -> Response:
-        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
 
-    def note(self, given: Input, now: float, effects: Sequence[Effect]) -> None:
-        for effect in effects:
-            if type(effect) not in _ROUTINE:
-                self._count(effect)
+    def count_lags(self, lags_s: Sequence[float]) -> None:
+        for lag_s in lags_s:
+            self._lag.observe(lag_s)
 
-    def _count(self, effect: Effect) -> None:
+    def count_speculation(self) -> None:
+        self._speculations.inc()
+
+    def count_stopped_recording(self) -> None:
+        self._stopped.inc()
+
+    def count(self, effect: Effect) -> None:
         match effect:
-            case StartJob(payload=Prompt()) if effect.urgency.priority is Priority.SPECULATIVE:
-                self._speculations.inc()
             case events.Opened():
                 self._sessions.inc()
             case events.Transcribed(text=text):
@@ -126,6 +144,10 @@ class Metrics(Observer, Collector):
     ) -> Histogram:
         name = f"duplex_{name}_seconds"
         return Histogram(name, meaning, labels, registry=self._registry, buckets=buckets)
+
+
+def _is_speculation(job: StartJob) -> bool:
+    return isinstance(job.payload, Prompt) and job.urgency.priority is Priority.SPECULATIVE
 
 
 def _buckets(histogram: SharedHistogram) -> tuple[list[tuple[str, float]], float]:

@@ -1,80 +1,67 @@
-"""`duplex serve` runs the app in uvicorn, and drains its calls when it is told to stop."""
+"""`duplex serve` runs the stages and the gateways, and drains the calls when it is told to stop."""
 
 import asyncio
 import contextlib
 import gc
 import signal
-from collections.abc import Callable, Iterator
-
-import uvicorn
+import socket
+from collections.abc import Callable
 
 from duplex.config.schema import Config
 from duplex.gateway.app import Gateway
-from duplex.gateway.transport.crowd import BoundedHttp
-from duplex.gateway.transport.direct import DirectWebSocket
-from duplex.gateway.transport.listener import listen, tls_context
-from duplex.gateway.transport.websocket import MAX_MESSAGE_BYTES
-
-
-class _Server(uvicorn.Server):
-    """A `_Server` is uvicorn's server without its signal handlers."""
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn would raise the signal again as it returns, before the stages have been ended."""
-        yield
+from duplex.gateway.processes.count import count_gateways, usable_cores
+from duplex.gateway.processes.supervisor import allow_more_files, run_gateways
+from duplex.gateway.transport.http_server import HttpServer
+from duplex.gateway.transport.listener import listen
 
 
 async def serve(config: Config, on_warm: Callable[[str], None]) -> None:
     """Serve until SIGINT, or until SIGTERM has drained the calls. Raises `StartError`.
 
     The port is open from the start, so that a clash is found at once and /health can say that
-    the stages are loading. `on_warm` is given the page's URL.
+    the stages are loading. This process's own gateway answers until then, and from then on too if
+    it is the only one. `on_warm` is given the page's URL.
     """
-    gateway = Gateway(config)
-    app = gateway.app()
-    tls = tls_context(config.server)
-    server = _Server(
-        uvicorn.Config(
-            app,
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            ssl_context_factory=(lambda *_: tls) if tls else None,
-            http=BoundedHttp,
-            ws=DirectWebSocket,
-            ws_max_size=MAX_MESSAGE_BYTES,
-            ws_per_message_deflate=False,
-            timeout_graceful_shutdown=2,  # or a client that is not reading would hold up the exit
-        )
-    )
+    gateway, gateways = Gateway(config), count_gateways(config.server, usable_cores())
+    server = HttpServer(gateway.app(), config.server)
+    drain_calls = gateway.drain
 
-    async def run_stages(url: str) -> None:
-        async with app.router.lifespan_context(app):
+    async def run_stages(listener: socket.socket) -> None:
+        nonlocal drain_calls
+        async with contextlib.AsyncExitStack() as stack:
+            if gateways == 1:
+                await stack.enter_async_context(gateway.run())
+            else:
+                allow_more_files()
+                hub = await stack.enter_async_context(gateway.run_hub_for(gateways))
+                server.should_exit = True
+                await asyncio.shield(serving)
+                running = run_gateways(config, hub, gateway.commons, listener)
+                drain_calls = (await stack.enter_async_context(running)).drain
             gc.freeze()  # or a full collection would walk every library's objects in mid-call
-            on_warm(url)
+            host, port = listener.getsockname()[:2]
+            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            on_warm(f"{'https' if server.tls else 'http'}://{address}")
             await asyncio.Event().wait()
-
-    def stop(*_: object) -> None:
-        server.should_exit = True
 
     async def drain() -> None:
         await terminated.wait()
-        loop.add_signal_handler(signal.SIGTERM, stop)  # a second one does not wait
-        await gateway.drain()
+        loop.add_signal_handler(signal.SIGTERM, stopped.set)  # a second one does not wait
+        await drain_calls()
 
-    loop, terminated = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_signal_handler(signal.SIGINT, stop)
+    loop, terminated, stopped = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGINT, stopped.set)
     loop.add_signal_handler(signal.SIGTERM, terminated.set)
-    with listen(config.server) as listener:
-        host, port = listener.getsockname()[:2]
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        url = f"{'https' if tls else 'http'}://{address}"
-        stages, draining = asyncio.create_task(run_stages(url)), asyncio.create_task(drain())
-        stages.add_done_callback(stop)
-        draining.add_done_callback(stop)
+    with listen(config.server) as listener, listener.dup() as own_listener:
+        stages, draining = asyncio.create_task(run_stages(listener)), asyncio.create_task(drain())
+        serving = asyncio.create_task(server.serve([own_listener]))
+        for task in (stages, draining):
+            task.add_done_callback(lambda _: stopped.set())
+        serving.add_done_callback(lambda _: server.should_exit or stopped.set())
         try:
-            await server.serve([listener])
+            await stopped.wait()
+            server.should_exit = True
+            await serving
         finally:
             draining.cancel()
             stages.cancel()

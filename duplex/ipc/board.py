@@ -47,15 +47,23 @@ class Board:
 
 
 class BoardWriter(Board):
-    """A `BoardWriter` is the sessions' view of the job board, and hands out its cells."""
+    """A `BoardWriter` is one gateway's view of the job board, and hands out its part of it."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, part: int = 0, parts: int = 1, ids_above: int = 0) -> None:
         super().__init__(fd)
-        self._free_ids = deque(range(self._cells, 2 * self._cells))  # 0 marks an empty cell
+        self._own = range(part * self._cells // parts, (part + 1) * self._cells // parts)
+        first = (ids_above // self._cells + 1) * self._cells  # never 0, which marks an empty cell
+        self._free_ids = deque(first + cell for cell in self._own)
 
     @classmethod
-    def create(cls, cells: int) -> Self:
-        return cls(allocate(cells * _WORDS * 8))
+    def create(cls, cells: int, parts: int = 1) -> Self:
+        """Make a board with so many cells in each part, and return the first part."""
+        return cls(allocate(parts * cells * _WORDS * 8), 0, parts)
+
+    def clear(self) -> None:
+        """Retire whatever jobs a dead writer has left in this part."""
+        for cell in self._own:
+            self._words[self._at(cell) + _LIVE_JOB] = 0
 
     def post(self, seed: int) -> int | None:
         """Return the id of a new job, to `steer` before it is sent, or None if there is no cell."""

@@ -28,8 +28,13 @@ class Stream(NamedTuple):
     async def send(self, value: object) -> None:
         if self.writer.is_closing():
             raise ConnectionResetError
-        self.writer.write(pack(value))
+        self.send_now(value)
         await self.writer.drain()
+
+    def send_now(self, value: object) -> None:
+        """Send without waiting for room, and without a word if the other end has gone."""
+        if not self.writer.is_closing():
+            self.writer.write(pack(value))
 
     async def receive(self) -> Any:
         try:

@@ -43,6 +43,13 @@ class Left(Signal, frozen=True):
     """`Left` tells every stage that a session has closed."""
 
 
+class Gone(Signal, frozen=True):
+    """`Gone` tells every stage that a gateway has died, with the sessions in this range."""
+
+    start: int
+    stop: int
+
+
 class Expect(Signal, frozen=True):
     """`Expect` tells a remote stage that a caller is speaking, so that work is likely to follow."""
 
@@ -70,7 +77,7 @@ class Chunk(msgspec.Struct, Generic[Body], array_like=True, frozen=True):
 
 def decoder(payloads: Iterable[type[Payload]]) -> msgspec.msgpack.Decoder[Chunk[Payload | Signal]]:
     """A decoder for chunks that carry a signal or one of `payloads`."""
-    bodies: list[Any] = [End, Failed, Cancelled, Left, Expect, *payloads]
+    bodies: list[Any] = [End, Failed, Cancelled, Left, Gone, Expect, *payloads]
     return msgspec.msgpack.Decoder(Chunk[reduce(or_, bodies)])  # type: ignore[misc]
 
 

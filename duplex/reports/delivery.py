@@ -14,13 +14,12 @@ from prometheus_client.registry import Collector
 
 from duplex.config.errors import ConfigError
 from duplex.config.schema import Config
-from duplex.recording.privacy import Censor, private_folder
-from duplex.reports.observer import CallReporter
+from duplex.recording.privacy import private_folder
+from duplex.reports.observer import Drafts
 from duplex.reports.outbox import Outbox, default_folder
 from duplex.reports.report import Report
 from duplex.reports.sender import ReportSender
 from duplex.reports.signature import signing_key
-from duplex.server.observer import Observer
 from duplex.tools.http import open_client
 
 # As the server stops, it waits this long for the disk, and then this long for the receivers.
@@ -30,14 +29,11 @@ _OWN_NAME = re.compile(r"secret|.+-[0-9a-f]{12}")
 
 
 class Reports(Collector):
-    """`Reports` makes each session's observer, and gives the metrics of delivery."""
+    """`Reports` gives each finished draft to its sender, and gives the metrics of delivery."""
 
-    def __init__(self, config: Config, senders: list[ReportSender]) -> None:
-        self._censor = Censor(config)
+    def __init__(self, senders: list[ReportSender]) -> None:
         self._senders = {sender.agent: sender for sender in senders}
-
-    def __call__(self, session_id: str, seed: int) -> Observer:
-        return CallReporter(session_id, self._censor, self._senders.__contains__, self._send)
+        self.drafts = Drafts(self._send)
 
     def collect(self) -> Iterator[Metric]:
         pending = GaugeMetricFamily("duplex_reports_pending", "In the outbox", labels=["agent"])
@@ -48,7 +44,7 @@ class Reports(Collector):
             failed.add_metric([agent], sender.counts["failed"])
             for result in ("delivered", "abandoned", "lost"):
                 ended.add_metric([agent, result], sender.counts[result])
-        yield from (pending, ended, failed)
+        yield from (pending, ended, failed) if self._senders else ()
 
     def _send(self, report: Report) -> None:
         began = re.sub(r"\D", "", report.started_at)[:14]
@@ -56,16 +52,16 @@ class Reports(Collector):
 
 
 @contextlib.asynccontextmanager
-async def reporting(config: Config) -> AsyncIterator[list[Reports]]:
-    """Give the observers that the agents ask for, maybe none. Raises `ConfigError`."""
+async def reporting(config: Config) -> AsyncIterator[Reports]:
+    """Run the senders that the agents ask for, maybe none. Raises `ConfigError`."""
     if not any(agent.report_url for agent in config.agents.values()):
-        yield []
+        yield Reports([])
         return
     senders = await asyncio.to_thread(_senders, config)
     async with open_client() as client:
         tasks = [asyncio.create_task(sender.run(client)) for sender in senders]
         try:
-            yield [Reports(config, senders)]
+            yield Reports(senders)
         finally:
             for wait, limit_s in (
                 (ReportSender.written, _LAST_WRITE_S),

@@ -1,11 +1,9 @@
-"""The open sessions are counted against the server's limits, and one timer serves them all."""
+"""A gateway's open sessions are kept here, and one timer serves them all."""
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from operator import countOf
 
 import structlog
 
@@ -13,11 +11,10 @@ from duplex.config.kinds import find_kind
 from duplex.config.replicas import flatten, replicate
 from duplex.config.schema import Config
 from duplex.memory import give_back_memory
-from duplex.pipeline.host.pipeline import Pipeline
+from duplex.pipeline.host.client import PipelineClient
 from duplex.server.actor import SessionActor
-from duplex.server.capacity import Capacity
+from duplex.server.admission import Admission
 from duplex.server.guest import Guest
-from duplex.server.headroom import Headroom
 from duplex.server.herald import Herald
 from duplex.server.observer import Observe
 from duplex.session.events import Event, RefusedError
@@ -31,39 +28,32 @@ BackPressure = Callable[[str, int], Awaitable[None]]
 
 
 class Sessions:
-    """`Sessions` admits, wakes and releases the server's sessions."""
+    """`Sessions` admits, wakes and releases one gateway's sessions."""
 
     def __init__(
         self,
         config: Config,
-        pipeline: Pipeline,
+        client: PipelineClient,
+        admission: Admission,
         observe: Sequence[Observe],
-        on_lag: Callable[[float], None],
+        on_lags: Callable[[list[float]], None],
         back_pressure: Sequence[BackPressure] = (),
     ) -> None:
         self._config = config
-        self._pipeline = pipeline
+        self._client = client
+        self._admission = admission
         self._observe = list(observe)
         stages = flatten(replicate(config.stages))
         if remote := [name for name, stage in stages.items() if find_kind(stage.kind).remote]:
-            self._observe.append(lambda *_: Herald(config, partial(pipeline.client.expect, remote)))
-        self._on_lag = on_lag
+            self._observe.append(lambda *_: Herald(config, partial(client.expect, remote)))
+        self._on_lags = on_lags
         self._back_pressure = back_pressure
-        self._sessions: set[SessionActor] = set()
-        self._closing: set[SessionActor] = set()
+        self._sessions: dict[SessionActor, int] = {}  # with their places
         self._guests: dict[SessionActor, Guest] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._lag_s = self._reviews_at = 0.0
-        self._headroom = Headroom(time.monotonic(), self._waits_s())
-        self._capacity = Capacity(
-            time.monotonic(),
-            pipeline.demands_s(),
-            pipeline.estimate_shares(),
-            is_steady=config.abilities.lead is not None,
-        )
-        self.refusals: Counter[str] = Counter()
-        self.is_draining = False
-        self._drained = asyncio.Event()
+        self._lags_s: list[float] = []
+        self._reviews_at = 0.0
+        self._is_empty = asyncio.Event()
 
     def __len__(self) -> int:
         return len(self._sessions)
@@ -75,26 +65,17 @@ class Sessions:
         guest: Guest | None = None,
     ) -> SessionActor:
         """Make a session, which the caller must `Open` and `release`. Raises `RefusedError`."""
-        server = self._config.server
-        if self.is_draining:
-            self.refusals["draining"] += 1
-            raise RefusedError("server_draining", "the server is shutting down; call again")
-        secret_ids = (each.secret_id for each in self._guests.values())
-        if guest and countOf(secret_ids, guest.secret_id) >= server.secret_share:
-            self.refusals["secret"] += 1
-            cause = f"one client secret may hold {server.secret_share} of the sessions at once"
-            raise RefusedError("secret_in_use", f"{cause}; close one, or mint another secret")
-        # Calls that have ended hold no place, unless more of them linger than there are places.
-        calls = len(self) - min(len(self._closing), server.max_sessions)
-        if calls >= server.max_sessions:
-            raise self._refusal("sessions", f"all {server.max_sessions} sessions are in use")
-        if calls >= self.places() or (calls and self.headroom() < server.min_headroom):
-            raise self._refusal("headroom", f"its {calls} calls leave no time for another")
+        place = self._admission.admit(self._client.seat.gateway, guest.secret_id if guest else None)
         observe: Sequence[Observe] = [*self._observe, lambda *_: guest] if guest else self._observe
-        session = SessionActor(
-            self._config, self._pipeline.client, observe, on_event, on_crash, self._forget
-        )
-        self._sessions.add(session)
+        try:
+            session = SessionActor(
+                self._config, self._client, observe, on_event, on_crash, self._forget
+            )
+        except BaseException:
+            self._admission.leave(place)
+            raise
+        self._sessions[session] = place
+        self._is_empty.clear()
         if len(self) == 1:
             if self._timer:
                 self._timer.cancel()
@@ -111,7 +92,8 @@ class Sessions:
     def release(self, session: SessionActor, reason: str) -> None:
         """End a call. Its session lingers until it has finished its last work."""
         self._guests.pop(session, None)
-        self._closing |= {session} & self._sessions
+        if session in self._sessions:
+            self._admission.end_call(self._sessions[session])
         session.close(reason)
 
     def close(self) -> None:
@@ -119,29 +101,17 @@ class Sessions:
             session.finish()
 
     def _forget(self, session: SessionActor) -> None:
-        self._sessions.discard(session)
-        self._closing.discard(session)
+        self._admission.leave(self._sessions.pop(session))
         if self._timer and not self._sessions:
             self._timer.cancel()
             self._timer = asyncio.get_running_loop().call_later(_TIDY_AFTER_S, give_back_memory)
-        if self.is_draining and not self._sessions:
-            self._drained.set()
+            self._is_empty.set()
 
     async def drain(self) -> None:
         """Refuse newcomers from now on, and wait until the last session has been released."""
-        self.is_draining = True
+        self._admission.refuse_newcomers()
         if self._sessions:
-            await self._drained.wait()
-
-    def headroom(self) -> float:
-        return self._headroom.measure(time.monotonic(), self._waits_s())
-
-    def places(self) -> int:
-        """How many calls the server has time for now, up to `max_sessions`."""
-        server, calls = self._config.server, len(self) - len(self._closing)
-        self._capacity.measure(time.monotonic(), self._pipeline.demands_s(), calls)
-        is_by_count = not server.min_headroom
-        return server.max_sessions if is_by_count else self._capacity.places(server.max_sessions)
+            await self._is_empty.wait()
 
     def _end_silent_calls(self, now: float) -> None:
         limit_s = self._config.server.max_secret_silence_s
@@ -150,22 +120,15 @@ class Sessions:
                 structlog.get_logger(session=session.id).info("silent session ended")
                 guest.hang_up(RefusedError("session_idle", f"nobody has spoken for {limit_s:g} s"))
 
-    def _waits_s(self) -> list[float]:
-        return [self._lag_s, *self._pipeline.crowded_s()]
-
-    def _refusal(self, limit: str, cause: str) -> RefusedError:
-        self.refusals[limit] += 1
-        return RefusedError("server_full", f"the server is full: {cause}; try again later")
-
     def _sweep(self, due_at: float) -> None:
         now = time.monotonic()
         self._timer = asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep, now + _SWEEP_S)
-        self._lag_s += (lag_s := max(0, now - due_at))
-        self._on_lag(lag_s)
+        self._lags_s.append(max(0, now - due_at))
         for session in [session for session in self._sessions if session.wake_at <= now]:
             session.wake()
         if now >= self._reviews_at:
             self._reviews_at = now + _REVIEW_S
-            self.headroom()
-            self.places()
+            lags_s, self._lags_s = self._lags_s, []
+            self._admission.review(sum(lags_s))
+            self._on_lags(lags_s)
             self._end_silent_calls(now)

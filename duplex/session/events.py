@@ -453,5 +453,9 @@ class RefusedError(Exception):
         super().__init__(message)
         self.code = code
 
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        """A refusal travels from the supervisor to a gateway."""
+        return RefusedError, (self.code, str(self))
+
     def event(self, command_id: str | None = None) -> Rejected:
         return Rejected(self.code, str(self), command_id)

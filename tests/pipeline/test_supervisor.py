@@ -32,11 +32,11 @@ async def test_the_back_off_doubles_and_a_minute_of_service_ends_it_and_the_cras
     async def sleep(wait_s):
         waits_s.append(wait_s)
 
-    loop = mock.Mock(create_subprocess_exec=spawn, sleep=sleep)
-    for name, fake in {"asyncio": loop, "time": clock, "_end_of": live}.items():
+    loop = mock.Mock(create_subprocess_exec=spawn, sleep=sleep, wait_for=asyncio.wait_for)
+    for name, fake in {"asyncio": loop, "time": clock, "end_of": live}.items():
         monkeypatch.setattr(supervisor, name, fake)
     monkeypatch.setattr(supervisor.os, "killpg", mock.Mock())
-    watcher = supervisor.Supervisor(ProcessPlan(0, 0, 1, Prompt([]), 0.6, []), 1, mock.Mock())
+    watcher = supervisor.StageSupervisor(ProcessPlan(0, 0, 1, Prompt([]), 0.6, []), 1, mock.Mock())
     await watcher.start()
     with pytest.raises(asyncio.CancelledError):
         await watcher.watch()
@@ -46,7 +46,7 @@ async def test_the_back_off_doubles_and_a_minute_of_service_ends_it_and_the_cras
 
 
 async def test_why_a_restart_failed_is_logged_and_not_shown_to_strangers(monkeypatch):
-    watcher = supervisor.Supervisor(ProcessPlan(0, 0, 1, Prompt([]), 0.6, []), 1, mock.Mock())
+    watcher = supervisor.StageSupervisor(ProcessPlan(0, 0, 1, Prompt([]), 0.6, []), 1, mock.Mock())
     cause = "llm.internal refused the key in DUPLEX_LLM_API_KEY"
     watcher.start = mock.AsyncMock(side_effect=[supervisor.StartError(cause), KeyError])
     monkeypatch.setattr(supervisor, "_FIRST_BACKOFF_S", 0)

@@ -14,6 +14,7 @@ import duplex
 from duplex.config.errors import ConfigError
 from duplex.reports import outbox, sender, signature
 from duplex.reports.delivery import reporting
+from duplex.reports.observer import call_reporters
 from duplex.session import events
 from duplex.session.assignment import Assignment
 from duplex.session.core import Close, Open
@@ -43,7 +44,8 @@ def configured(url, **more):
 
 
 def call(reports, session_id="abc"):
-    observer = reports(session_id, 0)
+    [observe] = call_reporters(configured("http://127.0.0.1"), reports.drafts)
+    observer = observe(session_id, 0)
     observer.note(Open(agent=Assignment(name="clinic", instructions="")), 0, [])
     observer.note(Close("caller_hung_up"), 1, [])
     observer.close()
@@ -70,7 +72,7 @@ def test_the_signature_is_that_of_the_specifications_own_example(monkeypatch, tm
 
 async def test_a_url_alone_gives_a_signed_report_and_private_files(receiver, folder):
     receiver.status = 307
-    async with reporting(configured(receiver.url)) as [reports]:
+    async with reporting(configured(receiver.url)) as reports:
         call(reports)
         first, second = await receiver.next(), await receiver.next()
         modes = {path.stat().st_mode & 0o777 for path in (folder, *folder.rglob("*"))}
@@ -87,7 +89,7 @@ async def test_a_url_alone_gives_a_signed_report_and_private_files(receiver, fol
 
 async def test_the_secret_comes_from_the_environment(receiver, folder, monkeypatch):
     monkeypatch.setenv(signature.SECRET_VARIABLE, "plain words")
-    async with reporting(configured(receiver.url)) as [reports]:
+    async with reporting(configured(receiver.url)) as reports:
         call(reports)
     assert (await receiver.next()).is_signed_with("plain words")
     assert not (folder / "secret").exists()
@@ -105,7 +107,7 @@ async def test_an_address_that_can_never_work_stops_the_start(url, folder):
 
 async def test_servers_that_share_an_outbox_send_each_report_once_and_only_their_own(receiver):
     receiver.status = 503
-    async with reporting(config := configured(receiver.url)) as [reports]:
+    async with reporting(config := configured(receiver.url)) as reports:
         for number in range(20):
             call(reports, f"s{number}")
     await asyncio.sleep(0.05)
@@ -114,7 +116,7 @@ async def test_servers_that_share_an_outbox_send_each_report_once_and_only_their
         async with reporting(configured(f"{receiver.url}/other")):
             pass
     assert "reports wait for another report_url" in [line["event"] for line in log]
-    async with reporting(config) as [one], reporting(config) as [other]:
+    async with reporting(config) as one, reporting(config) as other:
         sent = [await receiver.next() for _ in range(20)]
         await until(lambda: not any(figure(r, "duplex_reports_pending") for r in (one, other)))
     assert receiver.deliveries.empty()
@@ -125,7 +127,7 @@ async def test_nothing_leaves_the_outbox_silently(receiver, folder, monkeypatch)
     monkeypatch.setattr(outbox, "MAX_REPORTS", 2)
     receiver.status = 500
     with capture_logs() as log:
-        async with reporting(configured(receiver.url)) as [reports]:
+        async with reporting(configured(receiver.url)) as reports:
             for name in "abc":
                 call(reports, name)
             await until(lambda: figure(reports, "duplex_reports_total", result="lost") == 1)
@@ -137,7 +139,7 @@ async def test_nothing_leaves_the_outbox_silently(receiver, folder, monkeypatch)
 
 
 async def test_a_report_that_the_disk_refuses_is_still_sent(receiver, folder):
-    async with reporting(configured(receiver.url)) as [reports]:
+    async with reporting(configured(receiver.url)) as reports:
         [own] = folder.glob("clinic-*")
         own.rmdir()
         own.touch()

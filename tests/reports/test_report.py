@@ -12,7 +12,7 @@ from duplex.pipeline.priority import Priority
 from duplex.recording.privacy import Censor
 from duplex.recording.reader import read_recording
 from duplex.reports import builder
-from duplex.reports.observer import CallReporter
+from duplex.reports.observer import CallReporter, Drafts
 from duplex.session import events
 from duplex.session.assignment import Assignment
 from duplex.session.core import Close, Core, Link
@@ -34,7 +34,7 @@ ASKING = replace(CLINIC, report_schema=SCHEMA)
 def reported(folder, script, agent=CLINIC, reason="caller_hung_up", **options):
     """Return the live report, which the recording must give too, and the rig and the file."""
     reports, handle = [], Core.handle
-    reporter = CallReporter("test", Censor(load_config(SCRIPTED[1])), bool, reports.append)
+    reporter = CallReporter("test", Censor(load_config(SCRIPTED[1])), bool, Drafts(reports.append))
 
     def observed(core, given, now):
         reporter.note(given, now, effects := handle(core, given, now))

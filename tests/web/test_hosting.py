@@ -50,7 +50,7 @@ async def test_under_a_prefix_the_page_waits_for_a_server_that_is_starting(brows
         async with run_pipeline(*arguments) as pipeline:
             yield pipeline
 
-    monkeypatch.setattr("duplex.gateway.app.run_pipeline", once_the_page_waits)
+    monkeypatch.setattr("duplex.gateway.hub.run_pipeline", once_the_page_waits)
     async with mounted(browser) as (voice, visit), voice.router.lifespan_context(voice):
         await expect(visit.replies).to_have_text(["you said hello"])
         await expect(visit.notice).to_be_hidden()

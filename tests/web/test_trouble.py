@@ -106,7 +106,7 @@ async def test_a_call_waits_past_its_grace_for_a_loading_server_and_loses_no_tex
     async def loading_for_ever(*_):
         yield await asyncio.Event().wait()
 
-    monkeypatch.setattr("duplex.gateway.app.run_pipeline", loading_for_ever)
+    monkeypatch.setattr("duplex.gateway.hub.run_pipeline", loading_for_ever)
     voice = duplex.create_app(duplex.load_config(SCRIPTED[1]))
     loading = asyncio.create_task(voice.router.lifespan_context(voice).__aenter__())
     async with (

@@ -22,10 +22,12 @@ _KEY_SUBPROTOCOL = "openai-insecure-api-key."
 class Access:
     """An `Access` checks clients. Its `RefusedError` never repeats what was presented."""
 
-    def __init__(self, config: ServerConfig, secrets: ClientSecrets) -> None:
+    def __init__(
+        self, config: ServerConfig, secrets: ClientSecrets, refusals: RefusalLog | None = None
+    ) -> None:
         self._config = config
         self._secrets = secrets
-        self.refusals = RefusalLog()
+        self.refusals = refusals or RefusalLog()
         self.snapshot_signer = Signer(config.api_key, "snapshot")
 
     def admit(self, client: HTTPConnection, given: str | None = None) -> tuple[bytes, str | None]:

@@ -20,15 +20,13 @@ _SAFE_TO_QUOTE |= {"server_unavailable", "twilio_off", "invalid_ticket"}
 class RefusalLog:
     """A `RefusalLog` writes a line for each refusal. Past `MAX_LINES` it only counts them."""
 
-    def __init__(self) -> None:
+    def __init__(self, shared: "RefusalLog | None" = None) -> None:
+        """One gateway of several leaves the writing to the log that they have `shared`."""
+        self._write = (self if shared is None else shared).write
         self._counts: Counter[str] = Counter()
         self._timer: asyncio.TimerHandle | None = None
 
     def note(self, client: HTTPConnection, refusal: RefusedError) -> None:
-        self._timer = self._timer or asyncio.get_running_loop().call_later(_PERIOD_S, self.flush)
-        self._counts[refusal.code] += 1
-        if self._counts[refusal.code] > MAX_LINES:
-            return
         fields = {"peer": _shown(client.client.host if client.client else "")}
         if "endpoint" in client.scope:  # it has matched a route, so the path is one of ours
             fields["route"] = _shown(client.scope["path"])
@@ -36,7 +34,13 @@ class RefusalLog:
             fields["cause"] = str(refusal)
         if refusal.code == "origin_not_allowed":
             fields["origin"] = _shown(client.headers.get("origin", ""))
-        structlog.get_logger().warning("caller refused", code=refusal.code, **fields)
+        self._write(refusal.code, fields)
+
+    def write(self, code: str, fields: dict[str, str]) -> None:
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_PERIOD_S, self.flush)
+        self._counts[code] += 1
+        if self._counts[code] <= MAX_LINES:
+            structlog.get_logger().warning("caller refused", code=code, **fields)
 
     def flush(self) -> None:
         """End the period, and say how many of its refusals had no line of their own."""

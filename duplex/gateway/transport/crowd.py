@@ -12,11 +12,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from duplex.gateway.auth.refusal_log import RefusalLog
+from duplex.gateway.peers import RELAYED, Peers
 from duplex.session.events import RefusedError
 
 # Together they stay under the 1024 descriptors that a process often has.
 _MAX_WAITING = 256
 _MAX_HTTP = 512
+_MAX_SHARES = 8  # with a smaller share, a burst of honest callers could push each other out
 _REQUEST_TIMEOUT_S = 30
 _LIFT = "duplex.lift_time_limit"
 
@@ -30,35 +32,37 @@ def lift_time_limit(scope: Scope) -> None:
 class CrowdLimit:
     """`CrowdLimit` is middleware that bounds WebSockets and POSTs. A GET always gets through."""
 
-    def __init__(self, app: ASGIApp, max_sessions: int, refusals: RefusalLog) -> None:
+    def __init__(self, app: ASGIApp, max_sessions: int, refusals: RefusalLog, peers: Peers) -> None:
         self._app = app
         self._refusals = refusals
+        self._peers = peers
         self._room = max_sessions + _MAX_WAITING
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "websocket" and scope.get("method") != "POST":
+        if RELAYED in scope or (scope["type"] != "websocket" and scope.get("method") != "POST"):
             await self._app(scope, receive, send)
-        elif not self._room:
+        elif not self._peers.take("connections", self._room):
             refusal = RefusedError("server_full", "too many connections; try again later")
             self._refusals.note(HTTPConnection(scope), refusal)
             error = {"code": refusal.code, "message": str(refusal)}
             await JSONResponse({"error": error}, 503)(scope, receive, send)
         else:
-            self._room -= 1
             try:
                 await self._app(scope, receive, send)
             finally:
-                self._room += 1
+                self._peers.give_back("connections")
 
 
 class BoundedHttp(H11Protocol):
     """`BoundedHttp` limits the time and the number of requests, which uvicorn does not."""
 
+    gateways = 1
+    """So many share the limit."""
     _deadline: asyncio.TimerHandle
     _waiting_since: float
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        if len(self.connections) >= _MAX_HTTP:
+        if len(self.connections) >= self._limit:
             self._make_room()
         super().connection_made(transport)
         self._start_waiting()
@@ -81,6 +85,10 @@ class BoundedHttp(H11Protocol):
         self._deadline.cancel()
         super().connection_lost(exc)
 
+    @property
+    def _limit(self) -> int:
+        return _MAX_HTTP // min(self.gateways, _MAX_SHARES)
+
     def _start_waiting(self) -> None:
         self._waiting_since = self.loop.time()
         self._deadline = self.loop.call_later(_REQUEST_TIMEOUT_S, self.transport.abort)
@@ -92,7 +100,7 @@ class BoundedHttp(H11Protocol):
     def _make_room(self) -> None:
         """The oldest goes, not the newest, or a few idle sockets would shut everyone out."""
         others = [each for each in self.connections if isinstance(each, BoundedHttp)]
-        if len(others) >= _MAX_HTTP:
+        if len(others) >= self._limit:
             oldest = min(others, key=attrgetter("_waiting_since"))
             self.connections.discard(oldest)
             oldest.transport.abort()

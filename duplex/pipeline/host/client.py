@@ -24,6 +24,7 @@ from duplex.pipeline.chunks import (
     End,
     Expect,
     Failed,
+    Gone,
     Left,
     Outcome,
     Signal,
@@ -31,6 +32,7 @@ from duplex.pipeline.chunks import (
 )
 from duplex.pipeline.host.local import serve_locally
 from duplex.pipeline.priority import Urgency
+from duplex.pipeline.seat import Seat
 from duplex.stage.contract import StreamStage
 from duplex.stage.payloads import SESSION_TAKES, Payload, Say
 
@@ -79,7 +81,9 @@ class PipelineClient:
         replicas: Replicas,
         local: Sequence[StreamStage] = (),
         voices: Mapping[str, str] | None = None,
+        seat: Seat = Seat(),  # noqa: B008
     ) -> None:
+        self.seat = seat
         self._voices = voices
         self._local = {kind: stage for stage in local for kind in stage.takes}
         self.cached: Mapping[Say, Sequence[Outcome]] = {}
@@ -91,9 +95,9 @@ class PipelineClient:
         self._occupancy = [0] * math.lcm(*map(len, replicas.values()))
         self._board = board
         self._jobs: dict[int, _Job] = {}
-        self._sessions = itertools.count(1)
+        self._sessions = itertools.count(seat.numbers.start // len(self._occupancy) + 1)
         self._senders = {
-            name: Sender(rings[SESSION, name], gather_s=stage.gather_ms / 1000)
+            name: Sender(rings[seat.end, name], gather_s=stage.gather_ms / 1000)
             for name, stage in flatten(replicas).items()
         }
         # By stage, the bytes that each session has added to its backlog since that was last empty.
@@ -102,7 +106,7 @@ class PipelineClient:
         self._receivers = [
             Receiver(ring, decoder, partial(self._take, by))
             for (by, to), ring in rings.items()
-            if to == SESSION
+            if to == seat.end
         ]
 
     def as_voiced(self, say: Say) -> Say:
@@ -113,9 +117,12 @@ class PipelineClient:
 
     def connect(self, seed: int, deliver: Deliver) -> Connection:
         """The session is given a number that puts it on the emptiest replicas."""
-        slot = self._occupancy.index(min(self._occupancy))
+        slots = len(self._occupancy)  # among equals, each gateway prefers another
+        slot = min(
+            range(slots), key=lambda at: (self._occupancy[at], (at - self.seat.gateway) % slots)
+        )
         self._occupancy[slot] += 1
-        session = next(self._sessions) * len(self._occupancy) + slot
+        session = next(self._sessions) * slots + slot
         paths = {
             kind: [replica_of(session, names) for names in path]
             for kind, path in self._paths.items()
@@ -128,6 +135,12 @@ class PipelineClient:
             self.cancel(connection, number)
         for sender in self._senders.values():
             sender.send(Chunk(Stamp(connection.session, 0, 0, 0), 0, Left()))
+
+    def announce_death(self, seat: Seat) -> None:
+        """Have the stages free all that they keep for the sessions of another gateway."""
+        gone = Gone(seat.numbers.start, seat.numbers.stop)
+        for sender in self._senders.values():
+            sender.send(Chunk(Stamp(0, 0, 0, 0), 0, gone))
 
     def expect(self, stages: Collection[str]) -> None:
         for name in stages:

@@ -1,10 +1,10 @@
 """A running pipeline is the rings, the board and the stage processes of a config."""
 
-import asyncio
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 import structlog
@@ -16,9 +16,10 @@ from duplex.ipc.board import BoardWriter
 from duplex.ipc.ring import Ring
 from duplex.pipeline.chunks import Failed, Outcome
 from duplex.pipeline.host.client import PipelineClient
-from duplex.pipeline.host.supervisor import Supervisor
+from duplex.pipeline.host.supervisor import StageSupervisor, supervising
 from duplex.pipeline.meter import Meter
 from duplex.pipeline.plan import ProcessPlan, StagePlan, Wiring
+from duplex.pipeline.seat import Seat
 from duplex.stage.contract import StreamStage
 from duplex.stage.payloads import Message, Prompt, Say, Speech
 
@@ -27,14 +28,48 @@ _MAX_CACHED_BYTES = 32 * 2**20  # about 12 minutes of phrases; any further ones 
 _SPEAKING_SHARE = 0.4  # of a call, in which the agent speaks
 
 
+class ClientPlan(NamedTuple):
+    """A `ClientPlan` has all that a process needs to take its seat at the stages."""
+
+    seat: Seat
+    seats: int
+    board: int
+    rings: Mapping[tuple[str, str], Ring]
+    cached: Mapping[Say, Sequence[Outcome]]
+
+    @property
+    def fds(self) -> list[int]:
+        return [self.board, *(fd for ring in self.rings.values() for fd in ring.fds)]
+
+    def open(self, config: Config, local: Sequence[StreamStage]) -> PipelineClient:
+        seat, replicas, voices = self.seat, replicate(config.stages), config.abilities.voices
+        board = BoardWriter(self.board, seat.gateway, self.seats, seat.numbers.start)
+        client = PipelineClient(route(config), self.rings, board, replicas, local, voices, seat)
+        client.cached = self.cached
+        return client
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """A `Pipeline` is what the server holds of the stages while they run."""
 
     client: PipelineClient
-    supervisors: list[Supervisor]
+    supervisors: list[StageSupervisor]
     rings: Mapping[tuple[str, str], Ring]
     meters: Mapping[str, Meter]
+    board: int
+    seats: int
+    on_death: list[Callable[[list[str], str], None]]
+    """Each is told the stages of a process that has died, and the cause."""
+
+    def plan_for(self, seat: Seat) -> ClientPlan:
+        rings = {edge: ring for edge, ring in self.rings.items() if seat.end in edge}
+        return ClientPlan(seat, self.seats, self.board, rings, self.client.cached)
+
+    def vacate(self, seat: Seat) -> None:
+        """End the jobs and the sessions of a gateway that has died."""
+        BoardWriter(self.board, seat.gateway, self.seats).clear()
+        self.client.announce_death(seat)
 
     @property
     def trouble(self) -> str | None:
@@ -69,49 +104,42 @@ class Pipeline:
 
 @asynccontextmanager
 async def run_pipeline(
-    config: Config, phrases: Sequence[Say] = (), local: Sequence[StreamStage] = ()
+    config: Config, phrases: Sequence[Say] = (), local: Sequence[StreamStage] = (), seats: int = 1
 ) -> AsyncIterator[Pipeline]:
     """Start every stage and keep it running, with the audio of `phrases` made in advance.
 
-    The `local` stages run in this process. Raises `StartError` if a stage cannot be loaded.
+    The `local` stages run in this process, which has the first of the `seats`.
+    Raises `StartError` if a stage cannot be loaded.
     """
     routes, replicas = route(config), replicate(config.stages)
     async with AsyncExitStack() as stack:
-        board = BoardWriter.create(
-            config.server.max_sessions * _JOBS_PER_SESSION + config.http.max_requests
-        )
+        cells = config.server.max_sessions * _JOBS_PER_SESSION
+        board = BoardWriter.create(cells + config.http.max_requests, seats)
         stack.callback(os.close, board.fd)
         rings = {}
-        for edge in _edges(routes, replicas):
+        for edge in _edges(routes, replicas, seats):
             rings[edge] = ring = Ring.create()
             stack.callback(ring.close)
         meters = {}
         for name in flatten(replicas):
             meters[name] = meter = Meter.create()
             stack.callback(os.close, meter.fd)
-        client = PipelineClient(routes, rings, board, replicas, local, config.abilities.voices)
+        client = ClientPlan(Seat(), seats, board.fd, rings, {}).open(config, local)
         stack.callback(client.close)
+        on_death: list[Callable[[list[str], str], None]] = [client.fail_jobs_at]
+
+        def tell_of_death(stages: list[str], cause: str) -> None:
+            for tell in on_death:
+                tell(stages, cause)
 
         supervisors = [
-            Supervisor(plan, config.pipeline.hang_timeout_s, client.fail_jobs_at)
+            StageSupervisor(plan, config.pipeline.hang_timeout_s, tell_of_death)
             for plan in _plans(config, replicas, routes, rings, meters, board.fd)
         ]
-        for supervisor in supervisors:
-            stack.push_async_callback(supervisor.stop)
-        # Plain tasks: a task group would wrap a `StartError`, and whatever our caller raises.
-        tasks = [asyncio.create_task(supervisor.start()) for supervisor in supervisors]
-        stack.push_async_callback(_cancel, tasks)
-        await asyncio.gather(*tasks)
-        tasks += [asyncio.create_task(supervisor.watch()) for supervisor in supervisors]
+        await stack.enter_async_context(supervising(supervisors))
         if "Say" in routes[SESSION]:
             client.cached = await _synthesise_all(phrases, client, config.pipeline.stall_timeout_s)
-        yield Pipeline(client, supervisors, rings, meters)
-
-
-async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+        yield Pipeline(client, supervisors, rings, meters, board.fd, seats, on_death)
 
 
 def _opening(settings: Settings) -> Prompt:
@@ -119,12 +147,14 @@ def _opening(settings: Settings) -> Prompt:
     return Prompt(messages, max_tokens=0, tools=settings.offered_tools)
 
 
-def _edges(routes: Routes, replicas: Replicas) -> set[tuple[str, str]]:
-    """The edges that carry data, and a pair between the sessions and each stage for signals."""
+def _edges(routes: Routes, replicas: Replicas, seats: int) -> set[tuple[str, str]]:
+    """The edges that carry data, and a pair between each seat and each stage for signals."""
     edges = {(sender, to) for sender, receivers in routes.items() for to in receivers.values()}
     for stage in routes.keys() - {SESSION}:
         edges |= {(SESSION, stage), (stage, SESSION)}
-    return {(a, b) for by, to in edges for a in _names(by, replicas) for b in _names(to, replicas)}
+    ends = {stop: _names(stop, replicas) for stop in replicas}
+    ends[SESSION] = [Seat(gateway).end for gateway in range(seats)]
+    return {(a, b) for by, to in edges for a in ends[by] for b in ends[to]}
 
 
 def _names(stop: str, replicas: Replicas) -> list[str]:

@@ -1,4 +1,4 @@
-"""Each stage process has a supervisor, which keeps it alive."""
+"""Each child process has a supervisor, which keeps it alive."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,8 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Collection
 
 import msgspec
 import structlog
@@ -24,23 +25,35 @@ class StartError(Exception):
     """A stage could not be started. The message says which, and why."""
 
 
-class Supervisor:
-    """A `Supervisor` runs a plan in a child process, and again whenever that dies or hangs."""
+class Supervisor(ABC):
+    """A `Supervisor` runs a module in a child process, and again whenever that dies or hangs.
 
-    def __init__(
-        self, plan: ProcessPlan, hang_timeout_s: float, on_death: Callable[[list[str], str], None]
-    ) -> None:
-        self._plan = plan
+    The child reads its plan from standard input, and exits when that ends. On standard output it
+    reports an error or null, and then gives a pulse.
+    """
+
+    kind: str
+    module: str
+    max_restart_s: float | None = None
+
+    def __init__(self, name: str, hang_timeout_s: float, **log_fields: object) -> None:
         self._hang_timeout_s = hang_timeout_s
-        self._on_death = on_death
-        self.stages = [stage.name for stage in plan.stages]
-        self._label = f"stage {'+'.join(self.stages)}"
+        self._label = f"{self.kind} {name}"
+        self._log = structlog.get_logger(**log_fields)
         self._process: asyncio.subprocess.Process | None = None
         self._outage: str | None = f"{self._label} is starting"
         self._warm_at = math.inf
         self._deaths_in_a_row = 0
         self._last_death = ""
         self.deaths = 0
+
+    @abstractmethod
+    def _plan(self) -> contextlib.AbstractContextManager[tuple[bytes, Collection[int]]]:
+        """Give a new process's plan and the descriptors that it inherits, while it is started."""
+
+    @abstractmethod
+    async def _bury(self, death: str) -> None:
+        """Clear up after a process that has died, before the next is started."""
 
     @property
     def is_warm(self) -> bool:
@@ -56,26 +69,21 @@ class Supervisor:
 
     async def start(self) -> None:
         """Return when the process is warm. Raises `StartError`."""
-        rings = [
-            ring
-            for stage in self._plan.stages
-            for ring in (*stage.wiring.inbound.values(), *stage.wiring.outbound.values())
-        ]
-        fds = [self._plan.board, *(stage.wiring.meter for stage in self._plan.stages)]
         began = time.monotonic()
-        self._process = process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "duplex.pipeline.worker"),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            pass_fds=[*fds, *{fd for ring in rings for fd in ring.fds}],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            # Ctrl-C is for the server, which then ends its stages in order. A new session would
-            # do that too, but Linux shares the cores equally among sessions, whatever their nice.
-            preexec_fn=os.setpgrp,
-        )
+        with self._plan() as (plan, fds):
+            self._process = process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", self.module),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                pass_fds=list(fds),
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                # Ctrl-C is for the server, which then ends its children in order. A new session
+                # would do that too, but Linux shares the cores equally among sessions.
+                preexec_fn=os.setpgrp,
+            )
         assert process.stdin
         assert process.stdout
-        process.stdin.write(msgspec.json.encode(self._plan) + b"\n")
+        process.stdin.write(plan)
         if line := await process.stdout.readline():
             error = msgspec.json.decode(line)
         else:
@@ -85,33 +93,32 @@ class Supervisor:
             raise StartError(error)
         self._outage, self._warm_at = None, time.monotonic()
         took_s = round(self._warm_at - began, 1)
-        structlog.get_logger().info("stage warm", stages=self.stages, pid=process.pid, s=took_s)
+        self._log.info(f"{self.kind} warm", pid=process.pid, s=took_s)
 
     async def watch(self) -> None:
         """Restart the process each time it dies or hangs, until cancelled."""
-        log = structlog.get_logger(stages=self.stages)
         backoff_s = _FIRST_BACKOFF_S
         while True:
             if self._process:
-                death = f"{self._label} {await _end_of(self._process, self._hang_timeout_s)}"
-                log.error("stage died", cause=death)
+                death = f"{self._label} {await end_of(self._process, self._hang_timeout_s)}"
+                self._log.error(f"{self.kind} died", cause=death)
                 if self._is_steady():
                     backoff_s, self._deaths_in_a_row = _FIRST_BACKOFF_S, 0
                 self.deaths += 1
                 self._deaths_in_a_row += 1
                 self._last_death, self._outage = death, f"{death} and is restarting"
                 await self.stop()
-                self._on_death(self.stages, death)
+                await self._bury(death)
             await asyncio.sleep(backoff_s)
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
             try:
-                await self.start()
+                await asyncio.wait_for(self.start(), self.max_restart_s)
             except (StartError, OSError) as error:
                 self._outage = f"{self._label} failed to restart; the server's log says why"
-                log.error("stage failed to restart", cause=str(error))
+                self._log.error(f"{self.kind} failed to restart", cause=str(error) or "it hung")
 
     async def stop(self) -> None:
-        """Kill the process and any that it started. A stage holds nothing that needs saving."""
+        """Kill the process and any that it started."""
         if process := self._process:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -120,11 +127,57 @@ class Supervisor:
             process.stdin.close()
             self._process = None
 
+    async def finish(self) -> None:
+        """End the process for good."""
+        await self.stop()
+
     def _is_steady(self) -> bool:
         return self.is_warm and time.monotonic() - self._warm_at > _STEADY_S
 
 
-async def _end_of(process: asyncio.subprocess.Process, hang_timeout_s: float) -> str:
+class StageSupervisor(Supervisor):
+    """A `StageSupervisor` keeps a process of stages alive. They hold nothing that needs saving."""
+
+    kind = "stage"
+    module = "duplex.pipeline.worker"
+
+    def __init__(
+        self, plan: ProcessPlan, hang_timeout_s: float, on_death: Callable[[list[str], str], None]
+    ) -> None:
+        self.stages = [stage.name for stage in plan.stages]
+        super().__init__("+".join(self.stages), hang_timeout_s, stages=self.stages)
+        self._process_plan = plan
+        self._on_death = on_death
+
+    def _plan(self) -> contextlib.AbstractContextManager[tuple[bytes, Collection[int]]]:
+        plan = self._process_plan
+        fds = {plan.board}
+        for wiring in (stage.wiring for stage in plan.stages):
+            rings = (*wiring.inbound.values(), *wiring.outbound.values())
+            fds |= {wiring.meter, *(fd for ring in rings for fd in ring.fds)}
+        return contextlib.nullcontext((msgspec.json.encode(plan) + b"\n", fds))
+
+    async def _bury(self, death: str) -> None:
+        self._on_death(self.stages, death)
+
+
+@contextlib.asynccontextmanager
+async def supervising(supervisors: Collection[Supervisor]) -> AsyncIterator[None]:
+    """Start the processes together, keep them alive, and then end them. Raises `StartError`."""
+    # Plain tasks: a task group would wrap a `StartError`, and whatever our caller raises.
+    tasks = [asyncio.create_task(supervisor.start()) for supervisor in supervisors]
+    try:
+        await asyncio.gather(*tasks)
+        tasks += [asyncio.create_task(supervisor.watch()) for supervisor in supervisors]
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(supervisor.finish() for supervisor in supervisors))
+
+
+async def end_of(process: asyncio.subprocess.Process, hang_timeout_s: float) -> str:
     """Wait until the process has died or hung, and say which."""
     assert process.stdout
     # Pulses are counted, not timed, so that a machine that has slept finds no stage hung.

@@ -14,8 +14,9 @@ from duplex.config.routes import SESSION
 from duplex.ipc.board import Board
 from duplex.ipc.channel import Receiver, Sender
 from duplex.pipeline import chunks
-from duplex.pipeline.chunks import Chunk, End, Expect, Failed, Left, Signal, Stamp
+from duplex.pipeline.chunks import Chunk, End, Expect, Failed, Gone, Left, Signal, Stamp
 from duplex.pipeline.plan import Wiring
+from duplex.pipeline.seat import home_of
 from duplex.stage.contract import ContextError, EndReason, InputError, Stage, StageError
 from duplex.stage.payloads import Payload, Prompt
 
@@ -45,14 +46,15 @@ class RunningJob:
         self.first_sound_s = 0.0  # the work in this process that led to its first speech
         self.margin_s = 0.0  # it is due this long before its deadline
         self.done = False
-        self._sent: Counter[str] = Counter()
+        self.sent: Counter[str] = Counter()  # chunks, by their receiver
+        self._home = home_of(self.session)
 
     def emit(self, payload: Payload) -> None:
         self._send(replica_of(self.session, self._routes[type(payload).__name__]), payload)
 
     def finish(self, reason: EndReason | None = None) -> None:
         # The end follows the job's data. With no data there is nothing to wait behind.
-        receivers = list(self._sent) or [SESSION]
+        receivers = list(self.sent) or [SESSION]
         end = End(reason or self.input_end.reason, self.input_end.parts * len(receivers))
         for receiver in receivers:
             self._send(receiver, end)
@@ -67,8 +69,9 @@ class RunningJob:
 
     def _send(self, receiver: str, body: Payload | Signal) -> None:
         if not self.done:
-            self._send_chunk(receiver, Chunk(self.stamp, self._sent[receiver], body))
-            self._sent[receiver] += 1
+            receiver = self._home if receiver == SESSION else receiver
+            self._send_chunk(receiver, Chunk(self.stamp, self.sent[receiver], body))
+            self.sent[receiver] += 1
 
 
 class StageActor(ABC):
@@ -81,6 +84,7 @@ class StageActor(ABC):
         self._board = board
         self._routes = wiring.routes
         self._jobs: dict[int, RunningJob] = {}
+        self._sessions: set[int] = set()  # those that have had a job here, and have not left
         self._senders = {to: Sender(ring, self._wake) for to, ring in wiring.outbound.items()}
         decoder = chunks.decoder(stage.takes)
         self._receivers = [Receiver(ring, decoder, self._take) for ring in wiring.inbound.values()]
@@ -101,13 +105,20 @@ class StageActor(ABC):
         for chunk in batch:
             match chunk.body:
                 case Left():
-                    self._drop_cancelled()
-                    self._leave(chunk.stamp.session)
+                    self._part_with([chunk.stamp.session])
+                case Gone(start, stop):
+                    self._part_with([each for each in self._sessions if start <= each < stop])
                 case Expect():
                     self._expect()
                 case Payload() | End() if self._board.is_live(chunk.stamp.job):
                     self._deliver(chunk.stamp, chunk.seq, chunk.body)
         self._wake()
+
+    def _part_with(self, sessions: list[int]) -> None:
+        self._drop_cancelled()
+        for session in sessions:
+            self._sessions.discard(session)
+            self._leave(session)
 
     def _send(self, receiver: str, chunk: Chunk[Payload | Signal]) -> None:
         self._senders[receiver].send(chunk)
@@ -115,6 +126,7 @@ class StageActor(ABC):
     def _deliver(self, stamp: Stamp, seq: int, body: Payload | End) -> None:
         job = self._jobs.get(stamp.job)
         if job is None:
+            self._sessions.add(stamp.session)
             seed = self._board.seed(stamp.job)
             job = self._jobs[stamp.job] = RunningJob(stamp, seed, self._send, self._routes)
         if job.done:
@@ -148,9 +160,9 @@ class StageActor(ABC):
                 self._close(job)
 
     def _may_run(self, job: RunningJob) -> bool:
-        """Whether the job has credit and the rings have room. Until then it is skipped."""
+        """Whether the job has credit, and the rings that it has sent to have room."""
         has_credit = not job.needs_credit or self._board.credit_ms(job.stamp.job) > 0
-        return has_credit and not any(sender.backlog_bytes for sender in self._senders.values())
+        return has_credit and not any(self._senders[to].backlog_bytes for to in job.sent)
 
     def _fail(self, jobs: list[RunningJob], error: Exception) -> None:
         """Callers are told only what was written for them: an exception may quote anyone."""

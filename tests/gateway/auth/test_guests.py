@@ -17,6 +17,7 @@ from duplex.audio.formats import to_pcm16
 from duplex.config.schema import ServerConfig, Settings
 from duplex.gateway.auth import refusal_log
 from duplex.gateway.auth.signing import Signer
+from duplex.gateway.peers import Peers
 from duplex.gateway.protocols.native.seal import Origin, SnapshotClaims, seal, unseal
 from duplex.gateway.transport import crowd
 from duplex.server.guest import Guest
@@ -186,7 +187,7 @@ async def test_a_flood_of_refusals_is_counted_and_forges_no_line():
 
 
 async def test_a_connection_that_the_crowd_shuts_out_is_logged():
-    crowded = crowd.CrowdLimit(None, -crowd._MAX_WAITING, refusal_log.RefusalLog())
+    crowded = crowd.CrowdLimit(None, -crowd._MAX_WAITING, refusal_log.RefusalLog(), Peers())
     with structlog.testing.capture_logs() as lines:
         async with httpx.AsyncClient(transport=httpx.ASGITransport(crowded)) as http:
             assert (await http.post(f"http://localhost/{KEY}")).status_code == 503

@@ -23,6 +23,7 @@ from duplex.gateway.protocols.http.speech import speak
 from duplex.gateway.protocols.http.transcription import transcribe
 from duplex.gateway.transport.crowd import lift_time_limit
 from duplex.pipeline.host.client import PipelineClient
+from duplex.server.holds import Holds
 from duplex.session.events import RefusedError
 
 Kind = Literal["speech", "transcriptions"]
@@ -45,10 +46,38 @@ def kinds_served(config: Config) -> set[Kind]:
     return {kind for kind, (payload, _) in _NEEDS.items() if payload in entries}
 
 
-class AudioWork(Collector):
+class AudioCounts(Collector):
+    """`AudioCounts` gives the metrics of all gateways' requests. A server has one."""
+
+    def __init__(self, holds: Holds) -> None:
+        self._holds = holds
+        self._results = Counter[tuple[str, str]]()
+        self._audio_s = defaultdict[str, float](float)
+
+    def count(self, kind: Kind, result: str, audio_s: float) -> None:
+        self._results[kind, result] += 1
+        self._audio_s[kind] += audio_s
+
+    def collect(self) -> Iterator[Metric]:
+        ended = CounterMetricFamily(
+            "duplex_audio_requests", "Requests that have ended", labels=["route", "result"]
+        )
+        audio = CounterMetricFamily(
+            "duplex_audio_request_seconds", "Audio that they spoke or heard", labels=["route"]
+        )
+        for kind in _NEEDS:
+            audio.add_metric([kind], self._audio_s[kind])
+            for result in _RESULTS:
+                ended.add_metric([kind, result], self._results[kind, result])
+        yield from (ended, audio)
+        yield GaugeMetricFamily("duplex_audio_requests_open", "Those running", self._holds.count(_HELD))
+
+
+class AudioWork:
     """`AudioWork` holds the requests that are running. They take no places from calls."""
 
-    def __init__(self, config: Config, client: PipelineClient, peers: Peers) -> None:
+    def __init__(self, config: Config, client: PipelineClient, peers: Peers, counts: AudioCounts) -> None:
+        self._counts = counts
         self._peers = peers
         self._config = config
         self._client = client
@@ -59,8 +88,6 @@ class AudioWork(Collector):
         }
         self._running: set[asyncio.Task[Response | None]] = set()
         self._is_draining = False
-        self._results = Counter[tuple[str, str]]()
-        self._audio_s = defaultdict[str, float](float)
 
     async def serve(self, kind: Kind, exchange: Exchange) -> None:
         began, result, cause = time.monotonic(), "failed", None
@@ -78,8 +105,7 @@ class AudioWork(Collector):
             cause = str(refusal)
             await exchange.fail(refusal)
         finally:
-            self._results[kind, result] += 1
-            self._audio_s[kind] += exchange.audio_s
+            self._counts.count(kind, result, exchange.audio_s)
             if result not in ("refused", "busy"):  # the log of refusals has those
                 log = structlog.get_logger(route=kind, result=result, audio_s=exchange.audio_s)
                 tell = partial(log.warning, cause=cause) if cause else log.info
@@ -99,20 +125,6 @@ class AudioWork(Collector):
         for task in self._running:
             task.cancel()
         await self.drain()
-
-    def collect(self) -> Iterator[Metric]:
-        ended = CounterMetricFamily(
-            "duplex_audio_requests", "Requests that have ended", labels=["route", "result"]
-        )
-        audio = CounterMetricFamily(
-            "duplex_audio_request_seconds", "Audio that they spoke or heard", labels=["route"]
-        )
-        for kind in _NEEDS:
-            audio.add_metric([kind], self._audio_s[kind])
-            for result in _RESULTS:
-                ended.add_metric([kind, result], self._results[kind, result])
-        yield from (ended, audio)
-        yield GaugeMetricFamily("duplex_audio_requests_open", "Those running", len(self._running))
 
     def _admit(self, kind: Kind) -> None:
         if kind not in self._served:

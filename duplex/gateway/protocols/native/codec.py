@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 import msgspec
 from starlette.requests import HTTPConnection
+from starlette.websockets import WebSocket
 from websockets.frames import CloseCode
 
 from duplex.config.errors import nearest
 from duplex.gateway.auth.client_secrets import binding_of
-from duplex.gateway.lifecycle import AUDIO_PIECE_BYTES, Codec, Lifecycle, audio_commands
+from duplex.gateway.lifecycle import AUDIO_PIECE_BYTES, Codec, HandedOver, Lifecycle, audio_commands
 from duplex.gateway.protocols.native.seal import Origin, unseal
 from duplex.gateway.protocols.native.snapshot_sender import SnapshotSender
 from duplex.gateway.protocols.shape import check_msgpack
@@ -66,8 +67,10 @@ class NativeCodec(Codec):
             if (missed := held._stream.missed_after(hello.ack)) is not None:
                 return self._lifecycle.resume(held, self.transport, missed)
             cause = f"the events after {hello.ack} are not kept"
+        elif hello.token:
+            await self._hand_over(f"token {hello.token[:100]}", hello)
         if hello.snapshot:
-            return self._restore(hello.snapshot, hello)
+            return await self._restore(hello.snapshot, hello)
         raise RefusedError("session_expired", cause)
 
     def decode(self, frame: Frame) -> Iterator[Command]:
@@ -145,10 +148,21 @@ class NativeCodec(Codec):
         self._default_instructions = defaults.instructions
         secret_id = self.guest.secret_id if self.guest else None
         agent, variables = (self.agent.name if self.agent else None), binding_of(preset).variables
-        self._origin = Origin(secrets.token_hex(8), time.time(), secret_id, agent, variables)
+        self._carry_on(Origin(secrets.token_hex(8), time.time(), secret_id, agent, variables))
         return Open(settings, client_can_pause=True)
 
-    def _restore(self, snapshot: bytes, hello: Hello) -> Open:
+    def _carry_on(self, origin: Origin) -> None:
+        self._origin, self.names = origin, (f"token {self.token}", f"origin {origin.id}")
+
+    async def _hand_over(self, name: str, hello: Hello) -> None:
+        """Raises `HandedOver` if another gateway holds the call, and is alive to take it."""
+        assert isinstance(self._client, WebSocket)
+        if await self._lifecycle.peers.hand_over_socket(
+            name, self._client, msgspec.msgpack.encode(hello)
+        ):
+            raise HandedOver
+
+    async def _restore(self, snapshot: bytes, hello: Hello) -> Open:
         lifecycle, now = self._lifecycle, time.time()
         signer = lifecycle.access.snapshot_signer
         claims, settings, items = unseal(signer, snapshot, self._config.session, now)
@@ -157,13 +171,15 @@ class NativeCodec(Codec):
         silent_s = now - (claims.spoke_at or now)
         if silent_s > self._config.server.max_secret_silence_s:
             raise RefusedError("session_expired", "nobody has spoken for too long; start a new one")
+        await self._hand_over(f"origin {claims.origin.id}", hello)
         if claims.origin.agent:
             self._assign(claims.origin.agent, claims.origin.variables)
         # One call holds one place here, however often its snapshots are presented.
         for held in list(lifecycle.calls.values()):
             if isinstance(held, NativeCodec) and held._origin == claims.origin:
                 lifecycle.release(held, CloseCode.POLICY_VIOLATION, "resumed_elsewhere")
-        self._origin, self._is_restored = claims.origin, True
+        self._carry_on(claims.origin)
+        self._is_restored = True
         self._be_guest(claims.origin.secret_id, silent_s)
         self._turn = _latest(claims.turn, hello.turn)
         self._epoch = _latest(claims.epoch, hello.epoch)

@@ -21,6 +21,7 @@ from duplex.gateway.protocols.twilio.codec import TwilioCodec
 from duplex.gateway.protocols.twilio.endings import Ending, Endings
 from duplex.gateway.protocols.twilio.signature import PREFIX, check_signature, public_base
 from duplex.gateway.protocols.twilio.tickets import Tickets
+from duplex.server.holds import Holds
 from duplex.session.events import RefusedError
 
 _MAX_BODY_BYTES = 64 << 10
@@ -39,6 +40,7 @@ class TwilioRoutes:
         shared: Presets | None,
         trouble: Callable[[], str | None],
         call: Callable[[CodecFactory, WebSocket], Awaitable[None]],
+        holds: Holds | None = None,
     ) -> None:
         self._agents = config.agents
         self._config = config.twilio
@@ -46,7 +48,7 @@ class TwilioRoutes:
         self._trouble = trouble
         self._call = call
         self._auth_token = os.fsencode(os.environ.get(self._config.auth_token_env, "").strip())
-        self._tickets = Tickets(self._auth_token)
+        self._tickets = Tickets(self._auth_token, holds)
         self._endings = Endings(shared)
 
     def routes(self) -> list[BaseRoute]:

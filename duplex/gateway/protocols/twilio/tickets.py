@@ -12,6 +12,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from duplex.server.holds import Holds
 from duplex.session.events import RefusedError
 
 _LIFE_S = 60
@@ -39,9 +40,9 @@ class Ticket(msgspec.Struct, frozen=True):
 class Tickets:
     """`Tickets` issues tickets, and lets each open one stream."""
 
-    def __init__(self, auth_token: bytes) -> None:
+    def __init__(self, auth_token: bytes, holds: Holds | None = None) -> None:
         self._key = hmac.digest(auth_token, b"duplex stream ticket", "sha256")
-        self._used: dict[str, int] = {}
+        self._holds = holds or Holds()
 
     def issue(self, agent: str, webhook: Mapping[str, str]) -> Ticket:
         given = {name: webhook.get(field, "") for name, field in _FIELDS.items()}
@@ -59,9 +60,7 @@ class Tickets:
         ticket = Ticket(*(parameters.get(name, "") for name in Ticket.__struct_fields__))
         if not hmac.compare_digest(tag.encode(), self.tag(ticket).encode()):
             raise RefusedError("invalid_ticket", "the stream's parameters are not those we issued")
-        now = time.time()
-        self._used = {used: until for used, until in self._used.items() if until >= now}
-        if int(ticket.expires_at) < now or tag in self._used:
+        expires_at = int(ticket.expires_at)
+        if expires_at < time.time() or not self._holds.spend(f"ticket {tag}", expires_at):
             raise RefusedError("invalid_ticket", "the stream's ticket has expired or been used")
-        self._used[tag] = int(ticket.expires_at)
         return ticket

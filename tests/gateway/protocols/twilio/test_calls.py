@@ -14,6 +14,7 @@ import duplex
 from duplex.config.schema import TwilioConfig
 from duplex.gateway.app import Gateway
 from duplex.gateway.protocols.twilio import codec as twilio_codec
+from duplex.server.admission import Admission
 from duplex.server.sessions import Sessions
 from tests.support import tones, twilio
 from tests.support.serving import SCRIPTED, hosting
@@ -160,7 +161,7 @@ async def test_a_transfer_is_dialed_and_the_caller_is_told_if_nobody_picks_up(se
 
 
 async def test_a_caller_is_told_when_the_server_is_full(server):
-    with patch.object(Sessions, "__len__", lambda _: 8):
+    with patch.object(Admission, "__len__", lambda _: 16):
         async with server.phoning("clinic") as call:
             await call.ended()
     assert call.announced == [BUSY]
