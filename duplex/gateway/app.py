@@ -173,7 +173,10 @@ class Gateway:
     @asynccontextmanager
     async def run_hub_for(self, gateways: int) -> AsyncIterator[Hub]:
         """Run the hub for other gateways. This one only says that the stages are starting."""
-        async with self._starting(), run_hub(self._config, self._functions, self.commons.holds, gateways + 1) as hub:
+        async with (
+            self._starting(),
+            run_hub(self._config, self._functions, self.commons.holds, gateways + 1) as hub,
+        ):
             yield hub
 
     @asynccontextmanager

@@ -41,7 +41,9 @@ class Hub(NamedTuple):
 
 
 @asynccontextmanager
-async def run_hub(config: Config, functions: Functions, holds: Holds, seats: int = 1) -> AsyncIterator[Hub]:
+async def run_hub(
+    config: Config, functions: Functions, holds: Holds, seats: int = 1
+) -> AsyncIterator[Hub]:
     """Start the stages, the tools and the reports' senders. Raises `StartError`, `ConfigError`."""
     phrases = [*cached_phrases(config), *cached_greetings(config)]
     async with (

@@ -16,6 +16,7 @@ from pathlib import Path
 import httpx
 import psutil
 import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 SCRIPTED = ("--config", str(ROOT / "tests/support/scripted.toml"))
@@ -65,6 +66,28 @@ class Server:
     def pid_of(self, stage):
         warm = [line for line in self.log if line["event"] == "stage warm"]
         return [line["pid"] for line in warm if stage in line["stages"]][-1]
+
+    @property
+    def gateways(self):
+        """The latest process of each of several gateways, by its number."""
+        return {
+            each["gateway"]: each["pid"] for each in self.log if each["event"] == "gateway warm"
+        }
+
+    def gateway_of(self, transport):
+        """The process that accepted a client's connection."""
+        port = transport.get_extra_info("sockname")[1]
+        return next(
+            process
+            for process in self.processes
+            if any(each.raddr and each.raddr.port == port for each in process.net_connections())
+        )
+
+    def metric(self, name):
+        """The values of all its samples."""
+        text = httpx.get(f"http://{self.address}/metrics", trust_env=False, timeout=30).text
+        samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+        return [sample.value for sample in samples if sample.name == f"duplex_{name}"]
 
 
 @contextlib.contextmanager

@@ -70,13 +70,17 @@ class AudioCounts(Collector):
             for result in _RESULTS:
                 ended.add_metric([kind, result], self._results[kind, result])
         yield from (ended, audio)
-        yield GaugeMetricFamily("duplex_audio_requests_open", "Those running", self._holds.count(_HELD))
+        yield GaugeMetricFamily(
+            "duplex_audio_requests_open", "Those running", self._holds.count(_HELD)
+        )
 
 
 class AudioWork:
     """`AudioWork` holds the requests that are running. They take no places from calls."""
 
-    def __init__(self, config: Config, client: PipelineClient, peers: Peers, counts: AudioCounts) -> None:
+    def __init__(
+        self, config: Config, client: PipelineClient, peers: Peers, counts: AudioCounts
+    ) -> None:
         self._counts = counts
         self._peers = peers
         self._config = config

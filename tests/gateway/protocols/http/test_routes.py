@@ -313,7 +313,7 @@ async def test_requests_beyond_the_limit_get_429_and_take_no_places_from_calls(s
 
 
 async def test_the_work_is_not_counted_as_what_callers_cost(served):
-    pipeline = served.gateway._running.pipeline
+    pipeline = served.gateway._running.services.admission._pipeline
     before, steps = pipeline.demands_s(), sum(pipeline.meters["vad"].batch_sizes.cells)
     await transcribe(served, wav("one", 20, "two"))
     assert sum(pipeline.meters["vad"].batch_sizes.cells) > steps
