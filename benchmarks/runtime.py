@@ -1,7 +1,8 @@
 """The runtime alone: many callers, 20 ms frames both ways, and stages that take no time.
 
 The delay that it adds runs from the sending of the frame that ends a turn to the first audio.
-Speculation is off, so that every hop of a turn falls within it.
+Speculation is off, so that every hop of a turn falls within it. The gateways' CPU time includes
+their supervisor's.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import uvloop
@@ -20,6 +22,12 @@ from duplex.load.scenario import REALTIME_RATE_HZ, Scenario
 from tests.support.serving import serving
 
 
+class Figures(NamedTuple):
+    cpu_ms: float
+    """The gateways' CPU time for each caller, in a second."""
+    added_p99_ms: float
+
+
 def hums(rate_hz):
     """Questions of 2 to 4 s."""
     for number, seconds in enumerate(np.linspace(2, 4, 48)):
@@ -27,8 +35,8 @@ def hums(rate_hz):
         yield Question(f"hum {number}", samples, rate_hz)
 
 
-def cpu_s(process):
-    return sum(process.cpu_times()[:2])
+def cpu_s(processes):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 def checkout_of(python):
@@ -36,10 +44,11 @@ def checkout_of(python):
     return Path(subprocess.check_output(asking, text=True).strip()).parents[1]
 
 
-def measure(python, arguments):
-    """Print the figures of the server that `python` runs, and return its gateway's CPU time."""
+def measure(python, arguments, gateways=None):
+    """Print the figures of the server that `python` runs, and return the two that matter most."""
     root = checkout_of(python)
     config = ("--config", str(root / "benchmarks" / "instant.toml"))
+    config += (f"--set=server.gateways={gateways}",) if gateways else ()
     rate_hz = arguments.rate if arguments.route == "duplex" else REALTIME_RATE_HZ
     with serving(*config, command=(python, "-m", "duplex"), cwd=root) as server:
         scenario = Scenario(
@@ -48,26 +57,25 @@ def measure(python, arguments):
             seconds=arguments.seconds,
             rate_hz=rate_hz,
         )
-        began, before = time.monotonic(), [*map(cpu_s, server.processes)]
+        groups = server.gateway_processes, server.processes
+        began, before = time.monotonic(), [*map(cpu_s, groups)]
         result = uvloop.run(run(scenario, [*hums(rate_hz)]))
-        spent_s = np.array([*map(cpu_s, server.processes)]) - before
-        shares = spent_s / (time.monotonic() - began)
+        own_s, all_s = np.array([*map(cpu_s, groups)]) - before
+        seconds = time.monotonic() - began
     added = percentiles(
         np.inf if turn.failed else turn.first_audio_ms - turn.window_ms for turn in result.turns
     )
-    print(root)
+    print(f"{root}, gateways: {gateways or 1}")
     print(f"  {scenario.callers} callers, {added.count} turns, {result.summary.stalled} stalled")
     print(f"  {result.summary.failures} failures; late frames: {result.generator.late_share:.1%}")
     print(f"  added: p50 {added.p50:.1f} ms, p95 {added.p95:.1f}, p99 {added.p99:.1f}")
     print(
-        f"  of a core: gateway {shares[0]:.0%}, stages {shares[1:].sum():.0%}, "
+        f"  of a core: gateways {own_s / seconds:.0%}, stages {(all_s - own_s) / seconds:.0%}, "
         f"callers {result.generator.cpu_share:.0%}"
     )
-    print(
-        f"  gateway's CPU: {1000 * shares[0] / scenario.callers:.2f} ms a second for each caller, "
-        f"{1000 * spent_s[0] / added.count:.0f} ms for each turn"
-    )
-    return spent_s[0] / added.count
+    cpu_ms, turn_ms = 1000 * own_s / seconds / scenario.callers, 1000 * own_s / added.count
+    print(f"  gateways' CPU: {cpu_ms:.2f} ms a second for each caller, {turn_ms:.0f} for each turn")
+    return Figures(cpu_ms, added.p99)
 
 
 def main():
@@ -76,12 +84,21 @@ def main():
     parser.add_argument("--seconds", type=float, default=90)
     parser.add_argument("--route", choices=["duplex", "realtime"], default="duplex")
     parser.add_argument("--rate", type=int, default=16000, help="on the native route")
+    parser.add_argument("--gateways", type=int, default=2, help="to compare with one")
     parser.add_argument("--beside", metavar="PYTHON", help="also measure that Python's checkout")
     arguments = parser.parse_args()
-    ours = measure(sys.executable, arguments)
+    one, several = (measure(sys.executable, arguments, n) for n in (1, arguments.gateways))
+    table = {}
     if arguments.beside:
-        theirs = measure(arguments.beside, arguments)
-        print(f"the gateway takes {ours / theirs:.0%} of the other's CPU time for each turn")
+        ratio = one.cpu_ms / measure(arguments.beside, arguments).cpu_ms
+        table["Gateway CPU for each caller, against the other checkout"] = f"{ratio:.0%}"
+    table[f"Added delay at p99 with {arguments.callers} callers"] = f"{one.added_p99_ms:.1f} ms"
+    table[f"The same with {arguments.gateways} gateways"] = f"{several.added_p99_ms:.1f} ms"
+    ratio = several.cpu_ms / one.cpu_ms
+    table[f"CPU for each caller with {arguments.gateways} gateways, against one"] = f"{ratio:.0%}"
+    print()
+    for name, figure in table.items():
+        print(f"{name:<60}{figure:>10}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 Target: no hung session, no stale or foreign audio, no lost history, and memory and descriptors
 flat within 5% from the end of the first fifth of the run to the end of the last. That last fifth
-spares the stages, so that a leak in one has time to show.
+spares every process, so that a leak in one has time to show, and the first spares the gateways.
 """
 
 import argparse
@@ -11,9 +11,11 @@ import random
 import sys
 import time
 
+from websockets.exceptions import WebSocketException
+
 from benchmarks.soak.callers import CascadeVisit, LedVisit
 from benchmarks.soak.footprint import footprint, grown
-from benchmarks.soak.saboteur import Victim
+from benchmarks.soak.saboteur import GatewayVictim, Victim
 from benchmarks.soak.servers import CASCADE, LED, check_log
 from benchmarks.soak.tally import Tally
 from benchmarks.soak.vandals import MISDEEDS
@@ -31,6 +33,10 @@ class Soak:
         self._seeds = random.Random(seed)
         self._fault_every_s = fault_every_s
         self._victims = [Victim(servers[name], s) for name in servers for s in _STAGES[name]]
+
+    def strike_gateways_too(self):
+        for server in self._servers.values():
+            self._victims += [GatewayVictim(server, number) for number in server.gateways]
 
     async def run(self, seconds, *, spared_s=0):
         """Return each server's footprint once the last call has ended."""
@@ -69,7 +75,11 @@ class Soak:
     async def _vandalise(self, rng, ends_at):
         while time.monotonic() < ends_at:
             server = rng.choice(list(self._servers.values()))
-            await rng.choice(MISDEEDS)(server.address, random.Random(rng.random()), self.tally)
+            try:
+                await rng.choice(MISDEEDS)(server.address, random.Random(rng.random()), self.tally)
+            except (OSError, WebSocketException):
+                if not self.tally.has_just_lost_a_gateway:
+                    raise
             await asyncio.sleep(rng.uniform(0, 2 * _MISDEED_EVERY_S))
 
 
@@ -77,13 +87,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--fault-every-s", type=float, default=10, help="of stages, on average")
+    parser.add_argument("--fault-every-s", type=float, default=10, help="on average")
+    parser.add_argument("--gateways", type=int, default=2, help="of the cascade")
     arguments = parser.parse_args()
     fifth_s = arguments.minutes * 12
 
-    with serving(*CASCADE) as cascade, serving(*LED) as led:
+    gateways = f"--set=server.gateways={arguments.gateways}"
+    with serving(*CASCADE, gateways) as cascade, serving(*LED) as led:
         soak = Soak({"cascade": cascade, "model-led": led}, arguments.seed, arguments.fault_every_s)
         early = asyncio.run(soak.run(fifth_s))
+        soak.strike_gateways_too()
         late = asyncio.run(soak.run(4 * fifth_s, spared_s=fifth_s))
         tally = soak.tally
         for server in cascade, led:

@@ -11,11 +11,16 @@ import duplex
 from benchmarks.soak.ledger import CascadeLedger, LedLedger
 from benchmarks.soak.lines import NativeLine, RealtimeLine
 from benchmarks.soak.stages import AGENT_WORDS, CALLER_WORDS
+from duplex import events
 from tests.support import tones
 from tests.support.caller import Microphone
 
 PATIENCE_S = 60  # a turn may meet an outage at every stage, and then a stall timeout
 _ASK_AGAIN_S = 6
+
+
+class SessionLostError(Exception):
+    """A native call has been restored in a new session."""
 
 
 class Visit:
@@ -28,15 +33,43 @@ class Visit:
     async def run(self, address, ends_at=math.inf):
         kind = self._rng.choice([NativeLine, RealtimeLine])
         self._ledger = ledger = self._new_ledger()
+        self._line = None
         self._tally.count("calls")
         try:
             async with kind.open(address, ledger.instructions) as self._line:
-                await self._carry(ends_at)
+                try:
+                    await self._carry(ends_at)
+                except* SessionLostError:
+                    await self._check_restore()
         except* TimeoutError:
             self._tally.violate("hung session", f"call {ledger.instructions!r}, at {ledger.turns}")
         except* (duplex.CallError, WebSocketException, OSError) as group:
-            self._tally.violate("lost call", f"call {ledger.instructions!r}: {group.exceptions}")
+            if self._went_with_its_gateway():
+                self._tally.count("calls lost with a gateway")
+            else:
+                self._tally.violate(
+                    "lost call", f"call {ledger.instructions!r}: {group.exceptions}"
+                )
         ledger.close()
+
+    def _went_with_its_gateway(self):
+        """A native call may be lost only as it opens. After that it must be restored."""
+        if self._line is None:
+            return self._tally.has_just_lost_a_gateway
+        return not self._line.can_resume and self._line.port in self._tally.doomed_ports
+
+    async def _check_restore(self):
+        """The new session must have the history, and answer. The visit ends with that."""
+        self._tally.count("restores")
+        if not self._tally.has_just_lost_a_gateway:
+            self._tally.violate("lost call", f"call {self._ledger.instructions!r} was restored")
+        async with asyncio.timeout(PATIENCE_S):
+            self._ledger.check_restored((await self._next(events.Restored)).items)
+            await self._line.type("red")
+            await self._next(events.ResponseEnded)
+
+    async def _next(self, kind):
+        return await anext(event async for event in self._line.events() if isinstance(event, kind))
 
     async def _carry(self, ends_at):
         self._microphone = Microphone(self._line.append)
@@ -56,6 +89,8 @@ class Visit:
 
     async def _listen(self):
         async for event in self._line.events():
+            if self._line.is_restored:
+                raise SessionLostError
             self._ledger.note(event)
 
     async def _mishap(self):

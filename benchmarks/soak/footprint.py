@@ -2,9 +2,6 @@
 
 import time
 
-import httpx
-from prometheus_client.parser import text_string_to_metric_families
-
 from tests.support.serving import wait_until
 
 FLAT = 0.05
@@ -13,11 +10,9 @@ _TIDY_S = 2  # a server gives back memory a second after its last call
 
 
 def _is_at_rest(server):
-    """Every stage is warm, and every place is free."""
-    text = httpx.get(f"http://{server.address}/metrics", trust_env=False, timeout=30).text
-    families = text_string_to_metric_families(text)
-    values = {family.name: [sample.value for sample in family.samples] for family in families}
-    return all(values["duplex_stage_up"]) and values["duplex_sessions"] == [0]
+    """Every process is warm, and every place is free."""
+    ups = [*server.metric("stage_up"), *server.metric("gateway_up")]
+    return all(ups) and server.metric("sessions") == [0]
 
 
 def footprint(server):
@@ -26,8 +21,9 @@ def footprint(server):
     Raises `AssertionError` if a session or its socket never goes.
     """
     wait_until(lambda: _is_at_rest(server) or time.sleep(0.3))
-    gateway, *stages = processes = server.processes
-    wait_until(lambda: not any(each.raddr for each in gateway.net_connections()), _LINGER_S)
+    processes, gateways = server.processes, server.gateway_processes
+    stages = [process for process in processes if process not in gateways]
+    wait_until(lambda: not any(c.raddr for g in gateways for c in g.net_connections()), _LINGER_S)
     time.sleep(_TIDY_S)
     shared = [
         region.size
@@ -36,8 +32,8 @@ def footprint(server):
         if region.path.startswith(("/memfd:", "/dev/shm/"))
     ]
     return {
-        "gateway memory, MB": _own_mb(gateway),
-        "gateway descriptors": gateway.num_fds(),
+        "gateway memory, MB": sum(map(_own_mb, gateways)),
+        "gateway descriptors": sum(gateway.num_fds() for gateway in gateways),
         "stages' memory, MB": sum(map(_own_mb, stages)),
         "stages' descriptors": sum(stage.num_fds() for stage in stages),
         "shared memory mapped, MB": sum(shared) / 1e6,

@@ -12,7 +12,7 @@ from duplex.audio.formats import from_pcm16
 from duplex.stage.payloads import Message
 from tests.support import tones
 
-INFLICTED = re.compile(r"stage \S+ (was killed by signal 9|hung for)")
+INFLICTED = re.compile(r"(stage|gateway) \S+ (was killed by signal 9|hung for)")
 _ROUNDING = 2 / 32768
 _STOCK_PHRASES = {HOLDING_PHRASE, APOLOGY}
 
@@ -98,6 +98,13 @@ class CascadeLedger(Ledger):
             case events.AudioDelta(response_id) if reply := self._open.get(response_id):
                 if reply.pcm and not reply.due:
                     reply.due = answer(self._history.values())
+
+    def check_restored(self, items):
+        """A snapshot may lack the latest turn, or have one whose words had not come back."""
+        kept = [item.text for item in items if item.role == "user" and item.text]
+        said = [each.text for each in self._history.values() if each.role == "user" and each.text]
+        if kept != [*said, *self.unheard][: len(kept)] or len(kept) < len(said) - 1:
+            self._violate("lost history", f"{said} was restored as {kept}")
 
     def _hear(self, item_id, text):
         said = self.unheard.popleft() if self.unheard else ""

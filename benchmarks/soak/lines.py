@@ -29,6 +29,10 @@ class NativeLine:
         """None between a drop and its resume."""
         return self._call._socket and self._call._socket.transport
 
+    @property
+    def is_restored(self):
+        return self._call._welcome.restored
+
     def events(self):
         return self._call
 
@@ -37,7 +41,7 @@ class NativeLine:
 
 
 class RealtimeLine(Caller):
-    can_resume = False
+    can_resume = is_restored = False
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -51,6 +55,7 @@ class RealtimeLine(Caller):
 
     def __init__(self, socket):
         self.socket, self.transport = socket, socket.transport
+        self.port = socket.local_address[1]
 
     async def events(self):
         while True:

@@ -26,7 +26,7 @@ LED = (*SCRIPTED_LEAD, *_BOTH)
 def check_log(log, tally):
     """The only errors are the deaths that were inflicted."""
     for line in log:
-        if line["event"] == "stage died" and INFLICTED.search(line["cause"]):
+        if line["event"] in ("stage died", "gateway died") and INFLICTED.search(line["cause"]):
             tally.count("restarts")
         elif line["level"] in ("error", "critical"):
             tally.violate("logged error", line)

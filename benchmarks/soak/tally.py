@@ -1,12 +1,23 @@
 """What a soak has done, and what it has found wrong."""
 
+import math
+import time
 from collections import Counter
+
+_OUTAGE_S = 10  # a frozen gateway has been killed by then
 
 
 class Tally:
     def __init__(self):
         self.counts = Counter()
         self.violations = Counter()
+        self.doomed_ports = set()
+        """Those of the clients that were connected to a gateway as it was struck."""
+        self.gateway_struck_at = -math.inf
+
+    @property
+    def has_just_lost_a_gateway(self):
+        return time.monotonic() - self.gateway_struck_at < _OUTAGE_S
 
     def count(self, what, times=1):
         self.counts[what] += times

@@ -111,7 +111,8 @@ async def _serve(end: socket.socket, serve: Callable[[Stream], Awaitable[None]])
             await stream.send(None)
             await serve(stream)
             # The other end closes first, or a write of its own could fail before it has read all.
-            stream.writer.write_eof()
+            if not stream.writer.is_closing():
+                stream.writer.write_eof()
             async with asyncio.timeout(_LINGER_S):
                 while await stream.reader.read(1 << 16):
                     pass

@@ -100,6 +100,19 @@ def test_a_response_that_begins_before_its_transcript_answers_that_turn():
     assert not tally.violations
 
 
+@pytest.mark.parametrize(
+    ("kept", "violations"),
+    [("red blue", set()), ("red", set()), ("", {"lost history"}), ("red ada", {"lost history"})],
+)
+def test_a_restored_call_may_lack_only_its_latest_turn(kept, violations):
+    ledger = CascadeLedger("call", tally := Tally())
+    for word in ("red", "blue"):
+        ledger.unheard.append(word)
+        ledger.note(events.Transcribed(word, word, 0))
+    ledger.check_restored([events.ItemView(word, "user", True, word) for word in kept.split()])
+    assert set(tally.violations) == violations
+
+
 def test_only_an_inflicted_death_may_be_logged_as_an_error():
     death = {"event": "stage died", "level": "error", "cause": KILLED}
     log = [death, death | {"cause": "stage llm exited"}, death | {"event": "session crashed"}]

@@ -74,6 +74,12 @@ class Server:
             each["gateway"]: each["pid"] for each in self.log if each["event"] == "gateway warm"
         }
 
+    @property
+    def gateway_processes(self):
+        """The server's own process, and those of its gateways if it has several."""
+        pids = {self.process.pid, *self.gateways.values()}
+        return [process for process in self.processes if process.pid in pids]
+
     def gateway_of(self, transport):
         """The process that accepted a client's connection."""
         port = transport.get_extra_info("sockname")[1]

@@ -111,6 +111,9 @@ async def test_a_call_that_drops_is_resumed_through_the_other_gateway(server):
 
 
 async def test_an_mcp_server_runs_once_and_serves_every_gateway(server):
+    def runs():
+        return [line for line in server.log if line["event"] == "tool ran"]
+
     async with (
         duplex.connect(server.address, model="clinic", speak=False) as one,
         duplex.connect(server.address, model="clinic", speak=False) as other,
@@ -118,10 +121,10 @@ async def test_an_mcp_server_runs_once_and_serves_every_gateway(server):
         for call in (one, other):
             await next_of(call, events.ResponseEnded)
             await call.send_text("time")
+        await asyncio.to_thread(wait_until, lambda: len(runs()) == 2)
+    assert [line["failed"] for line in runs()] == [False, False]
     [mcp] = [each for each in server.processes if "mcp_server" in each.cmdline()[-1]]
     assert mcp.ppid() == server.process.pid
-    ran = wait_until(lambda: [line for line in server.log if line["event"] == "tool ran"][1:])
-    assert [line["failed"] for line in ran] == [False]
 
 
 async def test_twilio_is_told_how_a_call_ended_whichever_gateway_it_asks(server):
