@@ -14,7 +14,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
 from websockets.frames import CloseCode
 
-from duplex.gateway.transport.interface import Frame
 from duplex.ipc.streams import Door, Stream
 from duplex.server.holds import Holds
 
@@ -63,7 +62,7 @@ class Peers:
 
         return await self._at_holder(name, scope, carry)
 
-    async def hand_over_socket(self, name: str, socket: WebSocket, first: Frame) -> bool:
+    async def hand_over_socket(self, name: str, socket: WebSocket, first: str | bytes) -> bool:
         """Do the same for a WebSocket that has been accepted, and has given one message."""
 
         async def send(message: Message) -> None:
@@ -119,7 +118,7 @@ class AtHolder:
 async def serve_relayed(app: ASGIApp, stream: Stream) -> None:
     """Serve a request that a peer has handed over."""
     scope: Scope = await stream.receive()
-    scope |= {RELAYED: True, "extensions": {"websocket.http.response": {}}}
+    scope.update({RELAYED: True, "extensions": {"websocket.http.response": {}}})
 
     async def receive() -> Message:
         try:

@@ -57,7 +57,7 @@ async def serve(config: Config, on_warm: Callable[[str], None]) -> None:
         serving = asyncio.create_task(server.serve([own_listener]))
         for task in (stages, draining):
             task.add_done_callback(lambda _: stopped.set())
-        serving.add_done_callback(lambda _: server.should_exit or stopped.set())
+        serving.add_done_callback(lambda _: None if server.should_exit else stopped.set())
         try:
             await stopped.wait()
             server.should_exit = True

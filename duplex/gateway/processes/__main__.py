@@ -48,7 +48,10 @@ def _take_orders(obey: Callable[[Order], object]) -> NoReturn:
 
 async def _serve(plan: GatewayPlan, report_fd: int) -> None:
     loop, orders = asyncio.get_running_loop(), asyncio.Queue[Order]()
-    obey = partial(loop.call_soon_threadsafe, orders.put_nowait)
+
+    def obey(order: Order) -> None:
+        loop.call_soon_threadsafe(orders.put_nowait, order)
+
     threading.Thread(target=_take_orders, args=[obey], daemon=True).start()
 
     config, number, proxy = plan.config, plan.pipeline.seat.gateway, Link(plan.link).proxy

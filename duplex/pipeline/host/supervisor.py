@@ -114,6 +114,7 @@ class Supervisor(ABC):
             try:
                 await asyncio.wait_for(self.start(), self.max_restart_s)
             except (StartError, OSError) as error:
+                await self.stop()
                 self._outage = f"{self._label} failed to restart; the server's log says why"
                 self._log.error(f"{self.kind} failed to restart", cause=str(error) or "it hung")
 
