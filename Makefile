@@ -5,7 +5,7 @@ READY := .venv/.installed
 MODEL_TESTS := tests/stages/personaplex tests/stages/minicpmo
 
 .PHONY: install serve test test-models test-web test-parity test-slow test-slow-runtime test-slow-cascade
-.PHONY: test-install test-interop test-vllm test-ray fuzz soak lint bench
+.PHONY: test-install test-interop test-vllm test-ray test-webrtc fuzz soak lint bench
 
 install: $(READY)
 
@@ -28,7 +28,7 @@ serve: $(SERVING)
 	$(BIN)/duplex serve $(ARGS)
 
 test: .venv/.references
-	$(BIN)/pytest $(addprefix --ignore ,$(MODEL_TESTS) tests/web tests/parity) $(ARGS)
+	$(BIN)/pytest $(addprefix --ignore ,$(MODEL_TESTS) tests/web tests/webrtc tests/parity) $(ARGS)
 
 test-models: .venv/.references
 	$(BIN)/pytest $(MODEL_TESTS) $(ARGS)
@@ -43,7 +43,7 @@ test-parity: .venv/.references
 test-slow: test-slow-runtime test-slow-cascade
 
 test-slow-runtime: .venv/.references
-	$(BIN)/pytest -m slow $(addprefix --ignore tests/,e2e parity ray vllm) $(ARGS)
+	$(BIN)/pytest -m slow $(addprefix --ignore tests/,e2e parity ray vllm webrtc) $(ARGS)
 
 test-slow-cascade: $(READY)
 	$(BIN)/pytest -m slow tests/e2e --ignore tests/e2e/test_install.py $(ARGS)
@@ -77,6 +77,14 @@ test-vllm: .vllm/.installed
 test-ray: .venv/.ray
 	tests/ray/loopback-only $(BIN)/pytest -m slow tests/ray $(ARGS)
 
+# The package ships a bundle for browsers, so nothing that it depends on is needed.
+.venv/agents-realtime/package:
+	mkdir -p $(@D)
+	cd $(@D) && tar xzf "$$(npm pack --silent @openai/agents-realtime@0.20.0)"
+
+test-webrtc: $(READY) .venv/agents-realtime/package
+	tests/support/loopback-only $(BIN)/pytest -m slow tests/webrtc $(ARGS)
+
 fuzz: $(READY)
 	FUZZ_SCALE=50 $(BIN)/pytest tests/fuzz $(ARGS)
 
@@ -107,3 +115,4 @@ bench: .venv/.references .venv/.ray
 	$(BIN)/python -m benchmarks.fairness
 	$(BIN)/python -m benchmarks.race
 	tests/ray/loopback-only $(BIN)/python -m benchmarks.ray_hop
+	tests/support/loopback-only $(BIN)/python -m benchmarks.webrtc

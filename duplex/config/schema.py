@@ -1,5 +1,6 @@
 """The schema is what a deployment can set. A stage's kind defines the keys of its own table."""
 
+import ipaddress
 import json
 import re
 from typing import Annotated, Any, Literal
@@ -24,6 +25,7 @@ Keyword = Annotated[str, Meta(max_length=200)]
 TurnDetection = Literal["silence", "semantic", "manual"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 Url = Annotated[str, Meta(pattern=r"^https?://[^/\s]+\S*$")]
+Port = Annotated[int, Meta(ge=1, le=65535)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 
 
@@ -294,6 +296,30 @@ class HttpConfig(Table, frozen=True, kw_only=True):
     stall_timeout_s: Seconds = 120.0
 
 
+class WebRtcConfig(Table, frozen=True, kw_only=True):
+    """`[webrtc]` says where a WebRTC call's audio travels. Each call has a UDP port of its own."""
+
+    # The IP address on which ports are opened. By default it is the one that the offer came in on.
+    host: str | None = None
+    # The first and the last port, for a firewall. By default the system picks any free one.
+    ports: tuple[Port, Port] | None = None
+    # The IP address that callers are told to send to, if NAT or Docker stands in between.
+    public_address: str | None = None
+    # A call ends if its caller has not connected in this time, or has vanished for this long.
+    timeout_s: Seconds = 15.0
+
+    def __post_init__(self) -> None:
+        for name, address in ("host", self.host), ("public_address", self.public_address):
+            try:
+                is_any = address is not None and ipaddress.ip_address(address).is_unspecified
+            except ValueError:
+                raise ValueError(f'{name}: "{address}" is not an IP address') from None
+            if is_any and name == "public_address":
+                raise ValueError(f'{name}: callers cannot send to "{address}"')
+        if self.ports and self.ports[0] > self.ports[1]:
+            raise ValueError("ports: the first must not be above the last")
+
+
 class TurnConfig(Table, frozen=True, kw_only=True):
     """`[turns]` tunes how turns begin and end, and when the caller interrupts a reply."""
 
@@ -402,6 +428,7 @@ class Config(Table, frozen=True, kw_only=True):
     lead: LeadConfig = LeadConfig()
     twilio: TwilioConfig = TwilioConfig()
     http: HttpConfig = HttpConfig()
+    webrtc: WebRtcConfig = WebRtcConfig()
     pipeline: PipelineConfig
     stages: dict[str, StageConfig]
     agents: dict[str, Agent] = msgspec.field(default_factory=dict)

@@ -32,6 +32,7 @@ from duplex.gateway.protocols.live.codec import LiveCodec
 from duplex.gateway.protocols.moshi import MoshiCodec
 from duplex.gateway.protocols.native.codec import NativeCodec
 from duplex.gateway.protocols.realtime.beta import beta_refusal
+from duplex.gateway.protocols.realtime.calls import CallRoutes
 from duplex.gateway.protocols.realtime.codec import RealtimeCodec
 from duplex.gateway.protocols.realtime.minting import error_response, mint_secret
 from duplex.gateway.protocols.realtime.session import apply_preset
@@ -111,6 +112,7 @@ class Gateway:
         self._twilio = TwilioRoutes(
             config, refusals, presets, lambda: self.trouble, self.call, holds
         )
+        self._webrtc = CallRoutes(config, self._access, self._peers, self._lifecycle)
         self._services: Services | None = None
         self._in_lifespan = False
         self._running: _Running | None = None
@@ -123,6 +125,7 @@ class Gateway:
             Route("/v1/realtime/client_secrets", mint, methods=["POST"]),
             Route("/v1/realtime/sessions", _beta_sessions, methods=["POST"]),
             Route("/v1/realtime/transcription_sessions", _beta_sessions, methods=["POST"]),
+            *self._webrtc.routes(),
             *(WebSocketRoute(path, partial(self.call, kind)) for path, kind in CODECS.items()),
             *self._twilio.routes(),
             *http_routes(self._config, self._access, self._audio_work),
@@ -223,6 +226,7 @@ class Gateway:
                 self._running = None
                 lifecycle.close()
                 await audio_work.close()
+                await self._webrtc.close()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(sessions.drain(), _WIND_UP_S)
 
@@ -270,6 +274,9 @@ class Gateway:
 
     def _audio_work(self) -> AudioWork | None:
         return self._running.audio_work if self._running else None
+
+    def _lifecycle(self) -> Lifecycle | None:
+        return self._running.lifecycle if self._running else None
 
     def _not_running(self) -> JSONResponse:
         if self._in_lifespan:

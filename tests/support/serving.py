@@ -119,10 +119,10 @@ def serving(*arguments, command=(sys.executable, "-m", "duplex"), cwd=ROOT):
 
 
 @contextlib.asynccontextmanager
-async def hosting(app):
+async def hosting(app, port=0):
     """Someone's own ASGI app, in this process. Gives its address."""
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=2))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         running = asyncio.create_task(server.serve([listener]))
         try:
             while not server.started:

@@ -15,7 +15,6 @@ from duplex.gateway.protocols.realtime import requests
 from duplex.gateway.protocols.realtime.codec import RealtimeCodec
 from duplex.gateway.protocols.realtime.minting import Preset, bind_agent
 from duplex.gateway.protocols.realtime.output_buffer import Notice, OutputBuffer
-from duplex.gateway.protocols.realtime.responses import ServerEvent
 from duplex.gateway.protocols.realtime.session import SessionObject, read_preset
 from duplex.gateway.transport.interface import Frame, Transport
 from duplex.session import events
@@ -127,7 +126,7 @@ class CallCodec(RealtimeCodec):
         if (limit := self._peer.max_message_bytes) and len(message.encode()) > limit:
             cause = f"an event was left out, since the data channel takes only {limit} bytes"
             [error] = self._translate(Rejected("event_too_large", cause))
-            message = self._encode(error)
+            message = self._encode(*error)
         self._peer.send(message)
 
     def _settle(self, refusal: RefusedError | None) -> None:
@@ -144,9 +143,8 @@ class CallCodec(RealtimeCodec):
             if isinstance(output, Played):
                 self.session.post(output)
             else:
-                fields = {"response_id": output.response_id}
-                notice: ServerEvent = f"output_audio_buffer.{output.what}", fields
-                self._send(self._encode(notice))
+                kind = f"output_audio_buffer.{output.what}"
+                self._send(self._encode(kind, {"response_id": output.response_id}))
 
 
 def _without_formats(command: Command) -> Command:

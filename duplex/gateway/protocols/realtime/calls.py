@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import ipaddress
+import re
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
@@ -11,14 +12,17 @@ from typing import TYPE_CHECKING
 import msgspec
 import structlog
 from starlette.formparsers import MultiPartException, MultiPartParser
-from starlette.requests import Request
+from starlette.middleware import Middleware
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Match, Route, WebSocketRoute
+from starlette.types import Scope
 from starlette.websockets import WebSocket
 
 from duplex.config.schema import Config
-from duplex.gateway.auth.access import Access, is_loopback
+from duplex.gateway.auth.access import Access
 from duplex.gateway.lifecycle import Lifecycle
+from duplex.gateway.peers import AtHolder, Peers
 from duplex.gateway.protocols.json_events import UNREADABLE, read_event
 from duplex.gateway.protocols.realtime.call_codec import CallCodec
 from duplex.gateway.protocols.realtime.minting import Preset, error_response, read_body
@@ -34,28 +38,45 @@ _SESSION = msgspec.json.Decoder(Preset)
 _CLOSE_TIMEOUT_S = 3
 
 
+class _SidebandRoute(WebSocketRoute):
+    """A `_SidebandRoute` takes only the sockets that name a call."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        if scope["type"] == "websocket" and "call_id" in HTTPConnection(scope).query_params:
+            return super().matches(scope)
+        return Match.NONE, {}
+
+
 class CallRoutes:
     """`CallRoutes` holds this gateway's WebRTC calls by their ids."""
 
     def __init__(
-        self, config: Config, access: Access, lifecycle: Callable[[], Lifecycle | None]
+        self,
+        config: Config,
+        access: Access,
+        peers: Peers,
+        lifecycle: Callable[[], Lifecycle | None],
     ) -> None:
         """`lifecycle` gives None while the stages are not running."""
         self._config = config
         self._access = access
+        self._peers = peers
         self._lifecycle = lifecycle
         self._calls: dict[str, CallCodec] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._peer_class: type[Peer] | None = None
 
-    def routes(self) -> list[Route]:
-        handlers = {_PATH: self._create, _PATH + "/{call_id}/hangup": self._hang_up}
+    def routes(self) -> list[BaseRoute]:
+        """They must come before the route of `/v1/realtime` itself."""
+        at_holder, methods = [Middleware(AtHolder, self._peers, _named_call)], ["POST", "OPTIONS"]
+        create, hang_up = (partial(self._with_cors, each) for each in (self._create, self._hang_up))
         return [
-            Route(path, partial(self._with_cors, handler), methods=["POST", "OPTIONS"])
-            for path, handler in handlers.items()
+            Route(_PATH, create, methods=methods),
+            Route(_PATH + "/{call_id}/hangup", hang_up, methods=methods, middleware=at_holder),
+            _SidebandRoute("/v1/realtime", self._join, middleware=at_holder),
         ]
 
-    async def join(self, socket: WebSocket) -> None:
+    async def _join(self, socket: WebSocket) -> None:
         """Serve `/v1/realtime?call_id=`, which needs the API key itself."""
         try:
             self._access.check_key(socket)
@@ -81,7 +102,9 @@ class CallRoutes:
             if origin := request.headers.get("origin"):
                 allowed["Access-Control-Allow-Origin"] = origin
                 allowed["Access-Control-Expose-Headers"] = "Location"
-            response = _preflight(request) if request.method == "OPTIONS" else await handler(request)
+            response = (
+                _preflight(request) if request.method == "OPTIONS" else await handler(request)
+            )
         except RefusedError as refusal:
             self._access.refusals.note(request, refusal)
             response = error_response(refusal)
@@ -108,6 +131,7 @@ class CallRoutes:
         self, lifecycle: Lifecycle, call_id: str, call: CallCodec, request: Request
     ) -> None:
         self._calls[call_id], peer = call, call.transport
+        self._peers.hold(call_id)
         try:
             await lifecycle.serve(lambda *_: call, request, peer)
         except Exception:
@@ -116,6 +140,7 @@ class CallRoutes:
             await peer.close()
         finally:
             del self._calls[call_id]
+            self._peers.give_back(call_id)
 
     async def _hang_up(self, request: Request) -> Response:
         _, secret_id = self._access.admit(request)
@@ -143,13 +168,17 @@ class CallRoutes:
         return self._peer_class
 
     def _local_address(self, request: Request) -> str:
-        """Return the address on which the request came in, or else one that the config allows."""
+        """Return the address on which the request came in, or else loopback."""
         try:
             address = ipaddress.ip_address((request.scope.get("server") or ("",))[0])
         except ValueError:  # a Unix socket, for one
-            host = self._config.server.host
-            return "127.0.0.1" if is_loopback(host) or host[:1].isalpha() else host
+            return "127.0.0.1"
         return str(getattr(address, "ipv4_mapped", None) or address)
+
+
+def _named_call(client: HTTPConnection) -> str | None:
+    call_id = client.path_params.get("call_id") or client.query_params.get("call_id", "")
+    return call_id if re.fullmatch(r"rtc_[0-9a-f]{28}", call_id) else None
 
 
 def _preflight(request: Request) -> Response:

@@ -67,10 +67,16 @@ class RealtimeCodec(Codec):
 
     def tell(self, event: Event) -> None:
         for kind, fields in self._translate(event):
-            head: dict[str, object] = {"type": kind, "event_id": f"event_{next(self._numbers)}"}
             if kind.startswith("response."):
-                head |= {"turn": event.turn, "epoch": event.epoch}
-            self.transport.send(msgspec.json.encode(head | fields).decode())
+                fields = {"turn": event.turn, "epoch": event.epoch} | fields
+            self._send(self._encode(kind, fields))
+
+    def _encode(self, kind: str, fields: dict[str, object]) -> str:
+        head: dict[str, object] = {"type": kind, "event_id": f"event_{next(self._numbers)}"}
+        return msgspec.json.encode(head | fields).decode()
+
+    def _send(self, message: str) -> None:
+        self.transport.send(message)
 
     def _stamped(self, commands: Iterable[Command], event_id: str | None) -> Iterator[Command]:
         try:

@@ -28,13 +28,19 @@ _STATUS = {
     "invalid_api_key": 401,
     "network_not_allowed": 403,
     "origin_not_allowed": 403,
+    "call_not_found": 404,
     "unknown_url": 404,
     "unknown_model": 404,
     "stage_not_found": 404,
     "request_timeout": 408,
     "request_too_large": 413,
     "audio_too_long": 413,
+    "unsupported_media_type": 415,
+    "secret_in_use": 429,
     "rate_limit_exceeded": 429,
+    "webrtc_not_installed": 501,
+    "server_full": 503,
+    "server_starting": 503,
     "server_error": 503,
     "server_draining": 503,
 }
@@ -47,8 +53,8 @@ class _Lifetime(msgspec.Struct):
     seconds: Annotated[int, msgspec.Meta(ge=10, le=7200)] = 600
 
 
-class _Preset(Session, kw_only=True):
-    """A secret's session can also name an agent, and give values for its instructions."""
+class Preset(Session, kw_only=True):
+    """The session of a secret or of a WebRTC offer can also name an agent, and its variables."""
 
     model: str | None = None
     variables: dict[str, str] = msgspec.field(default_factory=dict)
@@ -58,7 +64,7 @@ class _MintRequest(msgspec.Struct):
     """A `_MintRequest` is the body of a request for a secret."""
 
     expires_after: _Lifetime | None = None
-    session: _Preset | None = None
+    session: Preset | None = None
 
 
 async def mint_secret(
@@ -66,9 +72,9 @@ async def mint_secret(
 ) -> Response:
     try:
         access.check_key(request)
-        asked = await _read_body(request)
-        preset = asked.session or _Preset()
-        binding = _bind(config, preset)
+        asked = _read_request(await read_body(request))
+        preset = asked.session or Preset()
+        binding = bind_agent(config, preset)
         defaults = config.session
         if binding.agent:
             _, defaults = Agents(config).assign(binding.agent, binding.variables)
@@ -87,7 +93,7 @@ async def mint_secret(
     return Response(body, headers={"Cache-Control": "no-store"}, media_type="application/json")
 
 
-def _bind(config: Config, preset: _Preset) -> Binding:
+def bind_agent(config: Config, preset: Preset) -> Binding:
     """Raises `RefusedError` for anything that the agent would silently go without."""
     if (agent := config.agents.get(name := preset.model or "")) is None:
         # A misspelt name must not give a secret that opens every agent.
@@ -116,7 +122,8 @@ def error_response(refusal: RefusedError) -> Response:
     return JSONResponse({"error": error | {"param": None}}, status, headers)
 
 
-async def _read_body(request: Request) -> _MintRequest:
+async def read_body(request: Request) -> bytes:
+    """Raises `RefusedError`."""
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_TIMEOUT_S):
@@ -125,12 +132,19 @@ async def _read_body(request: Request) -> _MintRequest:
                 if len(body) > _MAX_BODY_BYTES:
                     cause = f"a body may have {_MAX_BODY_BYTES} bytes"
                     raise RefusedError("request_too_large", cause)
-        check_json(body)
-        return msgspec.json.decode(body or b"{}", type=_MintRequest)
     except TimeoutError:
         cause = f"the body did not come in {_BODY_TIMEOUT_S} s"
         raise RefusedError("request_timeout", cause) from None
+    except ClientDisconnect:
+        raise RefusedError("invalid_value", "the body was cut short") from None
+    return bytes(body)
+
+
+def _read_request(body: bytes) -> _MintRequest:
+    try:
+        check_json(body)
+        return msgspec.json.decode(body or b"{}", type=_MintRequest)
     except msgspec.ValidationError as error:
         raise RefusedError("invalid_value", str(error)[:500]) from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError, ClientDisconnect) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RefusedError("invalid_json", f"the body must be one JSON object: {error}") from None

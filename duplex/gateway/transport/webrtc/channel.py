@@ -12,7 +12,6 @@ from duplex.gateway.transport.webrtc.sdp import SCTP_PORT
 
 _MAX_STREAMS = 16
 _MAX_PIECES = 2048  # of messages that are not yet whole
-_POLL_S = 0.02
 
 End = Callable[[int, str | None], None]
 
@@ -34,6 +33,7 @@ class Channel(RTCSctpTransport):
         self._channel: RTCDataChannel | None = None
         self._early: list[str] = []  # these wait for the channel to open
         self._early_bytes = 0
+        self._closed = asyncio.Event()
         stated = offered.sctpCapabilities.maxMessageSize if offered.sctpCapabilities else 64 << 10
         self.max_message_bytes = stated or MAX_UNSENT_BYTES
         self.on("datachannel", self._adopt)
@@ -57,17 +57,15 @@ class Channel(RTCSctpTransport):
     async def finish(self) -> None:
         """Deliver what is left, and close the channel. To abort would be an error in a browser."""
         if channel := self._channel:
-            while channel.readyState == "open" and (channel.bufferedAmount or self._sent_queue):
-                await asyncio.sleep(_POLL_S)
-            channel.close()
-            while channel.readyState != "closed":
-                await asyncio.sleep(_POLL_S)
+            channel.close()  # it waits for the messages before it
+            await self._closed.wait()
 
     def _adopt(self, channel: RTCDataChannel) -> None:
         if self._channel is None:
             self._channel = channel
             channel.on("message", self._take)
             channel.on("close", lambda: self._end(CloseCode.NORMAL_CLOSURE, None))
+            channel.on("close", self._closed.set)
             while self._early:
                 self.send(self._early.pop(0))
 

@@ -14,6 +14,7 @@ _MAX_SAMPLES = RATE_HZ * 120 // 1000
 _MAX_PACKET_BYTES = 1000
 _VOIP = 2048
 _SET_BITRATE, _SET_COMPLEXITY, _SET_FEC, _SET_LOSS_PERCENT = 4002, 4010, 4012, 4014
+_OPTIONS = {_SET_BITRATE: 40_000, _SET_COMPLEXITY: 3, _SET_LOSS_PERCENT: 5}
 
 # A symbol is also looked for in the libraries that this module was linked against.
 _lib = ctypes.CDLL(av._core.__file__)
@@ -30,12 +31,11 @@ _lib.opus_encode.argtypes = c_void_p, c_char_p, c_int, c_void_p, c_int
 class Encoder:
     """An `Encoder` turns 20 ms of 16-bit PCM into a packet, with a coarse copy of the last one."""
 
-    def __init__(self, complexity: int = 3) -> None:
+    def __init__(self, *, has_fec: bool = True) -> None:
         self._state = ctypes.create_string_buffer(_lib.opus_encoder_get_size(1))
         self._packet = ctypes.create_string_buffer(_MAX_PACKET_BYTES)
         _lib.opus_encoder_init(self._state, RATE_HZ, 1, _VOIP)
-        options = {_SET_BITRATE: 40_000, _SET_COMPLEXITY: complexity}
-        for option, value in (options | {_SET_FEC: 1, _SET_LOSS_PERCENT: 5}).items():
+        for option, value in (_OPTIONS | {_SET_FEC: has_fec}).items():
             _lib.opus_encoder_ctl(self._state, option, c_int(value))
 
     def encode(self, pcm: bytes) -> bytes:

@@ -119,7 +119,9 @@ class Peer:
 
     def end(self, code: int, reason: str | None) -> None:
         """With no `reason`, it was the caller that ended it."""
-        self._finish("client_error" if reason else "caller_hung_up", is_ours=bool(reason))
+        is_fault = code in (CloseCode.POLICY_VIOLATION, CloseCode.MESSAGE_TOO_BIG)
+        cause = "client_error" if is_fault else reason or "caller_hung_up"
+        self._finish(cause, is_ours=reason is not None)
 
     async def close(self) -> None:
         self._finish("server_shutdown")
@@ -144,7 +146,8 @@ class Peer:
         if self._timer:
             self._timer.cancel()
         if track := self._track:
-            self.log.info("webrtc ended", packets=track.jitter.received, lost=track.jitter.lost)
+            counts = {"packets": track.jitter.received, "lost": track.jitter.lost}
+            self.log.info("webrtc ended", reason=reason, **counts)
 
     async def _connect_and_watch(self, max_idle_s: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -153,7 +156,9 @@ class Peer:
         if self._dtls.state != "connected":
             is_refused = self._dtls.state == "failed"
             unreached = "nothing reached its UDP port: see webrtc.host and webrtc.public_address"
-            self.log.warning("webrtc not connected", cause="DTLS failed" if is_refused else unreached)
+            self.log.warning(
+                "webrtc not connected", cause="DTLS failed" if is_refused else unreached
+            )
             self._finish("connection_lost")
             return
         if self._channel:

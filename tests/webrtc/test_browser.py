@@ -1,0 +1,89 @@
+"""The browser example, and so `@openai/agents-realtime` as it is published, calls from Chromium."""
+
+import importlib
+import json
+import re
+
+import numpy as np
+import pytest
+from playwright.async_api import expect
+
+from tests.support import tones
+from tests.support.serving import ROOT, hosting
+from tests.web.browsing import Visit, chromium, until
+
+pytestmark = pytest.mark.slow
+PACKAGE = ROOT / ".venv/agents-realtime/package"  # `make test-webrtc` fetches it
+INSTALLED = "/node_modules/@openai/agents-realtime/"
+SCRIPTS = "tests/web/scripted-microphone.js", "tests/webrtc/listening-in.js"
+
+
+@pytest.fixture
+async def visit(server, monkeypatch):
+    """The page is on another origin than the server, and holds only a client secret."""
+    monkeypatch.setenv("DUPLEX_URL", f"http://{server.address}")
+    monkeypatch.setenv("DUPLEX_API_KEY", "the-key")
+    example = importlib.import_module("examples.browser.app")
+
+    async def install(route):
+        await route.fulfill(path=PACKAGE / route.request.url.partition(INSTALLED)[2])
+
+    async with (
+        hosting(example.app, port=3000) as address,
+        chromium("--allow-loopback-in-peer-connection") as browser,
+    ):
+        visit = Visit(await browser.new_page(permissions=["microphone"]))
+        await visit.page.route(f"**{INSTALLED}**", install)
+        for script in SCRIPTS:
+            await visit.page.add_init_script(path=ROOT / script)
+        await visit.page.goto(f"http://{address}/")
+        await visit.button("Call").click()
+        await expect(visit.page.get_by_role("status")).to_have_text("connected")
+        yield visit
+        assert visit.errors == []
+
+
+async def told(visit, kind, count=1):
+    await visit.page.wait_for_function(
+        f"overheard.events.filter((event) => event.type === {json.dumps(kind)}).length >= {count}"
+    )
+
+
+async def hears(visit, words):
+    """Wait until the page has played these words, and return all that it has played."""
+    for _ in range(100):
+        samples = np.float32(await visit.page.evaluate("overheard.samples"))
+        if len(samples) and words in (heard := tones.hear(samples, 8000)):
+            return heard
+        await visit.page.wait_for_timeout(200)
+    pytest.fail(f"the page played only {heard!r}")
+
+
+async def test_the_sdk_holds_a_spoken_turn_a_barge_in_and_a_tool_call(server, visit):
+    lines = visit.page.get_by_role("listitem")
+
+    await visit.play(tones.speak("hello ada"))
+    await expect(lines).to_have_text(["user: hello ada", "assistant: you said hello ada"])
+    await hears(visit, "you said hello ada")
+
+    await visit.play(tones.speak("count"))
+    await hears(visit, "one two")
+    await visit.play(tones.speak("no wait stop"))
+    await told(visit, "output_audio_buffer.cleared")
+    await expect(lines.last).to_have_text("assistant: you said no wait stop")
+    counted = re.search("one .*(?= you said)", await hears(visit, "said no wait stop"))[0].split()
+    kept = (await lines.nth(3).text_content()).removeprefix("assistant: ").split()
+    assert len(counted) < 20
+    assert abs(len(kept) - len(counted)) <= 1
+
+    await visit.play(tones.speak("what time"))
+    await expect(lines.last).to_have_text(re.compile(r"assistant: you said \d+:\d\d:\d\d"))
+
+    assert await visit.page.evaluate("overheard.events.filter((event) => event.error)") == []
+    stats = await visit.page.evaluate(
+        "overheard.connection.getStats().then((stats) => [...stats.values()])"
+    )
+    assert "remote-inbound-rtp" in [each["type"] for each in stats]  # it has our reports of loss
+    await visit.button("Hang up").click()
+    await until(lambda: server.health().json()["sessions"] == 0)
+    assert [line["reason"] for line in server.log if "packets" in line][-1] == "caller_hung_up"
