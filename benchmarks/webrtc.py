@@ -12,9 +12,11 @@ import numpy as np
 
 from duplex.audio.files import read_audio
 from duplex.audio.formats import AUDIBLE, from_pcm16, to_pcm16
+from duplex.audio.resample import resample
 from duplex.gateway.transport.webrtc.jitter import CLOCK_HZ, JitterBuffer
 from duplex.gateway.transport.webrtc.opus import FRAME_SAMPLES, RATE_HZ, Encoder
 from duplex.gateway.transport.webrtc.track import FRAME_S
+from duplex_stages.asr.whisper.clips import Clip
 from tests.support import people, speech, tones
 from tests.support.caller import calling
 from tests.support.serving import SCRIPTED, serving
@@ -24,6 +26,7 @@ ROUTES = {"WebSocket": calling, "WebRTC": calling_by_webrtc}
 TURNS, CALLERS = 16, 6
 # Each has the share of packets lost, the mean length of a run of them, and whether FEC is sent.
 NETWORKS = {
+    "PCM, as on a WebSocket": None,
     "Opus": (0, 1, True),
     "5% lost": (0.05, 1, True),
     "5% lost, from a sender with no FEC": (0.05, 1, False),
@@ -88,6 +91,11 @@ def carried(samples, loss, run, has_fec, random):
     return from_pcm16(pcm)
 
 
+def transcribe(samples):
+    clip = Clip(resample(samples, RATE_HZ, 16000), "en")
+    return speech.whisper(threads=1).transcribe([clip])[0].text
+
+
 def loss():
     rows = [row for row in people.rows("words") if row["kind"] in ("wideband", "short", "phone")]
     if not rows:
@@ -95,10 +103,10 @@ def loss():
     clips = [np.pad(read_audio(row["path"], RATE_HZ), (7200, 2400)) for row in rows]
     said = [row["transcript"] for row in rows]
     print(f"| {len(clips)} clips, {len(' '.join(said).split())} words | Word errors |\n|---|---|")
-    for name, network in {"PCM, as on a WebSocket": None, **NETWORKS}.items():
+    for name, network in NETWORKS.items():
         random = np.random.default_rng(0)
         given = [carried(clip, *network, random) if network else clip for clip in clips]
-        errors = speech.word_error_rate(said, [*map(speech.transcribe, given)])
+        errors = speech.word_error_rate(said, [*map(transcribe, given)])
         print(f"| {name} | {errors:.1%} |", flush=True)
 
 

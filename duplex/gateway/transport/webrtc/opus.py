@@ -14,7 +14,7 @@ _MAX_SAMPLES = RATE_HZ * 120 // 1000
 _MAX_PACKET_BYTES = 1000
 _VOIP = 2048
 _SET_BITRATE, _SET_COMPLEXITY, _SET_FEC, _SET_LOSS_PERCENT = 4002, 4010, 4012, 4014
-_OPTIONS = {_SET_BITRATE: 40_000, _SET_COMPLEXITY: 3, _SET_LOSS_PERCENT: 5}
+_OPTIONS = {_SET_BITRATE: 40_000, _SET_COMPLEXITY: 1, _SET_LOSS_PERCENT: 5}
 
 # A symbol is also looked for in the libraries that this module was linked against.
 _lib = ctypes.CDLL(av._core.__file__)
