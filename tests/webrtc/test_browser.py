@@ -1,5 +1,6 @@
 """The browser example, and so `@openai/agents-realtime` as it is published, calls from Chromium."""
 
+import contextlib
 import importlib
 import json
 import re
@@ -7,15 +8,27 @@ import re
 import numpy as np
 import pytest
 from playwright.async_api import expect
+from starlette.responses import PlainTextResponse
 
 from tests.support import tones
 from tests.support.serving import ROOT, hosting
+from tests.support.webrtc import post
 from tests.web.browsing import Visit, chromium, until
 
 pytestmark = pytest.mark.slow
 PACKAGE = ROOT / ".venv/agents-realtime/package"  # `make test-webrtc` fetches it
 INSTALLED = "/node_modules/@openai/agents-realtime/"
 SCRIPTS = "tests/web/scripted-microphone.js", "tests/webrtc/listening-in.js"
+
+
+@contextlib.asynccontextmanager
+async def opening():
+    async with chromium("--allow-loopback-in-peer-connection") as browser:
+        visit = Visit(await browser.new_page(permissions=["microphone"]))
+        for script in SCRIPTS:
+            await visit.page.add_init_script(path=ROOT / script)
+        yield visit
+        assert visit.errors == []
 
 
 @pytest.fixture
@@ -28,19 +41,19 @@ async def visit(server, monkeypatch):
     async def install(route):
         await route.fulfill(path=PACKAGE / route.request.url.partition(INSTALLED)[2])
 
-    async with (
-        hosting(example.app, port=3000) as address,
-        chromium("--allow-loopback-in-peer-connection") as browser,
-    ):
-        visit = Visit(await browser.new_page(permissions=["microphone"]))
+    async with hosting(example.app, port=3000) as address, opening() as visit:
         await visit.page.route(f"**{INSTALLED}**", install)
-        for script in SCRIPTS:
-            await visit.page.add_init_script(path=ROOT / script)
         await visit.page.goto(f"http://{address}/")
         await visit.button("Call").click()
         await expect(visit.page.get_by_role("status")).to_have_text("connected")
         yield visit
-        assert visit.errors == []
+
+
+@pytest.fixture
+async def blank(server):
+    async with hosting(PlainTextResponse(""), port=3000) as address, opening() as visit:
+        await visit.page.goto(f"http://{address}/")
+        yield visit
 
 
 async def told(visit, kind, count=1):
@@ -87,3 +100,15 @@ async def test_the_sdk_holds_a_spoken_turn_a_barge_in_and_a_tool_call(server, vi
     await visit.button("Hang up").click()
     await until(lambda: server.health().json()["sessions"] == 0)
     assert [line["reason"] for line in server.log if "packets" in line][-1] == "caller_hung_up"
+
+
+async def test_the_guides_own_client_is_served_with_video_declined_until_a_hang_up(server, blank):
+    code = re.findall(r"```js\n(.*?)```", (ROOT / "docs/guide/webrtc.md").read_text(), re.S)[-1]
+    code = code.replace("const speaker", "connection.addTransceiver('video'); const speaker")
+    location = await blank.page.evaluate(
+        f"async ([url, secret]) => {{ {code}; return reply.headers.get('Location'); }}",
+        [f"http://{server.address}/v1/realtime/calls?model=clinic", "the-key"],
+    )
+    await hears(blank, "hello red")
+    await post(server.address, f"{location}/hangup", "the-key")
+    await told(blank, "closed")

@@ -18,7 +18,7 @@ from websockets.exceptions import InvalidStatus
 
 from tests.support import tones
 from tests.support.caller import Caller, words_of
-from tests.support.serving import ROOT, duplex, serving
+from tests.support.serving import ROOT, SCRIPTED_LEAD, duplex, serving
 from tests.support.webrtc import RtcCaller, calling_by_webrtc, post, post_offer
 from tests.web.browsing import until
 
@@ -131,6 +131,27 @@ async def test_what_the_channel_cannot_carry_gets_an_error_and_the_call_goes_on(
         await joined.next("session.updated")
     assert (await caller.next("error"))["error"]["code"] == "event_too_large"
     await caller.configure(tools=[], instructions="")
+
+
+async def test_a_call_ends_if_it_opens_too_many_channels_or_sends_an_endless_message(server):
+    async with calling_by_webrtc(server.address, key=KEY) as caller:
+        for number in range(17):
+            caller.connection.createDataChannel(str(number))
+        await caller.next("closed")
+    async with calling_by_webrtc(server.address, key=KEY) as caller:
+        caller.connection.sctp._remote_max_message_size = 0
+        caller.channel.send("x" * (2 << 20))
+        await caller.next("closed")
+    assert [line["reason"] for line in server.log if "packets" in line][-2:] == ["client_error"] * 2
+
+
+async def test_a_model_that_leads_is_heard_on_the_track():
+    with serving(*SCRIPTED_LEAD) as server:
+        async with calling_by_webrtc(server.address) as caller:
+            caller.microphone.say(tones.speak("hello"))
+            response = await caller.response()
+            await caller.next("output_audio_buffer.stopped")
+            assert tones.hear(caller.audio()) == words_of(response).strip() != ""
 
 
 async def test_the_sdk_makes_a_call_in_both_forms_and_hangs_up(server):

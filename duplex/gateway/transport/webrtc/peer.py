@@ -181,14 +181,16 @@ class Peer:
 
     def _tick(self, track: Track, due_at: float) -> None:
         now = time.monotonic()
-        if (behind := int((now - due_at) / FRAME_S)) > _MAX_CATCH_UP_FRAMES:
+        behind = int((now - due_at) / FRAME_S)
+        if has_stalled := behind > _MAX_CATCH_UP_FRAMES:
             track.skip(behind)
             due_at += behind * FRAME_S
         try:
             pcm = self.next_frame()
             if self._offer.wants_audio:
                 track.send(pcm)
-            if heard := track.jitter.advance(now):
+            # After a stall of our own, the caller's packets are not missing but unread.
+            if not has_stalled and (heard := track.jitter.advance(now)):
                 self._offer_frame(heard)
         except Exception:  # or the call would stay open with no sound
             self.log.exception("webrtc audio crashed")
