@@ -113,7 +113,9 @@ def loss():
 def main():
     parts = sys.argv[1:] or ["delay", "cpu", "loss"]
     for part in [each for each in (delay, cpu) if each.__name__ in parts]:
-        with serving(*SCRIPTED, "--set", "server.min_headroom=0") as server:
+        with serving(
+            *SCRIPTED, "--set", "server.min_headroom=0", "--set", "server.gateways=1"
+        ) as server:
             asyncio.run(part(server))
     if "loss" in parts:
         loss()

@@ -184,6 +184,25 @@ async def test_a_sideband_sees_the_call_answers_its_tool_and_ends_with_it(server
         await asyncio.wait_for(joined.listening, 20)
 
 
+async def test_a_sideband_and_a_hang_up_find_their_call_through_the_other_gateway(server, caller):
+    [home] = [each for each in server.gateway_processes if each.net_connections("udp")]
+    for _ in range(40):
+        async with sideband(server, caller.id) as joined:
+            if server.gateway_of(joined.socket.transport) != home:
+                await joined.type("red")
+                assert words_of(await joined.response()) == "you said red"
+                break
+    assert words_of(await caller.response()) == "you said red"
+    for _ in range(40):
+        async with httpx.AsyncClient(base_url=f"http://{server.address}") as client:
+            stream = (await client.get("/health")).extensions["network_stream"]
+            port = stream.get_extra_info("client_addr")[1]
+            if port not in [each.raddr.port for each in home.net_connections() if each.raddr]:
+                await client.post(f"{caller.location}/hangup", headers={"api-key": KEY})
+                break
+    await caller.next("closed")
+
+
 async def test_a_secret_joins_no_call_and_ends_only_its_own(server, caller):
     secret, other = await mint(server), await mint(server)
     async with calling_by_webrtc(server.address, key=secret) as guest:

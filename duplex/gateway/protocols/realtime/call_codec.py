@@ -1,6 +1,7 @@
 """A WebRTC call speaks Realtime's events on its data channel, and has its audio on a track."""
 
 import asyncio
+import secrets
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ from duplex.session.events import Command, Event, Played, RefusedError, Rejected
 if TYPE_CHECKING:
     from duplex.gateway.transport.webrtc.peer import Peer
 
+CALL_ID = r"rtc_[0-9a-f]{28}"
 _PCM = AudioFormat("pcm16", 24000)
 _MAX_SIDEBANDS = 4
 
@@ -36,6 +38,8 @@ class CallCodec(RealtimeCodec):
     ) -> None:
         """`asked` is the session that came with the offer."""
         super().__init__(lifecycle, client, peer)
+        self.id = f"rtc_{secrets.token_hex(14)}"
+        self.names = (self.id,)
         self.opened: asyncio.Future[RefusedError | None] = asyncio.Future()
         """It is done once the session has opened, or has been refused."""
         self._peer = peer

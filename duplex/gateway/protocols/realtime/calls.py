@@ -4,7 +4,6 @@ import asyncio
 import importlib
 import ipaddress
 import re
-import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -24,7 +23,7 @@ from duplex.gateway.auth.access import Access
 from duplex.gateway.lifecycle import Lifecycle
 from duplex.gateway.peers import AtHolder, Peers
 from duplex.gateway.protocols.json_events import UNREADABLE, read_event
-from duplex.gateway.protocols.realtime.call_codec import CallCodec
+from duplex.gateway.protocols.realtime.call_codec import CALL_ID, CallCodec
 from duplex.gateway.protocols.realtime.minting import Preset, error_response, read_body
 from duplex.gateway.transport.websocket import WebSocketTransport
 from duplex.session.events import RefusedError
@@ -118,20 +117,17 @@ class CallRoutes:
         if not (lifecycle := self._lifecycle()):
             raise RefusedError("server_starting", "the stages are not running yet; try again later")
         peer = make_peer(self._config.webrtc, self._local_address(request), offer)
-        call_id, call = f"rtc_{secrets.token_hex(14)}", CallCodec(lifecycle, request, peer, asked)
-        task = asyncio.create_task(self._serve(lifecycle, call_id, call, request))
+        call = CallCodec(lifecycle, request, peer, asked)
+        task = asyncio.create_task(self._serve(lifecycle, call, request))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         if refusal := await call.opened:
             return error_response(refusal)  # the lifecycle has logged it
-        location = f"{request.scope.get('root_path', '')}{_PATH}/{call_id}"
+        location = f"{request.scope.get('root_path', '')}{_PATH}/{call.id}"
         return Response(peer.answer, 201, {"Location": location}, "application/sdp")
 
-    async def _serve(
-        self, lifecycle: Lifecycle, call_id: str, call: CallCodec, request: Request
-    ) -> None:
-        self._calls[call_id], peer = call, call.transport
-        self._peers.hold(call_id)
+    async def _serve(self, lifecycle: Lifecycle, call: CallCodec, request: Request) -> None:
+        self._calls[call.id], peer = call, call.transport
         try:
             await lifecycle.serve(lambda *_: call, request, peer)
         except Exception:
@@ -139,8 +135,7 @@ class CallRoutes:
             call.on_detach()
             await peer.close()
         finally:
-            del self._calls[call_id]
-            self._peers.give_back(call_id)
+            del self._calls[call.id]
 
     async def _hang_up(self, request: Request) -> Response:
         _, secret_id = self._access.admit(request)
@@ -178,7 +173,7 @@ class CallRoutes:
 
 def _named_call(client: HTTPConnection) -> str | None:
     call_id = client.path_params.get("call_id") or client.query_params.get("call_id", "")
-    return call_id if re.fullmatch(r"rtc_[0-9a-f]{28}", call_id) else None
+    return call_id if re.fullmatch(CALL_ID, call_id) else None
 
 
 def _preflight(request: Request) -> Response:
