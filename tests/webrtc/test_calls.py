@@ -17,7 +17,7 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
 from tests.support import tones
-from tests.support.caller import Caller, words_of
+from tests.support.caller import Caller, Microphone, words_of
 from tests.support.serving import ROOT, SCRIPTED_LEAD, duplex, serving
 from tests.support.webrtc import RtcCaller, calling_by_webrtc, post, post_offer
 from tests.web.browsing import until
@@ -234,7 +234,7 @@ async def test_a_locked_agent_greets_a_slow_caller_in_full_stays_hidden_and_hang
         await caller.type("time")
         await caller.next("closed")
     assert caller.session["agent"] == "clinic"
-    assert "4711" not in json.dumps(caller.events + joined.events)
+    assert "door code" not in json.dumps(caller.events + joined.events)
     await caller.connection.close()
 
 
@@ -351,7 +351,9 @@ async def test_a_caller_with_another_certificate_than_its_offers_is_not_connecte
 
 async def test_ports_the_public_address_and_both_deadlines_follow_the_config(offer):
     options = "ports=[40000,40001]", "host=0.0.0.0", "public_address=127.0.0.2", "timeout_s=2"
-    with serving(*CONFIG, *(f"--set=webrtc.{option}" for option in options)) as server:
+    with serving(
+        *CONFIG, "--set=server.gateways=1", *(f"--set=webrtc.{each}" for each in options)
+    ) as server:
         *admitted, last = [await post_offer(server.address, offer, KEY) for _ in range(3)]
         assert {candidate(each.text) for each in admitted} == {
             ("127.0.0.2", 40000 + n) for n in (0, 1)
@@ -361,6 +363,10 @@ async def test_ports_the_public_address_and_both_deadlines_follow_the_config(off
         caller = RtcCaller()
         reply = await post_offer(server.address, await caller.offer(), KEY)
         await caller.accept(reply.text.replace("127.0.0.2", "127.0.0.1"))
+        speaking = asyncio.create_task(Microphone(caller.mouth.append).run())
+        await asyncio.sleep(3.5)  # its checks are further apart than the deadline
+        await caller.configure()
+        speaking.cancel()
         await caller.connection.sctp.transport.transport._connection.close()  # with no goodbye
         await until(lambda: not udp_ports(server))
         await caller.connection.close()

@@ -170,7 +170,7 @@ class Peer:
         while True:
             await asyncio.sleep(_REVIEW_S)
             track.report()
-            if time.monotonic() - self._ice.heard_at > self._config.timeout_s:
+            if time.monotonic() - max(self._ice.heard_at, self._active_at) > self._config.timeout_s:
                 self._finish("connection_lost")
             elif time.monotonic() - self._active_at > max_idle_s:
                 self._finish("idle", is_ours=True)
