@@ -53,8 +53,8 @@ class Visit:
         ledger.close()
 
     def _went_with_its_gateway(self):
-        """A native call may be lost only as it opens. After that it must be restored."""
-        if self._line is None:
+        """A native call may be lost only as it opens. Once it has a snapshot it is restored."""
+        if self._line is None or (self._line.lacks_snapshot and not self._ledger.turns):
             return self._tally.has_just_lost_a_gateway
         return not self._line.can_resume and self._line.port in self._tally.doomed_ports
 

@@ -33,6 +33,10 @@ class NativeLine:
     def is_restored(self):
         return self._call._welcome.restored
 
+    @property
+    def lacks_snapshot(self):
+        return not self._call._restore_point.snapshot
+
     def events(self):
         return self._call
 
@@ -41,7 +45,7 @@ class NativeLine:
 
 
 class RealtimeLine(Caller):
-    can_resume = is_restored = False
+    can_resume = is_restored = lacks_snapshot = False
 
     @classmethod
     @contextlib.asynccontextmanager

@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 
-_OUTAGE_S = 10  # a frozen gateway has been killed by then
+_OUTAGE_S = 15  # by then a frozen gateway has been killed, and a slow reader has noticed
 
 
 class Tally:
