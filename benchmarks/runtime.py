@@ -1,11 +1,16 @@
 """The runtime alone: many callers, 20 ms frames both ways, and stages that take no time.
 
 The delay that it adds runs from the sending of the frame that ends a turn to the first audio.
-Speculation is off, so that every hop of a turn falls within it. The gateways' CPU time includes
-their supervisor's.
+Speculation is off, so that every hop of a turn falls within it.
+
+CPU time is compared with fewer callers, since a saturated gateway takes one core whatever a caller
+costs. Those servers are loaded at the same time, so that the machine's moods affect them alike.
+The gateways' time includes their supervisor's.
 """
 
 import argparse
+import asyncio
+import contextlib
 import subprocess
 import sys
 import time
@@ -20,6 +25,13 @@ from duplex.load.result import percentiles
 from duplex.load.run import run
 from duplex.load.scenario import REALTIME_RATE_HZ, Scenario
 from tests.support.serving import serving
+
+
+class Subject(NamedTuple):
+    """A server to measure: the Python whose checkout it runs, and how many gateways it has."""
+
+    python: str
+    gateways: int | None = None
 
 
 class Figures(NamedTuple):
@@ -44,58 +56,75 @@ def checkout_of(python):
     return Path(subprocess.check_output(asking, text=True).strip()).parents[1]
 
 
-def measure(python, arguments, gateways=None):
-    """Print the figures of the server that `python` runs, and return the two that matter most."""
-    root = checkout_of(python)
-    config = ("--config", str(root / "benchmarks" / "instant.toml"))
-    config += (f"--set=server.gateways={gateways}",) if gateways else ()
+def started(subject):
+    root = checkout_of(subject.python)
+    config = ["--config", str(root / "benchmarks" / "instant.toml")]
+    config += [f"--set=server.gateways={subject.gateways}"] if subject.gateways else []
+    return serving(*config, command=(subject.python, "-m", "duplex"), cwd=root)
+
+
+async def load(subject, server, callers, arguments):
+    """Print a server's figures, and return the two that matter most."""
     rate_hz = arguments.rate if arguments.route == "duplex" else REALTIME_RATE_HZ
-    with serving(*config, command=(python, "-m", "duplex"), cwd=root) as server:
-        scenario = Scenario(
-            url=f"ws://{server.address}/v1/{arguments.route}",
-            callers=arguments.callers,
-            seconds=arguments.seconds,
-            rate_hz=rate_hz,
-        )
-        groups = server.gateway_processes, server.processes
-        began, before = time.monotonic(), [*map(cpu_s, groups)]
-        result = uvloop.run(run(scenario, [*hums(rate_hz)]))
-        own_s, all_s = np.array([*map(cpu_s, groups)]) - before
-        seconds = time.monotonic() - began
+    url = f"ws://{server.address}/v1/{arguments.route}"
+    scenario = Scenario(url=url, callers=callers, seconds=arguments.seconds, rate_hz=rate_hz)
+    questions, groups = [*hums(rate_hz)], (server.gateway_processes, server.processes)
+    began, before = time.monotonic(), [*map(cpu_s, groups)]
+    result = await run(scenario, questions)
+    own_s, all_s = np.array([*map(cpu_s, groups)]) - before
+    seconds = time.monotonic() - began
     added = percentiles(
         np.inf if turn.failed else turn.first_audio_ms - turn.window_ms for turn in result.turns
     )
-    print(f"{root}, gateways: {gateways or 1}")
-    print(f"  {scenario.callers} callers, {added.count} turns, {result.summary.stalled} stalled")
+    cpu_ms, turn_ms = 1000 * own_s / seconds / callers, 1000 * own_s / added.count
+    print(f"{subject.python}, gateways: {subject.gateways or 1}")
+    print(f"  {callers} callers, {added.count} turns, {result.summary.stalled} stalled")
     print(f"  {result.summary.failures} failures; late frames: {result.generator.late_share:.1%}")
     print(f"  added: p50 {added.p50:.1f} ms, p95 {added.p95:.1f}, p99 {added.p99:.1f}")
     print(
         f"  of a core: gateways {own_s / seconds:.0%}, stages {(all_s - own_s) / seconds:.0%}, "
         f"callers {result.generator.cpu_share:.0%}"
     )
-    cpu_ms, turn_ms = 1000 * own_s / seconds / scenario.callers, 1000 * own_s / added.count
     print(f"  gateways' CPU: {cpu_ms:.2f} ms a second for each caller, {turn_ms:.0f} for each turn")
     return Figures(cpu_ms, added.p99)
 
 
+def measure(subjects, callers, arguments):
+    """Give each server so many callers, all at the same time."""
+
+    async def load_all(servers):
+        pairs = zip(subjects, servers, strict=True)
+        return await asyncio.gather(*(load(*pair, callers, arguments) for pair in pairs))
+
+    with contextlib.ExitStack() as stack:
+        return uvloop.run(load_all([stack.enter_context(started(each)) for each in subjects]))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--callers", type=int, default=150)
+    parser.add_argument("--callers", type=int, default=150, help="for the delay; 0 skips it")
+    parser.add_argument("--cpu-callers", type=int, default=40, help="for CPU time; 0 skips it")
     parser.add_argument("--seconds", type=float, default=90)
     parser.add_argument("--route", choices=["duplex", "realtime"], default="duplex")
     parser.add_argument("--rate", type=int, default=16000, help="on the native route")
     parser.add_argument("--gateways", type=int, default=2, help="to compare with one")
     parser.add_argument("--beside", metavar="PYTHON", help="also measure that Python's checkout")
-    arguments = parser.parse_args()
-    one, several = (measure(sys.executable, arguments, n) for n in (1, arguments.gateways))
-    table = {}
-    if arguments.beside:
-        ratio = one.cpu_ms / measure(arguments.beside, arguments).cpu_ms
-        table["Gateway CPU for each caller, against the other checkout"] = f"{ratio:.0%}"
-    table[f"Added delay at p99 with {arguments.callers} callers"] = f"{one.added_p99_ms:.1f} ms"
-    table[f"The same with {arguments.gateways} gateways"] = f"{several.added_p99_ms:.1f} ms"
-    ratio = several.cpu_ms / one.cpu_ms
-    table[f"CPU for each caller with {arguments.gateways} gateways, against one"] = f"{ratio:.0%}"
+    arguments, table = parser.parse_args(), {}
+    ours = [Subject(sys.executable, gateways) for gateways in (1, arguments.gateways)]
+    if arguments.cpu_callers:
+        theirs = [Subject(arguments.beside)] if arguments.beside else []
+        one, several, *other = measure(ours + theirs, arguments.cpu_callers, arguments)
+        for each in other:
+            table["Gateway CPU for each caller, against the other checkout"] = (
+                f"{one.cpu_ms / each.cpu_ms:.0%}"
+            )
+        table[f"CPU for each caller with {arguments.gateways} gateways, against one"] = (
+            f"{several.cpu_ms / one.cpu_ms:.0%}"
+        )
+    for subject in ours if arguments.callers else ():
+        [figures] = measure([subject], arguments.callers, arguments)
+        name = f"Added delay at p99 with {arguments.callers} callers, gateways: {subject.gateways}"
+        table[name] = f"{figures.added_p99_ms:.1f} ms"
     print()
     for name, figure in table.items():
         print(f"{name:<60}{figure:>10}")
