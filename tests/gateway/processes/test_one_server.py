@@ -13,10 +13,13 @@ from websockets.asyncio.client import connect
 
 import duplex
 from duplex import events
+from duplex.audio.formats import from_pcm16
 from duplex.gateway.auth.refusal_log import MAX_LINES
 from tests.support import tones, twilio
 from tests.support.caller import calling, words_of
 from tests.support.serving import ROOT, SCRIPTED, serving, wait_until
+
+pytestmark = pytest.mark.slow
 
 CONFIG = f"""
 extends = "{SCRIPTED[1]}"
@@ -145,3 +148,11 @@ async def test_the_refusals_of_all_gateways_share_one_limit_in_the_log(server):
     await asyncio.gather(*(refused() for _ in range(3 * MAX_LINES)))
     server.metric("sessions")
     assert [line.get("code") for line in server.log].count("origin_not_allowed") == MAX_LINES
+
+
+async def test_requests_for_speech_are_served_and_counted_together(server):
+    async with httpx.AsyncClient(base_url=f"http://{server.address}", trust_env=False) as http:
+        body = {"model": "tts-1", "input": "red", "voice": "alloy", "response_format": "pcm"}
+        answers = await asyncio.gather(*(http.post("/v1/audio/speech", json=body) for _ in "ab"))
+    assert [tones.hear(from_pcm16(answer.content)) for answer in answers] == ["red", "red"]
+    wait_until(lambda: sum(server.metric("audio_requests_total")) == 2)
