@@ -119,7 +119,7 @@ def _as_pcm(container: "InputContainer", rate_hz: int) -> Iterator[bytes]:
         if form != (form := (frame.format.name, frame.layout.name, frame.sample_rate)):
             yield from convert(None)
             resampler = av.AudioResampler("s16", "mono", rate_hz)
-        if frame.pts is not None and frame.time - at_s > _MIN_GAP_S:
+        if frame.time is not None and frame.time - at_s > _MIN_GAP_S:
             for left in range(round((frame.time - at_s) * rate_hz), 0, -rate_hz):
                 yield bytes(2 * min(left, rate_hz))
             at_s = frame.time
