@@ -2,7 +2,6 @@
 
 from functools import cache
 
-from duplex import load_config
 from duplex.audio.files import read_audio
 from duplex.audio.formats import Samples
 from duplex.load.questions import Question, read_questions
@@ -10,7 +9,8 @@ from duplex.load.scenario import REALTIME_RATE_HZ, Scenario
 from tests.support import people
 
 WINDOW_MS = 500
-# The small model does not keep to a length that it is told, so replies are cut at about 20 words.
+# Replies are asked to be long and are then cut, so that every server says about as much.
+INSTRUCTIONS = "You are a helpful voice assistant. Explain each answer fully."
 MAX_TOKENS = 24
 
 
@@ -36,7 +36,7 @@ def _speech(row: dict) -> Samples:
 def scenario(callers: int, seconds: float, **changes: object) -> Scenario:
     """Callers hear each reply out, so that every server does the same work in a turn."""
     usual = {
-        "instructions": load_config().session.instructions,
+        "instructions": INSTRUCTIONS,
         "max_tokens": MAX_TOKENS,
         "silence_ms": WINDOW_MS,
         "transcripts": True,
@@ -48,7 +48,7 @@ def scenario(callers: int, seconds: float, **changes: object) -> Scenario:
 def long_instructions(words: int) -> str:
     """Add a timetable to the usual instructions, until they have about that many words."""
     places = "the airport", "the waterfront", "the university", "the hospital", "the old market"
-    text, route = load_config().session.instructions, 0
+    text, route = INSTRUCTIONS, 0
     while len(text.split()) < words:
         route += 1
         start, end = places[route % 5], places[(route + 1 + route // 5 % 4) % 5]

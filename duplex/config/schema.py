@@ -143,6 +143,8 @@ class Settings(Table, frozen=True, kw_only=True):
     keywords: Annotated[tuple[Keyword, ...], Meta(max_length=1000)] = ()
     # Report the words so far after each stretch of speech this long.
     partial_every_ms: Annotated[int, Meta(ge=200, le=60_000)] | None = None
+    # The first of those reports waits for this much speech, so that a short turn costs none.
+    partial_after_ms: Annotated[int, Meta(ge=0, le=60_000)] = 0
     transcribe_only: bool = False
     max_tokens: Count | None = None
     sampling: Sampling = Sampling()

@@ -6,7 +6,7 @@ The costs are in seconds of one lane, and in about the proportions of the defaul
 import heapq
 import itertools
 import random
-from collections import deque
+from collections import Counter, deque
 from types import SimpleNamespace
 
 from duplex import BatchStage, BatchStageConfig
@@ -27,6 +27,7 @@ class Costly(BatchStage):
         self.crowd = crowd
 
     def step(self, jobs):
+        self.crowd.widths[self.alone] += 1
         self.crowd.now += self.work(jobs) * self.crowd.slowness / (WIDE_SPEED if self.alone else 1)
 
 
@@ -149,6 +150,7 @@ class Crowd:
     def __init__(self, monkeypatch, callers, slowness, seed=0):
         self.now, self.slowness, self.random = 0.0, slowness, random.Random(seed)
         self.waits_s, self.stalls, self.owners = [], [], {}
+        self.widths = Counter()
         self._agenda, self._order, self._rings = [], itertools.count(), deque()
         for module in (batch_actor, scheduler, stage_actor):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))

@@ -1,6 +1,6 @@
 """Replies under overload, in virtual time."""
 
-from duplex.pipeline.worker import head_start
+from duplex.pipeline.worker import head_start, scheduler
 from tests.pipeline.crowd import Crowd
 
 
@@ -28,3 +28,13 @@ def test_a_lone_caller_is_not_held_back_on_a_machine_that_keeps_up(monkeypatch):
     without_head_starts(monkeypatch)
     assert waits_s
     assert waits_s == Crowd(monkeypatch, callers=1, slowness=3).run(60).waits_s
+
+
+def test_a_lone_caller_has_all_the_cores_only_until_the_reply_has_a_lead(monkeypatch):
+    sparing = Crowd(monkeypatch, callers=1, slowness=1).run(60)
+    monkeypatch.setattr(scheduler, "_MIN_LEAD_S", 99)
+    lavish = Crowd(monkeypatch, callers=1, slowness=1).run(60)
+    assert sparing.widths[False] > 2 * sparing.widths[True]
+    assert not lavish.widths[False]
+    assert sparing.waits_s[0] == lavish.waits_s[0]
+    assert not any(sparing.stalls)

@@ -117,6 +117,14 @@ def test_partial_transcripts_grow_while_the_caller_speaks_at_a_bounded_cost(rig)
     assert not any(isinstance(each, Prompt) for each in rig.started)
 
 
+def test_a_turn_shorter_than_partial_after_ms_is_transcribed_only_once(rig):
+    rig.configure(partial_every_ms=200, partial_after_ms=2000, transcribe_only=True)
+    rig.play("red blue red", 600)
+    assert [each.partial for each in rig.started if isinstance(each, Utterance)] == [False]
+    rig.play(tones.COUNTING, 600)
+    assert rig.all(PartialTranscript)
+
+
 def test_the_recogniser_is_told_the_vocabulary(rig):
     rig.configure(transcription_prompt="A call about rockets.", keywords=["Ariane", "Vega"])
     rig.play("red", 600)

@@ -1,8 +1,8 @@
 """The stages of one process share its cores. Of all their jobs, the most urgent goes first.
 
 A step with many threads is quickest for one caller, but its threads wait for each other, and all
-stand still whenever one is pushed aside. So as soon as several callers have work, the cores are
-split into lanes, and different stages step side by side.
+stand still whenever one is pushed aside. So only a lone caller who is waiting gets such steps.
+Otherwise the cores are split into lanes, and different stages step side by side.
 
 Bulk work, such as a long prompt or a flood of requests, stands aside while an ordinary turn is
 being answered, so that one caller cannot hold up another. Sessions take turns at it.
@@ -23,6 +23,7 @@ from duplex.pipeline.worker.head_start import HeadStarts
 _RECENT_S = 1.0
 # A turn leaves the process between its recognition and its answer. Bulk work must not slip in then.
 _HANDOVER_S = 0.05
+_MIN_LEAD_S = 0.2
 _TIMER_GRAIN_S = 0.002
 
 Claims = dict[BatchActor, list[Claim]]
@@ -82,9 +83,8 @@ class Scheduler:
             wake_ats.append(self._bulk_resumes_at + _TIMER_GRAIN_S)
             claims = {actor: ready for actor, ready in claims.items() if actor not in bulk}
         self._set_alarm(wake_ats, now)
-        alone = self._is_alone(claims, now)
         queue = sorted(claims, key=lambda actor: rank(claims[actor][0]))
-        if queue and not self._running and alone:
+        if self._is_wide([claims[actor] for actor in queue], now) and queue and not self._running:
             step = self._begin(queue[0], claims[queue[0]], now, alone=True)
             step.actor.run_step()
             self._end(step)
@@ -100,13 +100,19 @@ class Scheduler:
         at = min((at for at in wake_ats if at > now), default=math.inf)
         self._alarm = self._loop.call_later(at - now, self.wake) if at < math.inf else None
 
-    def _is_alone(self, claims: Claims, now: float) -> bool:
+    def _is_wide(self, queue: list[list[Claim]], now: float) -> bool:
+        """Whether the first stage in the queue should have all the cores."""
         if self._lanes == 1 or len(self.actors) == 1:
             return True
         lately = {session: at for session, at in self._claimed_at.items() if now - at < _RECENT_S}
-        ordinary = (c for ready in claims.values() for c in ready if not c.is_bulk)
+        ordinary = (claim for ready in queue for claim in ready if not claim.is_bulk)
         self._claimed_at = lately | {claim.job.session: now for claim in ordinary}
-        return len(self._claimed_at) <= 1
+        return len(self._claimed_at) <= 1 and not (queue and self._has_lead(queue[0][0]))
+
+    def _has_lead(self, claim: Claim) -> bool:
+        """Whether the job is for a reply that has some audio in hand."""
+        voiced = (job.stamp.job for actor in self.actors for job in actor.jobs() if job.speech_s)
+        return claim.due_in_s > _MIN_LEAD_S and claim.job.stamp.job in voiced
 
     def _begin(self, actor: BatchActor, claims: list[Claim], now: float, *, alone: bool) -> _Step:
         sessions = [job.session for job in actor.begin_step(claims, alone=alone)]

@@ -125,7 +125,7 @@ class Partials:
     def __init__(self, context: Context, buffer: InputBuffer, start: int) -> None:
         self._context = context
         self._buffer = buffer
-        self._start = self._read_until = start
+        self._onset = self._start = self._read_until = start
         self._settled: list[str] = []
         self._pass: Transcription | None = None
 
@@ -133,10 +133,12 @@ class Partials:
         if self._pass and self._pass.done:
             self._show(item_id, self._pass.text.split())
             self._pass = None
-        config, every_ms = self._context.config, self._context.settings.partial_every_ms
+        config, settings = self._context.config, self._context.settings
+        every_ms = settings.partial_every_ms
+        spoken_ms = (voiced_until - self._onset) / SAMPLES_PER_MS
         if config.abilities.streams:
             every_ms = _STREAM_EVERY_MS
-        elif not config.turns.partials:
+        elif not config.turns.partials or spoken_ms < settings.partial_after_ms:
             return
         due = every_ms and voiced_until - self._read_until >= every_ms * SAMPLES_PER_MS
         if due and not self._pass:

@@ -16,6 +16,8 @@ from duplex.stage.language_tags import is_language
 _PCM_RATE_HZ = 24000
 _G711_RATE_HZ = 8000
 _PARTIAL_EVERY_MS = {"minimal": 400, "low": 600, "medium": 800, "high": 1600, "xhigh": 3200}
+# Most clients ask only for the final text, and the deltas of a short turn would hardly precede it.
+_PARTIAL_AFTER_MS = 2000
 
 Changes = dict[str, Any]
 
@@ -149,6 +151,7 @@ def _transcription_changes(given: requests.InputTranscription | None) -> Changes
         transcription_prompt=given.prompt,
         keywords=given.keywords,
         partial_every_ms=_PARTIAL_EVERY_MS[given.delay or "medium"],
+        partial_after_ms=0 if given.delay else _PARTIAL_AFTER_MS,
     )
 
 
