@@ -67,12 +67,28 @@ def _is_sound(whisper: Whisper, clip: Clip, decoding: Decoding) -> bool:
 
     It has as little confidence in an unfamiliar word as in a noise, so that alone is not enough.
     """
-    if clip.probe or len(set(decoding.text.lower().split())) > _MAX_SOUND_WORDS:
+    if clip.probe:
+        return decoding.is_invented or _is_probed_sound(whisper, clip, decoding)
+    if len(set(decoding.text.lower().split())) > _MAX_SOUND_WORDS:
         return decoding.is_invented
     if decoding.is_invented and decoding.no_speech > whisper.config.profile.thresholds.no_speech:
         return True
     label, word = whisper.label_and_word_probabilities(clip, decoding)
     return label > (word if decoding.is_invented else max(word, _MIN_LABEL_PROBABILITY))
+
+
+def _is_probed_sound(whisper: Whisper, clip: Clip, probed: Decoding) -> bool:
+    """A probe's window is too short for labels, so a doubtful one is encoded again, if quick.
+
+    A repeated word is doubtful too, because Whisper grows confident as it loops.
+    """
+    config, thresholds = whisper.config, whisper.config.profile.thresholds
+    words = re.findall(r"\w+", probed.text.lower())
+    is_doubtful = probed.confidence < thresholds.word or len(set(words)) < len(words)
+    if not (config.caches_silence and is_doubtful and probed.confidence >= thresholds.phrase):
+        return False
+    whole = probed._replace(window_s=config.window_s(clip.seconds), encoded=None)
+    return _is_sound(whisper, clip._replace(probe=False), whole)
 
 
 def _word_after_sound(

@@ -27,6 +27,7 @@ class ModelProfile(NamedTuple):
 
 _PROFILES = {
     "openai/whisper-base": ModelProfile(min_window_s=8, takes_cached_silence=True),
+    "openai/whisper-small.en": ModelProfile(probe_window_s=4, takes_cached_silence=True),
     "openai/whisper-base.en": ModelProfile(
         min_window_s=8,
         takes_cached_silence=True,
@@ -66,10 +67,9 @@ class WhisperConfig(ModelConfig, frozen=True, kw_only=True):
             window_s = max(speech_s + 1, self.profile.probe_window_s or usual_s / 2)
         else:
             padding_s = 0.5 if self.runs_on_onnx else 4
-            is_cached = self.runs_on_onnx and self.profile.takes_cached_silence
             window_s = max(
                 speech_s + (padding_s if self.padding_s is None else self.padding_s),
-                self.min_window_s or (1 if is_cached else self.profile.min_window_s),
+                self.min_window_s or (1 if self.caches_silence else self.profile.min_window_s),
             )
         # A GPU batches the clips whose windows are equal.
         steps_per_s = 10 if self.runs_on_onnx and not probe else 1
@@ -83,6 +83,10 @@ class WhisperConfig(ModelConfig, frozen=True, kw_only=True):
     @property
     def runs_on_onnx(self) -> bool:
         return self.device == "cpu" and self.dtype == "float32"
+
+    @property
+    def caches_silence(self) -> bool:
+        return self.runs_on_onnx and self.profile.takes_cached_silence
 
     def for_each_model(self) -> list["WhisperConfig"]:
         """Return the keys of each model that the stage loads, with `model` first."""
