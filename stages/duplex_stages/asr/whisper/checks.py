@@ -88,7 +88,9 @@ def _is_probed_sound(whisper: Whisper, clip: Clip, probed: Decoding) -> bool:
     if not (config.caches_silence and is_doubtful and probed.confidence >= thresholds.phrase):
         return False
     whole = probed._replace(window_s=config.window_s(clip.seconds), encoded=None)
-    return _is_sound(whisper, clip._replace(probe=False), whole)
+    label, word = whisper.label_and_word_probabilities(clip._replace(probe=False), whole)
+    # This is stricter than for a whole turn, since a word that is refused is soon probed again.
+    return label > max(word / 2, _MIN_LABEL_PROBABILITY)
 
 
 def _word_after_sound(

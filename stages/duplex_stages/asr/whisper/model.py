@@ -57,6 +57,7 @@ class Whisper:
     def __init__(self, sources: WhisperSources) -> None:
         self.config = sources.config
         self._tokenizer = sources.tokenizer
+        self._token_id = sources.token_id
         self._mel_bins = sources.shape["num_mel_bins"]
         self._is_multilingual = len(sources.languages) > 1
         self._engine = _load_engine(sources)
@@ -133,7 +134,7 @@ class Whisper:
         if hint:
             told = self._tokenizer.encode(f" {hint}", add_special_tokens=False).tokens
             prompt = ["<|startofprev|>", *told[-_MAX_HINT_TOKENS:], *prompt]
-        return [self._tokenizer.token_to_id(token) for token in prompt]
+        return [self._token_id(token) for token in prompt]
 
     def _generate(
         self, clips: Sequence[Clip], encoded: Encoded, window_s: float, beams: int = 1
@@ -169,6 +170,8 @@ def _load_engine(sources: WhisperSources) -> Engine:
         load = CTranslate2Engine
     try:
         return load(sources)
+    except StageError:
+        raise
     except Exception as error:  # ONNX Runtime's errors have no base class of their own
         raise StageError(
             f"cannot load {sources.converted} ({error}): run `duplex pull` to repair it"

@@ -49,6 +49,11 @@ class WhisperSources:
         with self._files.reading("tokenizer.json") as path:
             return Tokenizer.from_file(str(path))
 
+    def token_id(self, token: str) -> int:
+        if (found := self.tokenizer.token_to_id(token)) is None:
+            raise StageError(f'the tokenizer of "{self._files.name}" has no {token}')
+        return found
+
     def _table(self, file: str) -> dict[str, Any]:
         with self._files.reading(file) as path:
             return dict(json.loads(path.read_bytes()))

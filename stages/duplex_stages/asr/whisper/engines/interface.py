@@ -13,7 +13,8 @@ Encoded = Any
 
 def softmax(logits: Floats) -> Floats:
     weights: Floats = np.exp(logits - logits.max())
-    return weights / weights.sum()
+    weights /= weights.sum()
+    return weights
 
 
 class Generated(NamedTuple):

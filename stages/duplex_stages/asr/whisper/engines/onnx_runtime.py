@@ -54,7 +54,7 @@ class OnnxEngine:
     def __init__(self, sources: WhisperSources) -> None:
         self._encoder = ElasticSession(sources.converted / "encoder.onnx", sources.config)
         self._decoder = ElasticSession(sources.converted / "decoder.onnx", sources.config)
-        shape, token = sources.shape, sources.tokenizer.token_to_id
+        shape, token = sources.shape, sources.token_id
         self._start, self._end = token("<|startoftranscript|>"), token("<|endoftext|>")
         self._no_speech = token("<|notimestamps|>") - 1  # its name differs between models
         self._languages: dict[str, int] = sources.generation.get("lang_to_id") or {}
