@@ -16,8 +16,9 @@ import psutil
 from benchmarks.peer import install
 from tests.support.serving import wait_until
 
-# These are the values that our default config samples with.
-_SAMPLING = "--temp 0.2 --top-k 50 --top-p 0.9 --min-p 0 --repeat-penalty 1.1"
+# Our default config samples with these. Its penalty on repetition is left out, because llama.cpp's
+# also falls on the prompt's end-of-turn tokens, and so would make its replies longer than ours.
+_SAMPLING = "--temp 0.2 --top-k 50 --top-p 0.9 --min-p 0 --repeat-penalty 1"
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # or NumPy's threads would spin after each spectrogram
     "HF_HUB_OFFLINE": "1",

@@ -22,6 +22,7 @@ logging.getLogger("huggingface_hub").handlers.clear()
 # most, as their weights are found by name. Any other model comes from its main branch.
 REVISIONS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951",
     "openai/whisper-base": "e37978b90ca9030d5170a5c07aadb050351a65bb",
     "openai/whisper-base.en": "911407f4214e0e1d82085af863093ec0b66f9cd6",
     "openai/whisper-small.en": "e8727524f962ee844a7319d92be39ac1bd25655a",

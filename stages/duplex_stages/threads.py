@@ -26,4 +26,7 @@ def background_thread() -> ThreadPoolExecutor:
 
 
 def step_threads(config: ModelConfig, *, alone: bool) -> int:
-    return config.threads if alone else max(1, config.threads // config.lanes)
+    """Threads beyond the cores would only spin as they wait for each other."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    threads = min(config.threads, cores)
+    return threads if alone else max(1, threads // config.lanes)

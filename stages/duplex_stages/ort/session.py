@@ -37,8 +37,9 @@ class ElasticSession:
     """
 
     def __init__(self, model: Path | bytes, config: ModelConfig) -> None:
-        self.session = open_session(model, config.device, config.threads)
-        self._spare = config.threads - step_threads(config, alone=False)
+        threads = step_threads(config, alone=True)
+        self.session = open_session(model, config.device, threads)
+        self._spare = threads - step_threads(config, alone=False)
         self._unpark: weakref.finalize[..., ElasticSession] | None = None
 
     def use_threads(self, *, alone: bool) -> None:
