@@ -82,7 +82,9 @@ def test_voice_speed_and_seed_are_the_sessions(tts):
     assert len(say(tts, text, speed=1.5)[0]) < 0.85 * len(plain)
     for other in (say(tts, text, seed=1)[0], say(tts, text, name="en_US-john-medium")[0]):
         assert not np.array_equal(other, plain)
-        assert "water the plants" in speech.transcribe(resample(other, 22050, 24000))
+        assert "water the plants" in speech.transcribe(resample(other, 22050, 24000)).replace(
+            ",", ""
+        )
 
 
 def test_smart_turn_tells_a_finished_question_from_a_dangling_and():

@@ -15,6 +15,7 @@ from duplex.session.turns import barge_in, end_of_turn
 from duplex.stage.payloads import LISTEN_RATE_HZ
 
 _MAX_PROBE_SAMPLES = 2 * LISTEN_RATE_HZ
+_MIN_LATE_MS = 128  # between the probes of a long noise, which would otherwise fill a core
 _MAX_HINTED_SAMPLES = LISTEN_RATE_HZ
 
 
@@ -150,7 +151,8 @@ class Turn:
         config = self._context.config.turns
         # Most sentences show themselves just after the first probe, so the next come sooner.
         is_early = self._probed_until - self.onset < 2 * config.glance_ms * SAMPLES_PER_MS
-        interval_ms = config.glance_ms / (1 if not self._probe else 4 if is_early else 2)
+        later_ms = config.glance_ms / 4 if is_early else max(config.glance_ms / 2, _MIN_LATE_MS)
+        interval_ms = later_ms if self._probe else config.glance_ms
         unprobed_ms = (self.voiced_until - self._probed_until) / SAMPLES_PER_MS
         probe_due = not self.transcription and unprobed_ms >= interval_ms
         if not self._compared and (probe_due or self.transcription):

@@ -6,7 +6,8 @@ import math
 import re
 import statistics
 import wave
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import httpx
@@ -26,6 +27,7 @@ from duplex_stages.endpoint.config import EndpointConfig, Fallback
 from duplex_stages.endpoint.errors import EndpointError
 from duplex_stages.endpoint.failover import Failover
 from duplex_stages.endpoint.http import Endpoint
+from duplex_stages.ort.silero import SileroSources
 
 _MIN_SAMPLES = LISTEN_RATE_HZ // 10  # OpenAI refuses less
 _MAX_HINT_BYTES = 896  # Groq refuses more
@@ -173,6 +175,10 @@ class OpenAITranscriptionStage(StreamStage):
     takes = (Utterance,)
     gives = (Transcript,)
     remote = True
+
+    @classmethod
+    def pull(cls, config: OpenAITranscriptionConfig) -> Sequence[Path]:
+        return SileroSources().paths
 
     def __init__(self, config: OpenAITranscriptionConfig) -> None:
         self._config = config

@@ -1,15 +1,14 @@
 """A recogniser writes words for any sound, so a detector first finds where a clip has speech."""
 
 from collections.abc import Iterator
-from importlib.metadata import distribution
-from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from duplex.audio.formats import Samples
-from duplex.stage.payloads import LISTEN_RATE_HZ
+from duplex.audio.formats import Samples, to_pcm16
+from duplex_stages.ort.silero import CONTEXT, FRAME, SileroSources
 
-_FRAME, _CONTEXT = 512, 64
+_FRAMES_PER_RUN = 32  # speech is usually found in the first run, and the rest is then not needed
 # These are far under a session's threshold, so that they act only where there is no doubt.
 _MIN_SPEECH, _MAX_PAUSE = 0.3, 0.15
 _PAUSE_FRAMES = 16  # half a second
@@ -21,8 +20,7 @@ class SpeechPresence:
     def __init__(self) -> None:
         from duplex_stages.ort.session import open_session
 
-        path = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_op15.onnx")
-        self._model = open_session(Path(str(path)), "cpu", 1)
+        self._model = open_session(SileroSources().graph, "cpu", 1)
 
     def has_speech(self, samples: Samples) -> bool:
         """Whether any of it may be speech, either as it is or turned up."""
@@ -37,16 +35,17 @@ class SpeechPresence:
         keep = np.ones(len(samples), bool)
         margin = _PAUSE_FRAMES // 2
         for gap in np.flatnonzero(np.diff(voiced) > _PAUSE_FRAMES):
-            start, end = (voiced[gap] + margin) * _FRAME, (voiced[gap + 1] - margin) * _FRAME
+            start, end = (voiced[gap] + margin) * FRAME, (voiced[gap + 1] - margin) * FRAME
             # The detector can miss a word, so nothing goes that is nearly as loud as the speech.
             keep[start:end] = np.abs(samples[start:end]).max() > np.abs(samples).max() / 4
         return samples[keep]
 
     def _scores(self, samples: Samples) -> Iterator[float]:
         # The detector lags, so a word at the very end needs some frames after it.
-        padded = np.pad(samples, (_CONTEXT, 4 * _FRAME))
-        inputs = {"state": np.zeros((2, 1, 128), np.float32), "sr": np.array(LISTEN_RATE_HZ)}
-        for start in range(0, len(padded) - _FRAME - _CONTEXT, _FRAME):
-            inputs["input"] = padded[None, start : start + _CONTEXT + _FRAME]
-            speech, inputs["state"] = self._model.run(None, inputs)
-            yield float(speech[0, 0])
+        padded = np.frombuffer(to_pcm16(np.pad(samples, (CONTEXT, 4 * FRAME))), "<i2")
+        windows = sliding_window_view(padded, CONTEXT + FRAME)[::FRAME, None]
+        h = c = np.zeros((1, 1, 128), np.float32)
+        for start in range(0, len(windows), _FRAMES_PER_RUN):
+            inputs = {"windows": windows[start : start + _FRAMES_PER_RUN].copy(), "h": h, "c": c}
+            speech, h, c = self._model.run(["speech", "next_h", "next_c"], inputs)
+            yield from speech.ravel().tolist()

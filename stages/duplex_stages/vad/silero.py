@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +9,10 @@ import numpy as np
 from duplex.audio.formats import Samples
 from duplex.stage.contract import BatchStage, BatchStageConfig, Count, Job
 from duplex.stage.payloads import Activity, Audio
-from duplex_stages.derived import contents, derived
-from duplex_stages.hub import ModelFiles
+from duplex_stages.ort.silero import CONTEXT, FRAME, SileroSources
 
-_FRAME = 512
-_CONTEXT = 64  # each frame is read with the end of the one before
-_WINDOW_BYTES = 2 * (_CONTEXT + _FRAME)
+_WINDOW_BYTES = 2 * (CONTEXT + FRAME)
 _FRAMES_PER_STEP = 16  # how long a caller who is catching up may keep the others waiting
-_FILE = "silero_vad_16k_op15.onnx"
-_GRAPH = "silero.onnx"
 
 
 class SileroConfig(BatchStageConfig, frozen=True, kw_only=True):
@@ -37,13 +31,13 @@ def _blank() -> Samples:
 class SileroState:
     """A `SileroState` holds one session's unread audio, and the model's memory of the rest."""
 
-    pcm: bytearray = field(default_factory=lambda: bytearray(2 * _CONTEXT))
+    pcm: bytearray = field(default_factory=lambda: bytearray(2 * CONTEXT))
     h: Samples = field(default_factory=_blank)
     c: Samples = field(default_factory=_blank)
 
     @property
     def frames(self) -> int:
-        return (len(self.pcm) - 2 * _CONTEXT) // (2 * _FRAME)
+        return (len(self.pcm) - 2 * CONTEXT) // (2 * FRAME)
 
 
 class SileroStage(BatchStage[SileroState]):
@@ -55,13 +49,12 @@ class SileroStage(BatchStage[SileroState]):
 
     @classmethod
     def pull(cls, config: SileroConfig) -> Sequence[Path]:
-        files = _files(config)
-        return [files.get(_FILE), *contents(_converted(files))]
+        return SileroSources(config.model).paths
 
     def __init__(self, config: SileroConfig) -> None:
         from duplex_stages.ort.session import open_session
 
-        self._model = open_session(_converted(_files(config)) / _GRAPH, "cpu", config.threads)
+        self._model = open_session(SileroSources(config.model).graph, "cpu", config.threads)
         self.listen([SileroState(bytearray(_WINDOW_BYTES))], 1)
 
     def open(self, job: Job[SileroState]) -> SileroState:
@@ -79,15 +72,15 @@ class SileroStage(BatchStage[SileroState]):
         for frames, batch in batches.items():
             heard = self.listen([job.state for job in batch], frames)
             for job, probabilities in zip(batch, heard, strict=True):
-                job.emit(Activity(_FRAME, probabilities))
+                job.emit(Activity(FRAME, probabilities))
 
     def listen(self, states: Sequence[SileroState], frames: int) -> list[list[float]]:
         """Take so many frames from each stream, and return each stream's probabilities."""
-        size = 2 * _FRAME * frames
-        starts = range(0, size, 2 * _FRAME)
+        size = 2 * FRAME * frames
+        starts = range(0, size, 2 * FRAME)
         pcm = b"".join([state.pcm[at : at + _WINDOW_BYTES] for at in starts for state in states])
         inputs = {
-            "windows": np.ndarray((frames, len(states), _CONTEXT + _FRAME), "<i2", pcm),
+            "windows": np.ndarray((frames, len(states), CONTEXT + FRAME), "<i2", pcm),
             "h": np.concatenate([state.h for state in states], axis=1),
             "c": np.concatenate([state.c for state in states], axis=1),
         }
@@ -96,22 +89,3 @@ class SileroStage(BatchStage[SileroState]):
             del state.pcm[:size]
             state.h, state.c = h[:, index : index + 1], c[:, index : index + 1]
         return list(speech.reshape(frames, -1).T.tolist())
-
-
-def _converted(files: ModelFiles) -> Path:
-    """The graph is small, so it is checked for damage at every start."""
-
-    def make(folder: Path) -> None:
-        from duplex_stages.vad.silero_graph import convert
-
-        with files.reading(_FILE) as source:
-            convert(source, folder / _GRAPH)
-
-    files.get(_FILE)
-    return derived(files, "silero-1", make, repair=True)
-
-
-def _files(config: SileroConfig) -> ModelFiles:
-    # Found, not imported: importing the package would load torch.
-    packaged = distribution("silero-vad").locate_file("silero_vad/data")
-    return ModelFiles(config.model or str(packaged))

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from duplex import StageError, load_config
 from duplex.audio.files import read_audio
-from duplex.audio.formats import to_pcm16
+from duplex.audio.formats import audible_span, to_pcm16
 from duplex.session.languages.english import ENGLISH
 from duplex.session.turns.barge_in import interrupts
 from duplex.stage.payloads import Utterance
@@ -171,9 +171,36 @@ def test_a_noise_gives_no_words_whatever_the_hint(asr, hint):
 
 
 @pytest.mark.parametrize("hint", ["", "Acme Bank, Siobhan, overdraft"])
-def test_a_real_cough_gives_no_words(asr, hint):
-    for samples, _ in recorded("sounds", "cough"):
+def test_a_real_cough_or_sneeze_gives_no_words(asr, hint):
+    for samples, _ in recorded("sounds", "cough") + recorded("sounds", "sneeze"):
         assert transcribed(asr, utterance(samples, hint=hint)).text == ""
+
+
+def probed(asr, samples, speech_ms):
+    start = audible_span(samples / np.abs(samples).max()).start
+    pcm = to_pcm16(np.pad(samples[start : start + 16 * speech_ms], (4800, 0)))
+    heard = transcribed(asr, Utterance(pcm, glance=True, hint=HINT))
+    return SimpleNamespace(**asdict(heard), voiced_ms=speech_ms)
+
+
+def test_a_probe_knows_a_sentence_by_its_first_words(asr):
+    heard = probed(asr, speech.synthesise("I want to go to the airport.", 16000), 544)
+    assert interrupts(heard, ENGLISH, whole=False), heard
+
+
+@pytest.mark.parametrize("gain", [0.25, 1])
+def test_a_probe_finds_no_words_in_a_cough_or_a_laugh(asr, gain):
+    for samples, _ in recorded("sounds", "cough")[:3] + recorded("sounds", "laugh")[:3]:
+        assert not interrupts(probed(asr, gain * samples, 256), ENGLISH, whole=False)
+
+
+def test_labels_are_as_likely_in_a_decoding_as_in_a_step_of_their_own(asr):
+    whisper, clip = asr._recogniser._main, Clip(tones.cough(700, 16000), "en")
+    [plain], [hinted] = whisper.decode([clip]), whisper.decode([clip._replace(hint=HINT)])
+    assert plain.first_logits is not None
+    assert hinted.first_logits is None
+    expected = pytest.approx(whisper.label_and_word_probabilities(clip, hinted))
+    assert whisper.label_and_word_probabilities(clip, plain) == expected
 
 
 def test_a_word_after_a_cough_is_heard(asr):

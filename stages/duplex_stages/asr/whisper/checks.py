@@ -21,6 +21,7 @@ _MAX_SHORT_S = 2  # so short a clip holds a word or two, so a loop in it is Whis
 _MIN_GREEDY_CONFIDENCE = 0.75  # above this, a beam search seldom finds better words
 _MAX_SOUND_WORDS = 3  # Whisper makes no more different words than this of a cough or a bark
 _MIN_LABEL_PROBABILITY = 0.1  # a word in loud noise has up to 0.07
+_MIN_OPENING_PROBABILITY = 1 / 3  # the likeliest first word of a noise has up to 0.22
 _MIN_CHECKED_RUN = 3
 _PIECE_MARGIN = LISTEN_RATE_HZ // 5
 _BETWEEN_DIGITS = re.compile(r"(?<=\d)[,.] (?=\d)")
@@ -30,6 +31,8 @@ def checked(
     whisper: Whisper, clip: Clip, decoding: Decoding, presence: SpeechPresence
 ) -> Transcript:
     """Return the transcript of a decoding. A doubtful one may be decoded again."""
+    if clip.probe:
+        return _probed(whisper, clip, decoding)
     discarded = []
     if unhinted := _without_hint(whisper, clip, decoding):
         discarded.append(decoding.text)
@@ -49,8 +52,32 @@ def checked(
         else:
             discarded.append(text)
             text = ""
-    elif decoding.ran_on and not clip.probe and (text := fold(text)) != decoding.text:
+    elif decoding.ran_on and (text := fold(text)) != decoding.text:
         discarded.append(decoding.text)
+    return _transcript(whisper, decoding, text, discarded)
+
+
+def _probed(whisper: Whisper, clip: Clip, probed: Decoding) -> Transcript:
+    """A probe has words only if its start is far likelier to be a word than a sound label.
+
+    This is stricter than for a whole turn, since a word that is refused is soon probed again.
+    """
+    is_sound = probed.is_invented
+    if whisper.config.caches_silence and not is_sound:  # without it, Whisper writes no labels
+        label, word = whisper.label_and_word_probabilities(clip, probed)
+        is_sound = label > max(word / 2, _MIN_LABEL_PROBABILITY)
+        if len(probed.text.split()) > 1 and word >= _MIN_OPENING_PROBABILITY:
+            # The last word is cut short, and its doubt says nothing of whether a phrase has begun.
+            confidence = max(probed.confidence, whisper.config.profile.thresholds.phrase)
+            probed = probed._replace(confidence=confidence)
+    if is_sound:
+        return _transcript(whisper, probed, "", [probed.text])
+    return _transcript(whisper, probed, probed.text, [])
+
+
+def _transcript(
+    whisper: Whisper, decoding: Decoding, text: str, discarded: list[str]
+) -> Transcript:
     text, labels = split_labels(text)
     return Transcript(
         text,
@@ -67,30 +94,17 @@ def _is_sound(whisper: Whisper, clip: Clip, decoding: Decoding) -> bool:
 
     It has as little confidence in an unfamiliar word as in a noise, so that alone is not enough.
     """
-    if clip.probe:
-        return decoding.is_invented or _is_probed_sound(whisper, clip, decoding)
     if len(set(decoding.text.lower().split())) > _MAX_SOUND_WORDS:
         return decoding.is_invented
-    if decoding.is_invented and decoding.no_speech > whisper.config.profile.thresholds.no_speech:
+    thresholds = whisper.config.profile.thresholds
+    if decoding.is_invented and decoding.no_speech > thresholds.no_speech:
         return True
     label, word = whisper.label_and_word_probabilities(clip, decoding)
-    return label > (word if decoding.is_invented else max(word, _MIN_LABEL_PROBABILITY))
-
-
-def _is_probed_sound(whisper: Whisper, clip: Clip, probed: Decoding) -> bool:
-    """A probe's window is too short for labels, so a doubtful one is encoded again, if quick.
-
-    A repeated word is doubtful too, because Whisper grows confident as it loops.
-    """
-    config, thresholds = whisper.config, whisper.config.profile.thresholds
-    words = re.findall(r"\w+", probed.text.lower())
-    is_doubtful = probed.confidence < thresholds.word or len(set(words)) < len(words)
-    if not (config.caches_silence and is_doubtful and probed.confidence >= thresholds.phrase):
-        return False
-    whole = probed._replace(window_s=config.window_s(clip.seconds), encoded=None)
-    label, word = whisper.label_and_word_probabilities(clip._replace(probe=False), whole)
-    # This is stricter than for a whole turn, since a word that is refused is soon probed again.
-    return label > max(word / 2, _MIN_LABEL_PROBABILITY)
+    if decoding.is_invented:
+        return label > word
+    # Doubtful words must be far likelier than a label, since a sneeze can come out even.
+    is_doubtful = decoding.confidence < thresholds.word
+    return label > max(word / 2 if is_doubtful else word, _MIN_LABEL_PROBABILITY)
 
 
 def _word_after_sound(
@@ -112,7 +126,7 @@ def _word_after_sound(
 
 def _without_hint(whisper: Whisper, clip: Clip, hinted: Decoding) -> Decoding | None:
     """Return a decoding with no hint, if the words came from the hint and not from the sound."""
-    if not clip.hint or clip.probe or hinted.is_invented:
+    if not clip.hint or hinted.is_invented:
         return None
     is_sure = hinted.confidence >= whisper.config.profile.thresholds.word
     is_quoted = hints.is_from(hinted.text, clip.hint) or hints.may_echo(hinted.text, clip.hint)

@@ -11,6 +11,7 @@ from duplex.stage.payloads import Thresholds
 from duplex_stages.options import DType, ModelConfig
 
 FULL_WINDOW_S = 30
+_PROBE_PADDING_S = 0.25
 
 
 class ModelProfile(NamedTuple):
@@ -21,12 +22,13 @@ class ModelProfile(NamedTuple):
     takes_cached_silence: bool = False
     """The model does as well with the silence that a CPU caches, and so needs no long window."""
     probe_window_s: float | None = None
-    """A barge-in probe ends before a loop would start. By default it gets half the window."""
+    """Without the cached silence, a barge-in probe gets this, or else half the window."""
     thresholds: Thresholds = Thresholds()
 
 
 _PROFILES = {
     "openai/whisper-base": ModelProfile(min_window_s=8, takes_cached_silence=True),
+    "openai/whisper-small": ModelProfile(probe_window_s=4, takes_cached_silence=True),
     "openai/whisper-small.en": ModelProfile(probe_window_s=4, takes_cached_silence=True),
     "openai/whisper-base.en": ModelProfile(
         min_window_s=8,
@@ -62,7 +64,9 @@ class WhisperConfig(ModelConfig, frozen=True, kw_only=True):
 
     def window_s(self, speech_s: float, *, probe: bool = False) -> float:
         """Return how much to encode for this much speech."""
-        if probe:
+        if probe and self.caches_silence:
+            window_s = speech_s + _PROBE_PADDING_S
+        elif probe:
             usual_s = self.min_window_s or self.profile.min_window_s
             window_s = max(speech_s + 1, self.profile.probe_window_s or usual_s / 2)
         else:
@@ -72,7 +76,7 @@ class WhisperConfig(ModelConfig, frozen=True, kw_only=True):
                 self.min_window_s or (1 if self.caches_silence else self.profile.min_window_s),
             )
         # A GPU batches the clips whose windows are equal.
-        steps_per_s = 10 if self.runs_on_onnx and not probe else 1
+        steps_per_s = 10 if self.runs_on_onnx else 1
         return min(math.ceil(window_s * steps_per_s) / steps_per_s, FULL_WINDOW_S)
 
     @property

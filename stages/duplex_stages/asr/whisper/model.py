@@ -13,7 +13,7 @@ from duplex.stage.payloads import LISTEN_RATE_HZ
 from duplex_stages.asr.spoken_language import ENGLISH
 from duplex_stages.asr.whisper.clips import Clip
 from duplex_stages.asr.whisper.config import FULL_WINDOW_S
-from duplex_stages.asr.whisper.engines.interface import Encoded, Engine, softmax
+from duplex_stages.asr.whisper.engines.interface import Encoded, Engine, Floats, softmax
 from duplex_stages.asr.whisper.sources import WhisperSources
 from duplex_stages.mel import HOP, log_mel
 
@@ -39,6 +39,8 @@ class Decoding(NamedTuple):
     window_s: float
     encoded: Encoded | None
     """The encoder's output is kept, unless the clip was part of a batch."""
+    first_logits: Floats | None = None
+    """The logits of the first token are kept, unless a hint had a say in them."""
 
     @property
     def is_invented(self) -> bool:
@@ -92,8 +94,9 @@ class Whisper:
 
         The word is the likeliest one. Decoding forbids labels, and this step takes no hint.
         """
-        encoded = self._encode_again(clip, earlier, earlier.window_s)
-        [logits] = self._engine.next_logits(encoded, [self._prompt(earlier.language, "")])
+        if (logits := earlier.first_logits) is None:
+            encoded = self._encode_again(clip, earlier, earlier.window_s)
+            [logits] = self._engine.next_logits(encoded, [self._prompt(earlier.language, "")])
         probabilities = softmax(logits)
         labels = [each for each in map(self._tokenizer.token_to_id, _LABEL_TOKENS) if each]
         return float(probabilities[labels].sum()), float(np.delete(probabilities, labels).max())
@@ -101,16 +104,13 @@ class Whisper:
     def detect(self, clip: Clip) -> str:
         """Return the language of a clip, judged from its start."""
         start = clip._replace(samples=clip.samples[: _DETECTION_S * LISTEN_RATE_HZ])
-        window_s = min(
-            self.config.window_s(start.seconds), self.config.window_s(_DETECTION_S - 1, probe=True)
-        )
+        window_s = self.config.window_s(start.seconds, probe=True)
         return self._languages_of([clip], self._encode([start], window_s))[0]
 
     def _encode(self, clips: Sequence[Clip], window_s: float) -> Encoded:
         frames = round(window_s * LISTEN_RATE_HZ / HOP)
         features = np.stack([log_mel(clip.samples, self._mel_bins, frames) for clip in clips])
-        # A probe's thresholds were measured without the silence, and it ends before it can loop.
-        return self._engine.encode(features, fill=not clips[0].probe)
+        return self._engine.encode(features, fill=self.config.caches_silence or not clips[0].probe)
 
     def _encode_again(self, clip: Clip, earlier: Decoding, window_s: float) -> Encoded:
         if earlier.encoded is None or window_s != earlier.window_s:
@@ -152,6 +152,7 @@ class Whisper:
                 ran_on=len(result.tokens) >= limit - 4,
                 window_s=window_s,
                 encoded=encoded if len(clips) == 1 else None,
+                first_logits=None if clips[0].hint else result.first_logits,
             )
             for result, language in zip(results, languages, strict=True)
         ]

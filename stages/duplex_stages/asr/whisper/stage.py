@@ -18,10 +18,11 @@ from duplex.stage.payloads import LISTEN_RATE_HZ, Transcript, Utterance
 from duplex_stages.asr.spoken_language import LanguagePrior, language_code
 from duplex_stages.asr.whisper.clips import Clip, split_at_pauses
 from duplex_stages.asr.whisper.config import WhisperConfig
+from duplex_stages.ort.silero import SileroSources
 from duplex_stages.threads import background_thread
 
 if TYPE_CHECKING:
-    from onnxruntime import RunOptions
+    from duplex_stages.asr.whisper.engines.onnx_runtime import Runs
 
 # On a CPU, longer speech takes so long that other callers must not have to wait for its step.
 _MAX_FOREGROUND = 15 * LISTEN_RATE_HZ
@@ -36,8 +37,8 @@ class ClipQueue:
     in_background: bool
     partial: bool
     pending: "Future[Transcript] | None" = None
-    run_options: "RunOptions | None" = None
-    """These stop the pending clip."""
+    runs: "Runs | None" = None
+    """These are the pending clip's, so that it can be stopped."""
     language: str | None = None
 
     def next_clip(self) -> Clip:
@@ -58,7 +59,7 @@ class WhisperStage(BatchStage[ClipQueue]):
         from duplex_stages.asr.whisper.sources import WhisperSources
 
         sources = [WhisperSources(each, repair=True) for each in config.for_each_model()]
-        return [path for each in sources for path in each.paths]
+        return [*(path for each in sources for path in each.paths), *SileroSources().paths]
 
     def __init__(self, config: WhisperConfig) -> None:
         # The engines are imported late, because the server imports every stage's module.
@@ -98,8 +99,8 @@ class WhisperStage(BatchStage[ClipQueue]):
         self._in_background.discard(job.state)
         if pending := job.state.pending:
             pending.cancel()
-        if options := job.state.run_options:
-            options.terminate = True
+        if runs := job.state.runs:
+            runs.stop()
 
     def is_ready(self, job: Job[ClipQueue]) -> bool:
         if pending := job.state.pending:
@@ -141,22 +142,20 @@ class WhisperStage(BatchStage[ClipQueue]):
 
     def _step_in_background(self, job: Job[ClipQueue]) -> None:
         """Hand over the clip that has been transcribed, and begin on the next."""
-        from onnxruntime import RunOptions
+        from duplex_stages.asr.whisper.engines.onnx_runtime import Runs
 
         queue = job.state
         if pending := queue.pending:
             queue.pending = None
             self._emit(job, pending.result())
         if queue.clips and not self._must_wait(queue):
-            queue.run_options = options = RunOptions()
-            queue.pending = self._background.submit(self._transcribe, queue.next_clip(), options)
+            queue.runs = runs = Runs()
+            queue.pending = self._background.submit(self._transcribe, queue.next_clip(), runs)
             running = [future for future in self._submitted if not future.done()]
             self._submitted = [*running, queue.pending]
 
-    def _transcribe(self, clip: Clip, options: "RunOptions") -> Transcript:
-        from duplex_stages.asr.whisper.engines.onnx_runtime import stoppable
-
-        with stoppable(options):
+    def _transcribe(self, clip: Clip, runs: "Runs") -> Transcript:
+        with runs.in_this_thread():
             return self._recogniser.transcribe([clip])[0]
 
     def _known_codes(self, tags: Sequence[str], session: int) -> tuple[str, ...]:

@@ -24,6 +24,8 @@ class Generated(NamedTuple):
     score: float
     """This is the log probability of the tokens and of their end, divided by their number."""
     no_speech: float
+    first_logits: Floats | None = None
+    """These are what `next_logits` would return, if the engine had them at no cost."""
 
 
 class Engine(Protocol):

@@ -16,17 +16,30 @@ from duplex_stages.ort.session import ElasticSession
 
 Tensors = dict[str, NDArray[Any]]
 _MAX_USUAL_FRAMES = 400  # the memory that a window over these 8 s took is given back
-_RUN_OPTIONS: ContextVar[RunOptions | None] = ContextVar("run_options", default=None)
 
 
-@contextmanager
-def stoppable(options: RunOptions) -> Iterator[None]:
-    """Within this, setting `options.terminate` makes this thread's engines raise at once."""
-    token = _RUN_OPTIONS.set(options)
-    try:
-        yield
-    finally:
-        _RUN_OPTIONS.reset(token)
+class Runs:
+    """`Runs` holds the options of one task's runs of the model, through which they are stopped."""
+
+    def __init__(self) -> None:
+        self.usual, self.large = RunOptions(), RunOptions()
+        self.large.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+
+    def stop(self) -> None:
+        """Make the run in progress, and every later one, raise at once."""
+        self.usual.terminate = self.large.terminate = True
+
+    @contextmanager
+    def in_this_thread(self) -> Iterator[None]:
+        token = _RUNS.set(self)
+        try:
+            yield
+        finally:
+            _RUNS.reset(token)
+
+
+_NEVER_STOPPED = Runs()
+_RUNS = ContextVar("runs", default=_NEVER_STOPPED)
 
 
 class _Audio(NamedTuple):
@@ -100,9 +113,7 @@ class OnnxEngine:
         for name, silence in self._silence.items():
             inputs |= silence.inputs(name, frames, is_heard=fill)
         wanted = [f"{name}.{part}" for name in self._cross for part in "kv"]
-        options = _RUN_OPTIONS.get() or RunOptions()
-        if frames > _MAX_USUAL_FRAMES:
-            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        options = _RUNS.get().large if frames > _MAX_USUAL_FRAMES else _RUNS.get().usual
         audio = dict(zip(wanted, self._encoder.session.run(wanted, inputs, options), strict=True))
         filled = audio | {f"{name}.bias": inputs[f"{name}.bias"] for name in self._cross}
         if not fill:
@@ -113,7 +124,8 @@ class OnnxEngine:
     def _search(self, audio: _Audio, prompt: list[int], limit: int, width: int) -> Generated:
         """Search until `width` beams have ended. With one beam, that is greedy decoding."""
         candidates = width + (width > 1)  # one of a beam's candidates may be its end
-        (at_start, _), scores, best, *past = self._read_prompt(audio.inputs, prompt, candidates)
+        logits, scores, best, *past = self._read_prompt(audio.inputs, prompt, candidates)
+        at_start, first = logits
         if audio.unfilled:  # the cached silence would put any lone word in doubt
             at_start = self._logits(audio.unfilled, [self._start])
         beams, scores, best = [_Beam([], 0)], scores[1:], best[1:]
@@ -143,7 +155,8 @@ class OnnxEngine:
             }
             scores, best, *past = self._step([], audio.inputs | inputs, past, candidates)
         winner = max(ended, key=lambda beam: beam.score)
-        return Generated(winner.tokens, winner.score, float(softmax(at_start)[self._no_speech]))
+        no_speech = float(softmax(at_start)[self._no_speech])
+        return Generated(winner.tokens, winner.score, no_speech, first)
 
     def _logits(self, audio: Tensors, prompt: list[int]) -> Floats:
         logits: Floats = self._read_prompt(audio, prompt, 1)[0][-1]
@@ -165,4 +178,4 @@ class OnnxEngine:
         """Return the `extra` outputs, the candidates' scores and tokens, and the new past."""
         inputs |= dict(zip(self._past, past, strict=True), candidates=np.array([candidates]))
         wanted = [*extra, "scores", "best", *self._present]
-        return list(self._decoder.session.run(wanted, inputs, _RUN_OPTIONS.get()))
+        return list(self._decoder.session.run(wanted, inputs, _RUNS.get().usual))
