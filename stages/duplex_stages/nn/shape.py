@@ -66,9 +66,7 @@ class DecoderShape(msgspec.Struct, frozen=True):
 
 def rope_frequencies(head_dim: int, base: float, scaling: Mapping[str, Any]) -> NDArray[np.float32]:
     """Radians per position for each pair of channels: [head_dim / 2]."""
-    plain: NDArray[np.float32] = (base ** -(np.arange(0, head_dim, 2) / head_dim)).astype(
-        np.float32
-    )
+    plain = np.asarray(base ** -(np.arange(0, head_dim, 2) / head_dim), np.float32)
     match scaling.get("rope_type") or scaling.get("type") or "default":
         case "default":
             return plain
@@ -79,6 +77,6 @@ def rope_frequencies(head_dim: int, base: float, scaling: Mapping[str, Any]) -> 
             turns = plain * int(scaling["original_max_position_embeddings"]) / (2 * math.pi)
             low, high = float(scaling["low_freq_factor"]), float(scaling["high_freq_factor"])
             kept = ((turns - low) / (high - low)).clip(0, 1)
-            return (plain * (kept + (1 - kept) / float(scaling["factor"]))).astype(np.float32)
+            return np.asarray(plain * (kept + (1 - kept) / float(scaling["factor"])), np.float32)
         case other:
             raise StageError(f'RoPE scaling "{other}" is not supported; linear and llama3 are')
