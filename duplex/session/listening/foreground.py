@@ -12,7 +12,7 @@ from duplex.session.listening.talker import (
     Voice,
     level_of,
     loudest,
-    pitch_of,
+    pitches_of,
 )
 from duplex.stage.payloads import LISTEN_RATE_HZ
 
@@ -171,10 +171,9 @@ class Foreground:
 
     def _follow(self, frame: Frame, samples: Samples, level_db: float) -> bool:
         """Take in a frame that is loud enough, and return whether it is the caller's."""
-        pitch = pitch_of(samples)
         if not frame.in_turn:
             # The detector is already tripped by a background, so a door would pass for speech.
-            if self._has_background and math.isnan(pitch):
+            if self._has_background and math.isnan(*pitches_of([samples])):
                 return False
             if not (frame.agent_speaks or self._has_background):
                 self._turn_db = -math.inf  # each turn on a quiet line is measured afresh
@@ -182,7 +181,7 @@ class Foreground:
         if self._stretch and not self._stretch.is_reported:
             self._stretch = None  # it was the soft start of this speech
         is_sure = frame.probability >= _SURE
-        self._talker.add(samples, level_db, pitch, is_sure=is_sure)
+        self._talker.add(samples, level_db, is_sure=is_sure)
         if not is_sure:
             return True
         if len(self._opening_db) < _OPENING_FRAMES:
@@ -199,11 +198,11 @@ class Foreground:
     def _heard_db(self) -> float:
         """Return the level of the sound in progress, which only a voice can raise."""
         heard_db = self._talker.level_db
-        vowels = sum(each >= heard_db - _MARGIN_DB for each in self._talker.vowels_db)
-        if vowels >= _MIN_VOWELS_TO_RISE:
-            return heard_db
         known_db = self._level_db if self._level_db > -math.inf else loudest(self._opening_db)
-        return min(heard_db, max(known_db, self._turn_db))
+        if heard_db <= (ceiling_db := max(known_db, self._turn_db)):
+            return heard_db
+        vowels = sum(each >= heard_db - _MARGIN_DB for each in self._talker.vowels_db)
+        return heard_db if vowels >= _MIN_VOWELS_TO_RISE else ceiling_db
 
     def _add_faint(self, frame: Frame, samples: Samples, level_db: float) -> None:
         if self._stretch is None:
@@ -218,7 +217,7 @@ class Foreground:
         stretch.overlaps |= frame.agent_speaks or frame.in_turn
         self._background_db.append(level_db)
         if stretch.is_undecided:
-            stretch.talker.add(samples, level_db, pitch_of(samples))
+            stretch.talker.add(samples, level_db)
             stretch.is_other_voice = None
         elif stretch.speech_s >= _MIN_BACKGROUND_S:
             self._background_until_s = self._now_s + _BACKGROUND_MEMORY_S

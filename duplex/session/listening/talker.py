@@ -1,9 +1,10 @@
-"""A voice is known by its level and pitch, measured for each frame, and by its timbre."""
+"""A voice is known by its level and pitch, which each frame has, and by its timbre."""
 
+import itertools
 import math
 import statistics
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -13,6 +14,7 @@ from duplex.audio.formats import Samples
 from duplex.stage.payloads import LISTEN_RATE_HZ
 
 MEMORY_FRAMES = 64
+_MAX_UNMEASURED_FRAMES = 16  # more at once are no cheaper, and would hold up the end of a turn
 _LOUDEST_FRAMES = 4
 _MIN_PERIODICITY = 0.4
 _MAX_GLIDE_OCTAVES = 0.12
@@ -28,12 +30,16 @@ _DISTANCE_PER_OCTAVE = 5
 
 
 class Talker:
-    """A `Talker` holds the latest frames of one voice. Vowels are known by their steady pitch."""
+    """A `Talker` holds the latest frames of one voice. Vowels are known by their steady pitch.
+
+    Pitch is measured only when it is asked for, since many frames at once cost far less for each.
+    """
 
     def __init__(self) -> None:
         self.frames: deque[Samples] = deque(maxlen=MEMORY_FRAMES)
         self.levels_db: deque[float] = deque(maxlen=MEMORY_FRAMES)
-        self.vowels_db: deque[float] = deque(maxlen=MEMORY_FRAMES)
+        self._unmeasured: list[tuple[Samples, float, bool]] = []
+        self._vowels_db: deque[float] = deque(maxlen=MEMORY_FRAMES)
         self._pitches: deque[float] = deque(maxlen=MEMORY_FRAMES)
         self._last_pitch = math.nan
 
@@ -42,8 +48,14 @@ class Talker:
         return loudest(self.levels_db)
 
     @property
+    def vowels_db(self) -> Collection[float]:
+        self._measure()
+        return self._vowels_db
+
+    @property
     def pitch(self) -> float:
         """The median pitch of the vowels is NaN until there are a few."""
+        self._measure()
         is_known = len(self._pitches) >= _LOUDEST_FRAMES
         return statistics.median(self._pitches) if is_known else math.nan
 
@@ -52,17 +64,25 @@ class Talker:
         min_db = self.level_db - _FRAME_RANGE_DB
         return [each for each, db in zip(self.frames, self.levels_db, strict=True) if db > min_db]
 
-    def add(self, samples: Samples, level_db: float, pitch: float, *, is_sure: bool = True) -> None:
+    def add(self, samples: Samples, level_db: float, *, is_sure: bool = True) -> None:
         """Take in a frame. Its level counts only if the detector is sure that it is speech."""
-        glide = abs((pitch - self._last_pitch + 0.5) % 1 - 0.5)  # the octave may be misjudged
-        self._last_pitch = pitch
-        if is_vowel := glide < _MAX_GLIDE_OCTAVES:
-            self._pitches.append(pitch)
         if is_sure:
             self.levels_db.append(level_db)
             self.frames.append(samples)
-        if is_sure and is_vowel:
-            self.vowels_db.append(level_db)
+        self._unmeasured.append((samples, level_db, is_sure))
+        if len(self._unmeasured) == _MAX_UNMEASURED_FRAMES:
+            self._measure()
+
+    def _measure(self) -> None:
+        frames, self._unmeasured = self._unmeasured, []
+        pitches = pitches_of([samples for samples, _, _ in frames])
+        for pitch, (_, level_db, is_sure) in zip(pitches, frames, strict=True):
+            glide = abs((pitch - self._last_pitch + 0.5) % 1 - 0.5)  # the octave may be misjudged
+            self._last_pitch = pitch
+            if glide < _MAX_GLIDE_OCTAVES:
+                self._pitches.append(pitch)
+                if is_sure:
+                    self._vowels_db.append(level_db)
 
 
 class Voice:
@@ -70,16 +90,19 @@ class Voice:
 
     def __init__(self) -> None:
         self._pitch = math.nan
-        self._timbres = np.empty((0, _BANDS - 1), np.float32)
+        self._frames: deque[Samples] = deque(maxlen=MEMORY_FRAMES)
+        self._timbres: Samples | None = None  # most calls have no faint speech to compare
 
     def learn(self, talker: Talker) -> None:
         if not math.isnan(talker.pitch):
             self._pitch = talker.pitch
-        # The loud frames alone may be all of a cough.
-        self._timbres = np.concatenate([self._timbres, _timbres_of(talker.frames)])[-MEMORY_FRAMES:]
+        self._frames.extend(talker.frames)  # the loud frames alone may be all of a cough
+        self._timbres = None
 
     def distance(self, talker: Talker) -> float:
         """Return how unlike this voice a talker is. What is not known of either adds nothing."""
+        if self._timbres is None:
+            self._timbres = _timbres_of(self._frames)
         known, heard = self._timbres, _timbres_of(talker.loud_frames)
         if not (len(known) and len(heard)):
             return 0.0
@@ -100,13 +123,16 @@ def level_of(samples: Samples) -> float:
     return 10 * math.log10(float(samples @ samples) / len(samples) + 1e-10)
 
 
-def pitch_of(samples: Samples) -> float:
-    """Return a frame's period on a scale of octaves, or NaN if it has none."""
-    size = max(2 * len(samples), 2 * _PITCH_LAGS.stop)
-    likeness = np.fft.irfft(np.abs(np.fft.rfft(samples - samples.mean(), size)) ** 2)
-    lag = _PITCH_LAGS.start + int(likeness[_PITCH_LAGS].argmax())
-    is_peak = likeness[lag] > max(likeness[lag - 1], _MIN_PERIODICITY * likeness[0])
-    return math.log2(lag) if is_peak else math.nan
+def pitches_of(frames: Sequence[Samples]) -> Iterator[float]:
+    """Yield each frame's period on a scale of octaves, or NaN if it has none."""
+    for length, alike in itertools.groupby(frames, len):
+        rows, size = np.array([*alike]), max(2 * length, 2 * _PITCH_LAGS.stop)
+        spectra = np.fft.rfft(rows - rows.mean(axis=1, keepdims=True), size)
+        likenesses = np.fft.irfft(np.abs(spectra) ** 2)
+        lags = _PITCH_LAGS.start + likenesses[:, _PITCH_LAGS].argmax(axis=1)
+        for likeness, lag in zip(likenesses, lags.tolist(), strict=True):
+            is_peak = likeness[lag] > max(likeness[lag - 1], _MIN_PERIODICITY * likeness[0])
+            yield math.log2(lag) if is_peak else math.nan
 
 
 def _timbres_of(frames: Collection[Samples]) -> Samples:
