@@ -43,6 +43,8 @@ class SessionActor:
     ) -> None:
         self.id = secrets.token_hex(6)
         self._core_wakes_at = self._held_until = math.inf
+        self.slack_s = 0.0
+        """The core is woken this late, so that its reply leaves in fewer and longer pieces."""
         self._held: list[AppendAudio] = []
         self._held_bytes = self._missing_bytes = 0
         self.core = Core(self.id, config)
@@ -60,7 +62,7 @@ class SessionActor:
 
     @property
     def wake_at(self) -> float:
-        return min(self._core_wakes_at, self._held_until)
+        return min(self._core_wakes_at + self.slack_s, self._held_until)
 
     def wake(self) -> None:
         """The time of `wake_at` has come."""
@@ -93,7 +95,8 @@ class SessionActor:
         if self._held_bytes >= self._missing_bytes:
             self._release_audio()
             return
-        if now >= self._core_wakes_at - 2 * LEEWAY_S:  # a reply keeps the pace of the input
+        # A reply keeps the pace of the input.
+        if now >= self._core_wakes_at + self.slack_s - 2 * LEEWAY_S:
             self._tick()
 
     def _release_audio(self) -> None:

@@ -1,6 +1,7 @@
 """A gateway's open sessions are kept here, and one timer serves them all."""
 
 import asyncio
+import statistics
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -21,6 +22,11 @@ from duplex.session.events import Event, RefusedError
 
 _SWEEP_S = 0.02
 _REVIEW_S = 0.2
+# A loop that is usually this late is behind. Sending is much of its work, so for a while it sends
+# longer pieces of each reply, at the cost of a small part of the audio that clients have in hand.
+_BEHIND_LAG_S = 0.002
+_CATCH_UP_S = 2.0
+_MAX_SLACK_S, _MAX_SLACK_SHARE = 0.04, 0.25
 _TIDY_AFTER_S = 1.0  # from the end of the last call, so that no call feels it
 
 BackPressure = Callable[[str, int], Awaitable[None]]
@@ -52,7 +58,7 @@ class Sessions:
         self._guests: dict[SessionActor, Guest] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._lags_s: list[float] = []
-        self._reviews_at = 0.0
+        self._reviews_at = self._behind_until = 0.0
         self._is_empty = asyncio.Event()
 
     def __len__(self) -> int:
@@ -131,4 +137,12 @@ class Sessions:
             lags_s, self._lags_s = self._lags_s, []
             self._admission.review(sum(lags_s))
             self._on_lags(lags_s)
+            self._set_slack(statistics.median(lags_s), now)
             self._end_silent_calls(now)
+
+    def _set_slack(self, lag_s: float, now: float) -> None:
+        if lag_s > _BEHIND_LAG_S:
+            self._behind_until = now + _CATCH_UP_S
+        slack_s = min(_MAX_SLACK_S, _MAX_SLACK_SHARE * self._config.playback.lead_ms / 1000)
+        for session in self._sessions:
+            session.slack_s = slack_s if now < self._behind_until else 0.0

@@ -1,5 +1,7 @@
 """An actor holds back audio that can decide nothing yet."""
 
+import math
+import time
 from unittest import mock
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 from duplex import load_config
 from duplex.audio.formats import AudioFormat, from_pcm16
+from duplex.pipeline.chunks import End
 from duplex.server.actor import SessionActor
 from duplex.session import events
 from duplex.session.core import Core, Open
@@ -22,6 +25,7 @@ class Line:
 
     def __init__(self, audio_format, lag=0):
         self.decisions, self.inputs, self.sent = [], [], 0
+        self.heard, self.last_job = [], None
         self._format, self._lag = audio_format, lag
         self._unheard, self._answers = b"", []
         self.client = mock.Mock(start=self._feed, feed=self._feed)
@@ -47,8 +51,11 @@ class Line:
     def _tell(self, event):
         if isinstance(event, events.SpeechStarted | events.SpeechStopped):
             self.decisions.append((type(event), self.sent))
+        elif isinstance(event, events.AudioDelta):
+            self.heard.append(event.audio)
 
     def _feed(self, connection, job, payload, *_, **__):
+        self.last_job = job
         if isinstance(payload, payloads.Audio):
             self._unheard += payload.pcm
             if heard := tones.activity(from_pcm16(self._unheard)):
@@ -89,3 +96,21 @@ def test_held_audio_reaches_the_core_before_a_command_or_when_no_more_comes(by_c
         with mock.patch("time.monotonic", return_value=line.actor.wake_at):
             line.actor.wake()
     assert len(b"".join(line.pieces)) == 960 * line.sent
+
+
+def test_slack_sends_the_same_reply_in_fewer_pieces():
+    def pieces(slack_s):
+        line, clock = Line(AudioFormat()), mock.Mock(return_value=time.monotonic())
+        line.actor.slack_s = slack_s
+        with mock.patch("time.monotonic", clock):
+            line.actor.post(events.Respond(say="red"))
+            for outcome in payloads.Speech(bytes(range(250)) * 384, 24000, []), End():
+                line.client.connect.call_args.args[1](line.last_job, outcome)
+            while line.actor.wake_at < math.inf:
+                clock.return_value = line.actor.wake_at
+                line.actor.wake()
+        return line.heard
+
+    prompt, late = pieces(0), pieces(0.04)
+    assert b"".join(late) == b"".join(prompt) == bytes(range(250)) * 384
+    assert len(late) < 0.7 * len(prompt)

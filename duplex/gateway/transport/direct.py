@@ -10,8 +10,9 @@ from websockets.protocol import State
 
 from duplex.gateway.transport.interface import DIRECT, Frame
 
-# The rest of a longer read goes through the call's task, which gives way to other calls.
-_MAX_OFFERS_PER_READ = 8
+# The rest of a longer read goes through the call's task, which gives way to other calls. That is
+# dearer, so a second's backlog must fit here, or a gateway that fell behind would not catch up.
+_MAX_OFFERS_PER_READ = 64
 _WHOLE_TEXT, _WHOLE_BINARY, _MASKED = 0x81, 0x82, 0x80  # RFC 6455, section 5.2
 
 
