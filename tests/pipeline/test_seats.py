@@ -11,6 +11,7 @@ from duplex.ipc.board import Board, BoardWriter
 from duplex.ipc.ring import Ring
 from duplex.pipeline.chunks import End
 from duplex.pipeline.host.client import PipelineClient
+from duplex.pipeline.host.occupancy import Occupancy
 from duplex.pipeline.meter import Meter
 from duplex.pipeline.plan import Wiring
 from duplex.pipeline.priority import Urgency
@@ -23,6 +24,7 @@ from tests.pipeline.test_stage_actor import Speller
 
 ROUTES = {"session": {"Prompt": "speller"}, "speller": {"Text": "session"}}
 CONFIG = BatchStageConfig(kind="")
+REPLICAS = replicate({"speller": CONFIG})
 
 
 class Seats:
@@ -35,11 +37,12 @@ class Seats:
         scheduler, board = Scheduler(lanes=1), Board(self.board.fd)
         actor = BatchActor("speller", self.stage, wiring, board, CONFIG, 0.6, scheduler.wake)
         scheduler.actors.append(actor)
-        self.got = defaultdict(list)
+        self.got, self.occupancy = defaultdict(list), Occupancy.create(REPLICAS, 2)
 
     def client(self, seat):
         board = BoardWriter(self.board.fd, seat.gateway, 2, seat.numbers.start)
-        return PipelineClient(ROUTES, self.rings, board, replicate({"speller": CONFIG}), seat=seat)
+        occupancy = Occupancy(self.occupancy, seat.gateway, 2)
+        return PipelineClient(ROUTES, self.rings, board, REPLICAS, occupancy, seat=seat)
 
     def start(self, client, text):
         connection = client.connect(0, lambda _, outcome: self.got[text].append(outcome))
@@ -75,6 +78,7 @@ async def seats():
         ring.close()
     os.close(seats.board.fd)
     os.close(seats.meter.fd)
+    os.close(seats.occupancy)
 
 
 async def test_a_full_ring_holds_only_the_jobs_that_send_to_it(seats):
@@ -94,3 +98,14 @@ async def test_a_dead_gateways_work_is_freed_and_none_reaches_its_successor(seat
     assert seats.stage.left == [dead]
     assert seats.stage.closed[1].startswith("xxx")
     assert seats.start(successor, "other") not in Seat(1, 1).numbers
+
+
+def test_a_session_goes_to_the_replica_that_is_emptiest_over_all_gateways():
+    fd = Occupancy.create({"llm": {"llm[0]": CONFIG, "llm[1]": CONFIG}}, seats=2)
+    one, other = (Occupancy(fd, gateway, 2) for gateway in range(2))
+    os.close(fd)
+    assert [one.enter(), one.enter()] == [0, 1]
+    one.leave(0)
+    assert other.enter() == 0  # by its own sessions alone, it would take 1
+    one.clear()
+    assert [other.enter(), one.enter()] == [1, 0]

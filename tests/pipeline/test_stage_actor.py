@@ -14,6 +14,7 @@ from duplex.ipc.board import Board, BoardWriter
 from duplex.ipc.ring import Ring
 from duplex.pipeline.chunks import End, Failed
 from duplex.pipeline.host.client import PipelineClient
+from duplex.pipeline.host.occupancy import Occupancy
 from duplex.pipeline.meter import Meter
 from duplex.pipeline.plan import Wiring
 from duplex.pipeline.priority import Priority, Urgency
@@ -65,9 +66,10 @@ class Bench:
         self.configure(batch_size=2)
         routes = {"session": {"Prompt": "speller"}, "speller": {"Text": "session"}}
         edges = {("session", "speller"): rings[0], ("speller", "session"): rings[1]}
-        self.client = PipelineClient(
-            routes, edges, board, replicate({"speller": BatchStageConfig(kind="")})
-        )
+        replicas = replicate({"speller": BatchStageConfig(kind="")})
+        occupancy = Occupancy(fd := Occupancy.create(replicas))
+        os.close(fd)
+        self.client = PipelineClient(routes, edges, board, replicas, occupancy)
         self.got = defaultdict(list)
         self.connection = self.connect()
 

@@ -243,6 +243,8 @@ async def test_only_the_key_can_give_an_agents_variables_with_the_offer(server, 
     await hang_up(server, await post_offer(server.address, offer, KEY, session))
     reply = await post_offer(server.address, offer, await mint(server), session)
     assert refusal(reply) == (400, "invalid_value")
+    unnamed = {"variables": session["variables"]}
+    await hang_up(server, await post_offer(server.address, offer, KEY, unnamed, "?model=clinic"))
     reply = await post_offer(server.address, offer, KEY, {"model": "clinik"})
     assert refusal(reply) == (400, "model_not_found")
 

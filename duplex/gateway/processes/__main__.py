@@ -95,7 +95,16 @@ async def _serve(plan: GatewayPlan, report_fd: int) -> None:
         await serving
 
 
+def _keep_descriptors_from_children() -> None:
+    """uvloop closes none for a child, such as the decoder of a stranger's file."""
+    for name in os.listdir("/dev/fd"):  # noqa: PTH208
+        if int(name) > sys.stderr.fileno():
+            with contextlib.suppress(OSError):  # the listing's own has been closed
+                os.set_inheritable(int(name), False)
+
+
 def main() -> None:
+    _keep_descriptors_from_children()
     # Whatever a library prints belongs with the logs, not in the report.
     report_fd = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -31,6 +30,7 @@ from duplex.pipeline.chunks import (
     Stamp,
 )
 from duplex.pipeline.host.local import serve_locally
+from duplex.pipeline.host.occupancy import Occupancy
 from duplex.pipeline.priority import Urgency
 from duplex.pipeline.seat import Seat
 from duplex.stage.contract import StreamStage
@@ -79,6 +79,7 @@ class PipelineClient:
         rings: Mapping[tuple[str, str], Ring],
         board: BoardWriter,
         replicas: Replicas,
+        occupancy: Occupancy,
         local: Sequence[StreamStage] = (),
         voices: Mapping[str, str] | None = None,
         seat: Seat = Seat(),  # noqa: B008
@@ -92,10 +93,10 @@ class PipelineClient:
             kind: [list(replicas[name]) for name in (entry, *downstream(routes, entry) - {entry})]
             for kind, entry in routes[SESSION].items()
         }
-        self._occupancy = [0] * math.lcm(*map(len, replicas.values()))
+        self._occupancy = occupancy
         self._board = board
         self._jobs: dict[int, _Job] = {}
-        self._sessions = itertools.count(seat.numbers.start // len(self._occupancy) + 1)
+        self._sessions = itertools.count(seat.numbers.start // occupancy.slots + 1)
         self._senders = {
             name: Sender(rings[seat.end, name], gather_s=stage.gather_ms / 1000)
             for name, stage in flatten(replicas).items()
@@ -117,12 +118,7 @@ class PipelineClient:
 
     def connect(self, seed: int, deliver: Deliver) -> Connection:
         """The session is given a number that puts it on the emptiest replicas."""
-        slots = len(self._occupancy)  # among equals, each gateway prefers another
-        slot = min(
-            range(slots), key=lambda at: (self._occupancy[at], (at - self.seat.gateway) % slots)
-        )
-        self._occupancy[slot] += 1
-        session = next(self._sessions) * slots + slot
+        session = next(self._sessions) * self._occupancy.slots + self._occupancy.enter()
         paths = {
             kind: [replica_of(session, names) for names in path]
             for kind, path in self._paths.items()
@@ -130,7 +126,7 @@ class PipelineClient:
         return Connection(session, seed, deliver, paths)
 
     def disconnect(self, connection: Connection) -> None:
-        self._occupancy[connection.session % len(self._occupancy)] -= 1
+        self._occupancy.leave(connection.session)
         for number in [*connection.jobs, *connection.local_jobs]:
             self.cancel(connection, number)
         for sender in self._senders.values():

@@ -16,6 +16,7 @@ from duplex.ipc.board import BoardWriter
 from duplex.ipc.ring import Ring
 from duplex.pipeline.chunks import Failed, Outcome
 from duplex.pipeline.host.client import PipelineClient
+from duplex.pipeline.host.occupancy import Occupancy
 from duplex.pipeline.host.supervisor import StageSupervisor, supervising
 from duplex.pipeline.meter import Meter
 from duplex.pipeline.plan import ProcessPlan, StagePlan, Wiring
@@ -34,17 +35,25 @@ class ClientPlan(NamedTuple):
     seat: Seat
     seats: int
     board: int
+    occupancy: int
     rings: Mapping[tuple[str, str], Ring]
     cached: Mapping[Say, Sequence[Outcome]]
 
     @property
     def fds(self) -> list[int]:
-        return [self.board, *(fd for ring in self.rings.values() for fd in ring.fds)]
+        return [
+            self.board,
+            self.occupancy,
+            *(fd for ring in self.rings.values() for fd in ring.fds),
+        ]
 
     def open(self, config: Config, local: Sequence[StreamStage]) -> PipelineClient:
         seat, replicas, voices = self.seat, replicate(config.stages), config.abilities.voices
         board = BoardWriter(self.board, seat.gateway, self.seats, seat.numbers.start)
-        client = PipelineClient(route(config), self.rings, board, replicas, local, voices, seat)
+        occupancy = Occupancy(self.occupancy, seat.gateway, self.seats)
+        client = PipelineClient(
+            route(config), self.rings, board, replicas, occupancy, local, voices, seat
+        )
         client.cached = self.cached
         return client
 
@@ -58,17 +67,19 @@ class Pipeline:
     rings: Mapping[tuple[str, str], Ring]
     meters: Mapping[str, Meter]
     board: int
+    occupancy: int
     seats: int
     on_death: list[Callable[[list[str], str], None]]
     """Each is told the stages of a process that has died, and the cause."""
 
     def plan_for(self, seat: Seat) -> ClientPlan:
         rings = {edge: ring for edge, ring in self.rings.items() if seat.end in edge}
-        return ClientPlan(seat, self.seats, self.board, rings, self.client.cached)
+        return ClientPlan(seat, self.seats, self.board, self.occupancy, rings, self.client.cached)
 
     def vacate(self, seat: Seat) -> None:
         """End the jobs and the sessions of a gateway that has died."""
         BoardWriter(self.board, seat.gateway, self.seats).clear()
+        Occupancy(self.occupancy, seat.gateway, self.seats).clear()
         self.client.announce_death(seat)
 
     @property
@@ -116,6 +127,7 @@ async def run_pipeline(
         cells = config.server.max_sessions * _JOBS_PER_SESSION
         board = BoardWriter.create(cells + config.http.max_requests, seats)
         stack.callback(os.close, board.fd)
+        stack.callback(os.close, occupancy := Occupancy.create(replicas, seats))
         rings = {}
         for edge in _edges(routes, replicas, seats):
             rings[edge] = ring = Ring.create()
@@ -124,7 +136,7 @@ async def run_pipeline(
         for name in flatten(replicas):
             meters[name] = meter = Meter.create()
             stack.callback(os.close, meter.fd)
-        client = ClientPlan(Seat(), seats, board.fd, rings, {}).open(config, local)
+        client = ClientPlan(Seat(), seats, board.fd, occupancy, rings, {}).open(config, local)
         stack.callback(client.close)
         on_death: list[Callable[[list[str], str], None]] = [client.fail_jobs_at]
 
@@ -139,7 +151,7 @@ async def run_pipeline(
         await stack.enter_async_context(supervising(supervisors))
         if "Say" in routes[SESSION]:
             client.cached = await _synthesise_all(phrases, client, config.pipeline.stall_timeout_s)
-        yield Pipeline(client, supervisors, rings, meters, board.fd, seats, on_death)
+        yield Pipeline(client, supervisors, rings, meters, board.fd, occupancy, seats, on_death)
 
 
 def _opening(settings: Settings) -> Prompt:

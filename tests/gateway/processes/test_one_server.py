@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import json
+import os
 import secrets
 import sys
+from pathlib import Path
 from unittest.mock import patch
 
 import httpx
@@ -156,3 +158,14 @@ async def test_requests_for_speech_are_served_and_counted_together(server):
         answers = await asyncio.gather(*(http.post("/v1/audio/speech", json=body) for _ in "ab"))
     assert [tones.hear(from_pcm16(answer.content)) for answer in answers] == ["red", "red"]
     wait_until(lambda: sum(server.metric("audio_requests_total")) == 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_gateways_child_would_inherit_no_ring_and_no_socket(server):
+    inherited = []
+    for pid in server.gateways.values():
+        for info in Path(f"/proc/{pid}/fdinfo").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # a connection has just closed
+                flags = int(info.read_text().partition("flags:")[2].split()[0], 8)
+                inherited += [] if flags & os.O_CLOEXEC else [int(info.name)]
+    assert sorted(inherited) == [0, 0, 1, 1, 2, 2]

@@ -28,7 +28,7 @@ async def transcribe(
 ) -> Response | None:
     """Return the transcript, unless it was streamed. Raises `RefusedError`.
 
-    All requests take turns at the `recogniser`, so a call never waits behind more than one piece.
+    A gateway's requests take turns at the `recogniser`, so it has one piece there at a time.
     """
     async with read_form(exchange, config.http) as (asked, file):
         settings, spoken = _settings(config, asked), None

@@ -52,7 +52,8 @@ class CallCodec(RealtimeCodec):
         asked = self._asked
         model = (asked and asked.model) or self._client.query_params.get("model")
         if asked and not self.guest:
-            claimed = msgspec.json.encode(bind_agent(self._config, asked))
+            named = replace(asked, model=model) if model in self._config.agents else asked
+            claimed = msgspec.json.encode(bind_agent(self._config, named))
         elif asked and asked.variables:
             cause = "session.variables needs the API key; put them in the client secret"
             raise RefusedError("invalid_value", cause)
