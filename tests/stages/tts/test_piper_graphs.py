@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from huggingface_hub import constants
 from piper.train.vits.models import SynthesizerTrn
 
 from duplex import StageError
@@ -17,7 +16,7 @@ from duplex_stages.ort.session import open_session
 from duplex_stages.tts.piper.graphs import conversion
 from duplex_stages.tts.piper.graphs.layers import convolve_winograd
 from duplex_stages.tts.piper.graphs.weights import Conv
-from duplex_stages.tts.piper.network import Network, converted
+from duplex_stages.tts.piper.network import converted, open_network
 from duplex_stages.tts.piper.stage import PiperConfig, PiperStage
 
 CONFIG = PiperConfig(kind="piper", threads=1)
@@ -80,7 +79,8 @@ def test_a_speaker_sounds_in_slices_as_in_training(
     model, path = voice
     monkeypatch.setattr(conversion, "_MAX_8_BIT_ERROR", allowed_8_bit_error)
     conversion.convert(path, tmp_path, 2, for_cpu=for_cpu)
-    network = Network(tmp_path, CONFIG)
+    assert (tmp_path / "encoder.onnx").exists()
+    network = open_network(tmp_path, CONFIG)
     scales = 0.6, 2.5, 3.0  # so much noise that some of it lies beyond the splines' bounds
     latent, frames = network.plan(IDS, scales, np.random.default_rng(0))
     ours = [network.voice(latent, at, at + 7) for at in range(0, len(latent), 7)]
@@ -95,25 +95,37 @@ def test_a_speaker_sounds_in_slices_as_in_training(
     assert error(np.concatenate(ours), expected) < max_error
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("was", "now", "cause"),
-    [("Softplus", "Exp", "durations"), ("LeakyRelu", "Elu", "vocoder"), ("Sigmoid", "Cos", "flow")],
+    ("was", "now"),
+    [
+        ("Softplus", "Exp"),
+        pytest.param("Tanh", "Sin", marks=pytest.mark.slow),
+        pytest.param("Sigmoid", "Cos", marks=pytest.mark.slow),
+    ],
 )
-def test_a_voice_that_computes_something_else_is_refused(voice, tmp_path, was, now, cause):
+def test_a_voice_that_computes_something_else_sounds_as_its_own_graph(voice, tmp_path, was, now):
     model = onnx.load(voice[1])
     for node in model.graph.node:
         node.op_type = now if node.op_type == was else node.op_type
     onnx.save(model, path := tmp_path / "other.onnx")
-    with pytest.raises(StageError, match=rf"other\.onnx is not a VITS model .*: its {cause}"):
-        conversion.convert(path, tmp_path, 0, for_cpu=True)
+    (folder := tmp_path / "converted").mkdir()
+    conversion.convert(path, folder, 2, for_cpu=True)
+    network, scales = open_network(folder, CONFIG), (0.0, 4.0, 0.0)
+    latent, frames = network.plan(IDS, scales, np.random.default_rng(0))
+    ours = [network.voice(latent, at, at + 7) for at in range(0, len(latent), 7)]
+
+    given = zip(("input", "input_lengths", "scales", "sid"), inputs(scales, 2), strict=True)
+    [expected] = open_session(path, "cpu", 1).run(None, {key: x.numpy() for key, x in given})
+    assert frames.sum() == len(latent) > 30
+    assert error(np.concatenate(ours), expected.ravel()) < 1e-3
 
 
 def test_a_graph_that_is_no_voice_is_refused(tmp_path):
     with building(path := tmp_path / "other.onnx") as graph:
         graph.output("y", graph.op("Abs", graph.input("x", np.float32, 1)))
-    with pytest.raises(StageError, match="is not a VITS model as Piper exports them: it has no"):
-        conversion.convert(path, tmp_path, 0, for_cpu=True)
+    (folder := tmp_path / "converted").mkdir()
+    with pytest.raises(StageError, match="is not a VITS model as Piper exports them"):
+        conversion.convert(path, folder, 0, for_cpu=True)
 
 
 @pytest.mark.parametrize(("taps", "dilation"), [(3, 1), (5, 6), (7, 12), (11, 5)])
@@ -133,14 +145,14 @@ def test_winograd_s_method_gives_the_convolution_at_any_length(tmp_path, taps, d
 def test_each_speaker_has_its_own_graphs_and_damage_to_them_is_repaired(
     voice, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path)
     config = PiperConfig(kind="piper", model=str(voice[1].parent), threads=1)
     first, second = (converted(config, "tiny.onnx", speaker) for speaker in (0, 1))
     whole = (first / "flow.onnx").read_bytes()
     assert whole != (second / "flow.onnx").read_bytes()
     (first / "flow.onnx").write_bytes(whole[:99])
     with pytest.raises(StageError, match="run `duplex pull` to repair it"):
-        Network(first, config)
+        open_network(first, config)
     assert (converted(config, "tiny.onnx", 0, repair=True) / "flow.onnx").read_bytes() == whole
 
 

@@ -14,7 +14,7 @@ from duplex.stage.contract import StageError
 from duplex.stage.payloads import Speech, Word
 from duplex_stages.hub import ModelFiles
 from duplex_stages.options import ModelConfig
-from duplex_stages.tts.piper.network import Network, converted
+from duplex_stages.tts.piper.network import converted, open_network
 
 _Speaker = str | int | None  # a name, a number, or the default
 
@@ -41,7 +41,7 @@ class Piper:
     def __init__(self, config: ModelConfig, name: str, speaker: _Speaker = None) -> None:
         file, self._config, self.language = find_voice(ModelFiles(config.model), name)
         folder = converted(config, file, find_speaker(name, self._config, speaker))
-        self.network = Network(folder, config)
+        self.network = open_network(folder, config)
         self._phonemiser = PiperVoice(None, self._config)  # it needs no session for that
 
     def plan(

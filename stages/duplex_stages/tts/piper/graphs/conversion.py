@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 import onnx
+import structlog
 from numpy.typing import NDArray
 
-from duplex.stage.contract import StageError
+from duplex_stages.derived import contents
 from duplex_stages.ort.builder import building
 from duplex_stages.ort.int8 import Floats
 from duplex_stages.ort.session import open_session
 from duplex_stages.tts.piper.graphs.encoder import write_encoder
 from duplex_stages.tts.piper.graphs.flow import write_flow
+from duplex_stages.tts.piper.graphs.split import split
 from duplex_stages.tts.piper.graphs.vocoder import write_vocoder
 from duplex_stages.tts.piper.graphs.weights import Weights
 
@@ -23,37 +25,46 @@ _TRIAL_IDS = np.array([1, 0, 20, 0, 18, 0, 24, 0, 27, 0, 3, 0, 31, 0, 14, 0, 25,
 
 
 def convert(source: Path, folder: Path, speaker: int, *, for_cpu: bool) -> None:
-    """Fill `folder`. Raises `StageError` if the graphs would not sound as `source` does.
-
-    A GPU gets plain products: it has none in 8 bits, and rounds too coarsely for Winograd's.
-    """
+    """Fill `folder`, with the voice's own graph if new ones would not sound as it does."""
     model = onnx.load(source)
-    encoder, flow, vocoder = (folder / f"{name}.onnx" for name in ("encoder", "flow", "vocoder"))
     try:
-        weights = Weights(model.graph, speaker)
-        with building(encoder) as graph:
-            write_encoder(graph, weights)
-        with building(vocoder) as graph:
-            write_vocoder(graph, weights, winograd=for_cpu)
-        durations, latent, samples = _run_original(model, speaker)
+        _rebuild(model, folder, speaker, for_cpu=for_cpu)
+    except OSError:
+        raise
+    except Exception as error:  # an unknown layout can fail in any lookup, reshape or run
+        for path in contents(folder):
+            path.unlink()
+        split(source, folder, speaker)
+        structlog.get_logger().warning(
+            "a voice keeps its own graph, which is slower", voice=source.stem, cause=repr(error)
+        )
 
-        noise = np.zeros((len(_TRIAL_IDS), 2), np.float32)
-        means, _, our_durations = _run(encoder, ids=_TRIAL_IDS, noise=noise)
-        if not _is_close(our_durations, durations, _MAX_ERROR):
-            raise _unsupported(source, "its durations are computed differently")
-        [our_samples] = _run(vocoder, latent=latent, run=np.array([0, len(latent)]))
-        if not _is_close(our_samples, samples, _MAX_ERROR):
-            raise _unsupported(source, "its vocoder is different")
-        drawn = means.repeat(np.ceil(durations.ravel()).astype(int), axis=0)
-        for in_8_bits in (True, False) if for_cpu else (False,):
-            with building(flow) as graph:
-                write_flow(graph, weights, in_8_bits=in_8_bits)
-            [our_latent] = _run(flow, drawn=drawn)
-            if _is_close(our_latent, latent, _MAX_8_BIT_ERROR if in_8_bits else _MAX_ERROR):
-                return
-        raise _unsupported(source, "its flow is different")
-    except KeyError as error:
-        raise _unsupported(source, f"it has no {error}") from error
+
+def _rebuild(model: onnx.ModelProto, folder: Path, speaker: int, *, for_cpu: bool) -> None:
+    """A GPU gets plain products: it has none in 8 bits, and rounds too coarsely for Winograd's."""
+    encoder, flow, vocoder = (folder / f"{name}.onnx" for name in ("encoder", "flow", "vocoder"))
+    weights = Weights(model.graph, speaker)
+    with building(encoder) as graph:
+        write_encoder(graph, weights)
+    with building(vocoder) as graph:
+        write_vocoder(graph, weights, winograd=for_cpu)
+    durations, latent, samples = _run_original(model, speaker)
+
+    noise = np.zeros((len(_TRIAL_IDS), 2), np.float32)
+    means, _, our_durations = _run(encoder, ids=_TRIAL_IDS, noise=noise)
+    if not _is_close(our_durations, durations, _MAX_ERROR):
+        raise ValueError("its durations are computed differently")
+    [our_samples] = _run(vocoder, latent=latent, run=np.array([0, len(latent)]))
+    if not _is_close(our_samples, samples, _MAX_ERROR):
+        raise ValueError("its vocoder is different")
+    drawn = means.repeat(np.ceil(durations.ravel()).astype(int), axis=0)
+    for in_8_bits in (True, False) if for_cpu else (False,):
+        with building(flow) as graph:
+            write_flow(graph, weights, in_8_bits=in_8_bits)
+        [our_latent] = _run(flow, drawn=drawn)
+        if _is_close(our_latent, latent, _MAX_8_BIT_ERROR if in_8_bits else _MAX_ERROR):
+            return
+    raise ValueError("its flow is different")
 
 
 def _run_original(model: onnx.ModelProto, speaker: int) -> tuple[Floats, Floats, Floats]:
@@ -84,7 +95,3 @@ def _is_close(ours: Floats, original: Floats, share: float) -> bool:
     if ours.shape != original.shape:
         return False
     return bool(np.linalg.norm(ours - original) <= share * np.linalg.norm(original))
-
-
-def _unsupported(source: Path, cause: str) -> StageError:
-    return StageError(f"{source.name} is not a VITS model as Piper exports them: {cause}")
