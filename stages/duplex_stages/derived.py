@@ -3,13 +3,15 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import structlog
 from filelock import FileLock
 from huggingface_hub import cached_assets_path
 
+from duplex.stage.contract import StageError
 from duplex_stages.hub import ModelFiles
 
 _CHECKSUMS = "checksums.json"
@@ -24,17 +26,35 @@ def derived(files: ModelFiles, form: str, make: Callable[[Path], None], *, repai
     sources = list(files.used)
     identity = repr([files.identity(path) for path in sources])
     name = hashlib.sha256(identity.encode()).hexdigest()[:16]
-    folder = cached_assets_path("duplex", "derived", form) / name
 
-    def is_usable() -> bool:
+    def is_usable(folder: Path) -> bool:
         return folder.is_dir() and (not repair or _is_intact(folder, sources))
 
-    if not is_usable():  # if it is, the cache may be read-only
-        with FileLock(folder.with_suffix(".lock")):
-            if not is_usable():
-                structlog.get_logger().info("converting", model=files.name, to=form)
-                _fill(folder, make, sources)
+    try:
+        folder = cached_assets_path("duplex", "derived", form) / name
+        if not is_usable(folder):  # if it is, the cache may be read-only
+            with FileLock(folder.with_suffix(".lock")):
+                if not is_usable(folder):
+                    structlog.get_logger().info("converting", model=files.name, to=form)
+                    _fill(folder, make, sources)
+    except OSError as error:
+        raise StageError(
+            f'cannot store the conversion of "{files.name}" ({error}): check the free disk space, '
+            "or run `duplex pull` with the same options as a user who may write there"
+        ) from error
     return folder
+
+
+@contextmanager
+def loading(folder: Path) -> Iterator[None]:
+    """Report an engine's failure to load a derived folder as damage."""
+    try:
+        yield
+    except StageError:
+        raise
+    except Exception as error:
+        cause = f"cannot load {folder} ({error}): run `duplex pull` to repair it"
+        raise StageError(cause) from error
 
 
 def contents(folder: Path) -> list[Path]:

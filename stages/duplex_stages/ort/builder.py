@@ -42,10 +42,16 @@ class GraphBuilder:
         self.graph.output.append(helper.make_tensor_value_info(name, _type(dtype), None))
 
     def constant(self, array: NDArray[Any] | np.generic) -> Value:
-        tensor = numpy_helper.from_array(np.asarray(array), next(self._names))
-        if array.nbytes > _MAX_INLINE_BYTES:
+        """A large array never enters a protobuf message, which holds at most 2 GB."""
+        name = next(self._names)
+        if array.nbytes <= _MAX_INLINE_BYTES:
+            tensor = numpy_helper.from_array(np.asarray(array), name)
+        else:
+            tensor = onnx.TensorProto(
+                name=name, data_type=_type(array.dtype), dims=array.shape, raw_data=b""
+            )
             offset = self._weights.seek(-self._weights.tell() % _PAGE_BYTES, 1)
-            length = self._weights.write(tensor.raw_data)
+            length = self._weights.write(np.ascontiguousarray(array).data)
             file = Path(self._weights.name).name
             external_data_helper.set_external_data(tensor, file, offset, length)
             tensor.ClearField("raw_data")

@@ -11,7 +11,7 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     dtype: DType = "float32"
-    # "auto" is "int8" where that can run, and otherwise "none".
+    # "auto" is "int8" on one rank of a CPU, or "fp16" if that cannot run. Elsewhere it is "none".
     quantization: Literal["none", "fp16", "int8", "auto"] = "none"
     sampling: ChatSampling = ChatSampling()
     # One conversation's share, reply included. By default it is all that the model can read.

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
+import structlog
 from numpy.typing import NDArray
 
+from duplex.stage.contract import StageError
 from duplex_stages.llm.local.config import DecoderConfig
 from duplex_stages.nn.int8.conversion import converted
 from duplex_stages.nn.int8.engine import Int8Engine
@@ -33,7 +35,13 @@ class Engine(Protocol):
 def load_engine(config: DecoderConfig, shape: DecoderShape, context_tokens: int) -> Engine:
     if config.is_int8:
         positions = context_tokens + config.prefill_tokens + 2
-        return Int8Engine(converted(config.model), shape, config, config.cache_tokens, positions)
+        try:
+            graph = converted(config.model)
+            return Int8Engine(graph, shape, config, config.cache_tokens, positions)
+        except StageError as error:
+            if config.quantization != "auto":
+                raise
+            structlog.get_logger().warning("using fp16, as int8 cannot run", cause=str(error))
     from duplex_stages.llm.local.torch_engine import TorchEngine
 
     return TorchEngine(config, context_tokens)

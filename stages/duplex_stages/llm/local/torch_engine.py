@@ -24,7 +24,7 @@ class TorchEngine:
         use_torch_threads(config)
         self._config = config
         load = partial(Decoder.load, ModelFiles(config.model))
-        weights = "fp16" if config.quantization == "fp16" else "none"
+        weights = "fp16" if config.quantization == "fp16" or config.is_int8 else "none"
         self._decoder = load(place(config.device, config.dtype, weights))
         recipe = Recipe(load, config.context_parallel)
         self._batcher = Batcher(self._decoder, config.cache_tokens, recipe)

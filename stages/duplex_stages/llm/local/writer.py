@@ -20,7 +20,7 @@ from duplex_stages.llm.local.draft import Draft
 from duplex_stages.llm.local.ending import EndOfTurnScorer
 from duplex_stages.llm.local.engine import load_engine
 from duplex_stages.llm.local.sampling import Logits, penalise_, sample
-from duplex_stages.nn.int8.conversion import converted
+from duplex_stages.nn.int8.conversion import can_convert, converted
 from duplex_stages.nn.prefix_cache import PrefixCache
 from duplex_stages.nn.shape import DecoderShape
 from duplex_stages.nn.tensor_files import Arrays
@@ -30,9 +30,10 @@ from duplex_stages.prefixes import common_length
 def fetch(config: DecoderConfig) -> list[Path]:
     """Open every file that a `Writer` reads, and convert the weights if it needs that."""
     files = ModelFiles(config.model)
-    for read in (DecoderShape.read, Chat, Arrays):
+    shape = DecoderShape.read(files)
+    for read in (Chat, Arrays):
         read(files)
-    if config.is_int8:
+    if config.is_int8 and (can_convert(shape) or config.quantization == "int8"):
         return files.used + contents(converted(config.model, repair=True).parent)
     return files.used
 

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from duplex.stage.contract import StageError
 from duplex_stages.derived import derived
 from duplex_stages.hub import ModelFiles
 from duplex_stages.nn.int8.engine import step_inputs
 from duplex_stages.nn.shape import DecoderShape
 from duplex_stages.nn.tensor_files import Arrays
+from duplex_stages.ort.int8 import Floats
 from duplex_stages.ort.session import open_session
 
 if TYPE_CHECKING:
@@ -20,12 +22,22 @@ if TYPE_CHECKING:
 _FORM = "decoder-int8-1"
 _GRAPH = "decoder.onnx"
 _SAMPLE_TOKENS = 256
+_HEAD_SIZE_STEP = 16  # ONNX Runtime's attention takes no other heads
+
+
+def can_convert(shape: DecoderShape) -> bool:
+    return shape.head_size % _HEAD_SIZE_STEP == 0
 
 
 def converted(model: str, *, repair: bool = False) -> Path:
     """Return the path of a model's graph."""
     files = ModelFiles(model)
     shape = DecoderShape.read(files)
+    if not can_convert(shape):
+        raise StageError(
+            f'"{model}" has heads of size {shape.head_size}, and quantization "int8" needs a '
+            f'multiple of {_HEAD_SIZE_STEP}: set it to "fp16"'
+        )
     Arrays(files)  # the result is cached under the files that these two have found
     return derived(files, _FORM, partial(_convert, files, shape), repair=repair) / _GRAPH
 
@@ -51,8 +63,11 @@ def _measure(graph: Path, shape: DecoderShape) -> "Levels":
     kv = np.zeros((1, shape.kv_heads, 2 * count, shape.head_size), np.float32)
     inputs |= {each.name: kv for each in session.get_inputs() if each.name not in inputs}
     names = [each.name for each in session.get_outputs() if each.name.startswith("model.")]
-    # Each token has its own scale, so a huge one, as the first always is, counts like any other.
-    return {
-        name: np.linalg.norm(x / np.linalg.norm(x, axis=1, keepdims=True), axis=0)
-        for name, x in zip(names, session.run(names, inputs), strict=True)
-    }
+    return dict(zip(names, map(_levels, session.run(names, inputs)), strict=True))
+
+
+def _levels(x: Floats) -> Floats:
+    """Each token has its own scale, so a huge one, such as the first, counts like any other."""
+    sizes = np.linalg.norm(x, axis=1, keepdims=True)
+    levels: Floats = np.linalg.norm(x / np.where(sizes, sizes, 1), axis=0)
+    return levels

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from duplex_stages.derived import loading
 from duplex_stages.nn.int8.store import Row, Store
 from duplex_stages.nn.shape import DecoderShape
 from duplex_stages.options import ModelConfig
@@ -25,7 +26,8 @@ class Int8Engine:
         # The flash kernel rounds a row's token differently if a neighbour is reading a prompt, and
         # eight bits magnify the difference. The plain one is as fast.
         os.environ["ORT_GQA_DISABLE_FLASH_ATTENTION"] = "1"
-        self._elastic = ElasticSession(graph, config)
+        with loading(graph.parent):
+            self._elastic = ElasticSession(graph, config)
         self._session = self._elastic.session
         self._binding = self._session.io_binding()
         self._bound = range(0)

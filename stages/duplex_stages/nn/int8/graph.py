@@ -128,9 +128,7 @@ class _DecoderGraph:
         if self._levels is None:
             return np.ones(weight.shape[1], np.float32)
         activations, weights = self._levels[name], np.linalg.norm(weight, axis=0)
-        # The floor is for a channel that was idle as it was measured, and may not always be.
-        floored = [np.maximum(each / np.median(each), 0.1) for each in (activations, weights)]
-        shift: Floats = np.sqrt(floored[0] / floored[1])
+        shift: Floats = np.sqrt(_relative(activations) / _relative(weights))
         return shift
 
     def _rotate(self, x: Value, name: str, weight: Floats) -> tuple[Value, Floats]:
@@ -151,3 +149,13 @@ class _DecoderGraph:
         if f"{name}.bias" in self._weights:
             bias = self._weights.take(f"{name}.bias", outputs)
         return self._weights.take(f"{name}.weight", outputs, inputs), bias
+
+
+def _relative(sizes: Floats) -> Floats:
+    """Compare channels with the median of those in use. A pruned model may use few, or none.
+
+    The floor is for a channel that was idle as it was measured, and may not always be.
+    """
+    median = np.median(sizes[sizes > 0]) if sizes.any() else 1
+    relative: Floats = np.maximum(sizes / median, 0.1)
+    return relative

@@ -56,11 +56,16 @@ class Store:
         self._holders[strip].add(row)
 
     def let_go(self, row: "Row", strip: int) -> None:
+        """Give back the pages that no other row needs, or shared instructions would keep them."""
         self._holders[strip].remove(row)
-        if not self._holders[strip]:
-            step, size = self.kv.strides[:2]
-            for start in range(strip * size, len(self._memory), step):
-                self._memory.madvise(mmap.MADV_DONTNEED, start, size)
+        needed = max(map(len, self._holders[strip]), default=0)
+        tensor_bytes, strip_bytes, head_bytes, position_bytes, _ = self.kv.strides
+        kept = math.ceil(needed * position_bytes / mmap.PAGESIZE) * mmap.PAGESIZE
+        if needed >= len(row) or kept == head_bytes:
+            return
+        for first in range(strip * strip_bytes, len(self._memory), tensor_bytes):
+            for head in range(first, first + strip_bytes, head_bytes):
+                self._memory.madvise(mmap.MADV_DONTNEED, head + kept, head_bytes - kept)
 
     def strip_to_grow_in(self, row: "Row") -> int:
         """The row's own if it is the longest there, or else the lowest free one, with a copy."""
