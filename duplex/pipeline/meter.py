@@ -31,13 +31,13 @@ class Meter:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._cells = cells = memoryview(mmap.mmap(fd, 0)).cast("d")
-        middle = 2 + len(_SIZES) + 2
-        self.batch_sizes = SharedHistogram(_SIZES, cells[2:middle])
+        middle = 3 + len(_SIZES) + 2
+        self.batch_sizes = SharedHistogram(_SIZES, cells[3:middle])
         self.step_seconds = SharedHistogram(_SECONDS, cells[middle:])
 
     @classmethod
     def create(cls) -> Self:
-        return cls(allocate(8 * (2 + len(_SIZES) + 2 + len(_SECONDS) + 2)))
+        return cls(allocate(8 * (3 + len(_SIZES) + 2 + len(_SECONDS) + 2)))
 
     @property
     def crowded_s(self) -> float:
@@ -49,8 +49,14 @@ class Meter:
         """For how long callers' turns and replies have needed the whole of the stage's process."""
         return self._cells[1]
 
-    def note_demand(self, seconds: float) -> None:
+    @property
+    def cpu_demand_s(self) -> float:
+        """As `demand_s`, but without the time that the system gave to other programs."""
+        return self._cells[2]
+
+    def note_demand(self, seconds: float, cpu_s: float) -> None:
         self._cells[1] += seconds
+        self._cells[2] += cpu_s
 
     def note_step(self, size: int, seconds: float, *, crowding: float) -> None:
         """`crowding` is how far the step was to blame for another caller's wait, from 0 to 1."""

@@ -1,7 +1,7 @@
 """Capacity is how many callers the stage processes have time for, by what a caller costs.
 
 Headroom falls only once callers are waiting. Capacity is known beforehand, so it also limits a
-crowd that arrives all at once. Costs are in wall time, so a slow or busy machine has less of it.
+crowd that arrives all at once. Calls are measured in wall time, so a busy machine has less of it.
 """
 
 import math

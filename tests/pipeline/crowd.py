@@ -153,7 +153,8 @@ class Crowd:
         self.widths = Counter()
         self._agenda, self._order, self._rings = [], itertools.count(), deque()
         for module in (batch_actor, scheduler, stage_actor):
-            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
+            clock = SimpleNamespace(monotonic=lambda: self.now, thread_time=lambda: self.now)
+            monkeypatch.setattr(module, "time", clock)
         monkeypatch.setattr(scheduler, "asyncio", SimpleNamespace(get_running_loop=lambda: self))
         monkeypatch.setattr(stage_actor, "Sender", self._sender)
         self.board, self.scheduler = BoardWriter.create(1024), scheduler.Scheduler(lanes=2)

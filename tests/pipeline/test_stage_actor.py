@@ -157,11 +157,12 @@ async def test_past_max_streams_a_job_waits_for_one_that_is_under_way(bench):
 @pytest.mark.parametrize(("priority", "part"), [(Priority.INTERACTIVE, 1 / 8), (Priority.IDLE, 0)])
 async def test_empty_rows_and_idle_work_take_up_no_room(bench, monkeypatch, priority, part):
     bench.configure(batch_size=8)
-    clock = SimpleNamespace(monotonic=lambda: len(bench.stage.steps))  # a step takes a second
+    steps = bench.stage.steps  # each takes a second, of which other programs have half
+    clock = SimpleNamespace(monotonic=lambda: len(steps), thread_time=lambda: len(steps) / 2)
     monkeypatch.setattr("duplex.pipeline.worker.batch_actor.time", clock)
     bench.start(1, "abc", priority=priority)
     await bench.outcome(1)
-    assert bench.meter.demand_s == 3 * part
+    assert (bench.meter.demand_s, bench.meter.cpu_demand_s) == (3 * part, 1.5 * part)
 
 
 @pytest.mark.parametrize(("batch_size", "crowded"), [(1, True), (2, False)])

@@ -57,14 +57,16 @@ class Pipeline:
         """Before any call, estimate the share of each process that a caller will take.
 
         The only work so far has been to voice the cached phrases. Each stage in a process that did
-        so is taken to cost as much again.
+        so is taken to cost as much again. This is in CPU time, since the estimate lasts, and the
+        machine may have been busy only as the server started.
         """
         outcomes = (each for phrase in self.client.cached.values() for each in phrase)
         spoken_s = sum(len(s.pcm) / 2 / s.rate_hz for s in outcomes if isinstance(s, Speech))
-        return [
-            _SPEAKING_SHARE * len(each.stages) * demand_s / spoken_s if spoken_s else 0
-            for each, demand_s in zip(self.supervisors, self.demands_s(), strict=True)
+        costs_s = [
+            len(each.stages) * sum(self.meters[stage].cpu_demand_s for stage in each.stages)
+            for each in self.supervisors
         ]
+        return [_SPEAKING_SHARE * cost_s / spoken_s if spoken_s else 0 for cost_s in costs_s]
 
 
 @asynccontextmanager

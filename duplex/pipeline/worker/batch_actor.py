@@ -58,7 +58,7 @@ class BatchActor(StageActor):
         self._batch: list[RunningJob] = []
         self._arrived: list[Chunk[Payload | Signal]] = []
         self._given: list[tuple[str, Chunk[Payload | Signal]]] = []
-        self._began_at = 0.0
+        self._began_at = self._cpu_s = 0.0
         self._demand = 0.0
         # The output of replies that are building up their head start.
         self._kept: dict[RunningJob, list[tuple[str, Chunk[Payload | Signal]]]] = {}
@@ -114,15 +114,17 @@ class BatchActor(StageActor):
         return self._batch
 
     def run_step(self) -> None:
+        before_s = time.thread_time()
         try:
             self._stage.step(self._batch)
         except Exception as error:
             self._fail(self._batch, error)
+        self._cpu_s = time.thread_time() - before_s
 
     def end_step(self, share: float) -> None:
         """`share` is the part of the process's cores that the step had."""
         seconds = time.monotonic() - self._began_at
-        self.meter.note_demand(self._demand * share * seconds)
+        self.meter.note_demand(self._demand * share * seconds, self._demand * share * self._cpu_s)
         for job in self._batch:
             job.work_s += seconds / len(self._batch)
         self._batch = []
