@@ -100,6 +100,7 @@ class Endpoint:
         )
         self._expected_at: deque[float] = deque(maxlen=_MAX_WARM_CONNECTIONS - 1)
         self._connecting: set[asyncio.Task[None]] = set()
+        self._warmed, self._warmed_at = 0, 0.0
 
     def connect_ahead(self) -> None:
         """Open or refresh a connection for each caller who is speaking, and one to spare.
@@ -107,11 +108,15 @@ class Endpoint:
         The spare is for a request that follows a cancelled one, which costs its connection.
         """
         self._expected_at.append(now := time.monotonic())
-        if now >= self.not_before:
-            callers = sum(now - at < EXPECT_EVERY_S for at in self._expected_at)
-            for _ in range(callers + 1 - len(self._connecting)):
-                self._connecting.add(task := asyncio.create_task(self._touch()))
-                task.add_done_callback(self._connecting.discard)
+        wanted = 1 + sum(now - at < EXPECT_EVERY_S for at in self._expected_at)
+        # A round serves all callers, so each of a crowd need not begin one.
+        are_warm = wanted <= self._warmed and now < self._warmed_at + EXPECT_EVERY_S / 2
+        if are_warm or now < self.not_before:
+            return
+        self._warmed, self._warmed_at = wanted, now
+        for _ in range(wanted - len(self._connecting)):
+            self._connecting.add(task := asyncio.create_task(self._touch()))
+            task.add_done_callback(self._connecting.discard)
 
     async def post(
         self,

@@ -1,6 +1,8 @@
 """What is done for a turn while the caller is still speaking."""
 
 import asyncio
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -39,6 +41,20 @@ async def test_callers_find_warm_connections_after_the_server_has_closed_the_idl
         await connected(stage, endpoint, callers=3)
         await asyncio.gather(*(answer(stage) for _ in range(3)))
     assert endpoint.were_warm == [False, True, True, True]
+
+
+async def test_warming_requests_grow_with_the_callers_and_not_with_their_square(monkeypatch):
+    async with listening() as server:
+        endpoint, clock = stage_at(server)._primary.endpoint, SimpleNamespace()
+        monkeypatch.setattr("duplex_stages.endpoint.http.time", clock)
+        monkeypatch.setattr(endpoint, "_touch", touch := AsyncMock())
+        for step in range(20):  # ten callers speak for two periods
+            if step == 10:
+                touch.reset_mock()
+            clock.monotonic = lambda step=step: 100 + step / 4
+            endpoint.connect_ahead()
+            await asyncio.gather(*endpoint._connecting)
+    assert touch.call_count == 2 * 11
 
 
 async def test_the_request_after_a_cancelled_one_finds_a_warm_connection():
