@@ -23,6 +23,12 @@ def test_where_speech_is_made_slower_than_it_plays_the_head_start_grows(monkeypa
     assert 3 * sum(stalls) < sum(Crowd(monkeypatch, callers=4, slowness=9).run(400).stalls)
 
 
+def test_on_a_very_slow_machine_no_reply_is_kept_until_it_counts_as_stalled(monkeypatch):
+    waits_s = Crowd(monkeypatch, callers=1, slowness=30).run(400).waits_s
+    assert len(waits_s) > 4
+    assert max(waits_s) < 30
+
+
 def test_a_lone_caller_is_not_held_back_on_a_machine_that_keeps_up(monkeypatch):
     waits_s = Crowd(monkeypatch, callers=1, slowness=3).run(60).waits_s
     without_head_starts(monkeypatch)

@@ -21,6 +21,8 @@ _MAX_MARGIN_S = 1.5
 _SAFE_FACTOR = 0.5
 _REPLY_S = 10  # how long a reply is taken to be
 _MEMORY_S = 8  # of speech
+# A reply is kept no longer, however slow the machine, or its silence would fail it as stalled.
+_MAX_KEPT_S = 15
 
 
 class HeadStarts:
@@ -30,7 +32,7 @@ class HeadStarts:
         self._work_s, self._speech_s = 0.0, 1.0  # one slow step at the start is no evidence
         self._counted: dict[RunningJob, tuple[float, float]] = {}
 
-    def give(self, actors: Sequence[BatchActor]) -> None:
+    def give(self, actors: Sequence[BatchActor], now: float) -> None:
         """Set each spoken reply's margin, and send the audio of those that are far enough ahead."""
         counted, self._counted = self._counted, {}
         voiced = [(actor, job) for actor in actors for job in actor.jobs() if job.speech_s]
@@ -48,13 +50,13 @@ class HeadStarts:
             if before := counted.get(job):
                 self._measure(work_s - before[0], job.speech_s - before[1])
             else:
-                job.first_sound_s = work_s
+                job.first_sound_s, job.first_sound_at = work_s, now
             head_start_s = _REPLY_S * max(0, self._work_s / self._speech_s - _SAFE_FACTOR)
             if others := len(callers) - (job.session in callers):
                 head_start_s += min((others + 1) * job.first_sound_s, _MAX_CROWD_S)
             for part in parts:
                 part.margin_s = min(head_start_s, _MAX_MARGIN_S)
-            if job.speech_s >= head_start_s:
+            if job.speech_s >= head_start_s or now >= job.first_sound_at + _MAX_KEPT_S:
                 actor.let_go(job)
 
     def _measure(self, work_s: float, speech_s: float) -> None:

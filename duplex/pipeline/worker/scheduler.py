@@ -71,7 +71,7 @@ class Scheduler:
     def _dispatch(self) -> None:
         self._due = False
         now = time.monotonic()
-        self._head_starts.give(self.actors)
+        self._head_starts.give(self.actors, now)
         claims = {actor: ready for actor in self.actors if (ready := actor.claims(now))}
         if any(step.is_awaited for step in self._running + self._ended) or any(
             _is_awaited(ready[0]) for ready in claims.values()

@@ -43,6 +43,7 @@ class RunningJob:
         self.work_s = 0.0  # its part of the time of its steps
         self.speech_s = 0.0  # how much it has given
         self.first_sound_s = 0.0  # the work in this process that led to its first speech
+        self.first_sound_at = 0.0
         self.margin_s = 0.0  # it is due this long before its deadline
         self.done = False
         self._sent: Counter[str] = Counter()
