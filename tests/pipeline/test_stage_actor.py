@@ -242,7 +242,7 @@ async def test_a_session_that_floods_a_stage_leaves_room_for_another(bench, monk
 def clock(monkeypatch):
     """For the stage and its scheduler, time stands still until a test moves it."""
     clock = SimpleNamespace(now=time.monotonic())
-    clock.monotonic = lambda: clock.now
+    clock.monotonic = clock.thread_time = lambda: clock.now
     for module in ("batch_actor", "scheduler", "stage_actor"):
         monkeypatch.setattr(f"duplex.pipeline.worker.{module}.time", clock)
     return clock

@@ -115,6 +115,7 @@ class HearingLlm(Llm):
 
 class TtsConfig(BatchStageConfig, frozen=True, kw_only=True):
     step_s: float = 0
+    computes: bool = False  # a step takes its time on the CPU, and not asleep
 
 
 class Tts(BatchStage):
@@ -123,13 +124,18 @@ class Tts(BatchStage):
     gives = (payloads.Speech,)
 
     def __init__(self, config):
-        self.step_s = config.step_s
+        self.step_s, self.computes = config.step_s, config.computes
 
     def open(self, job):
         return None
 
     def step(self, jobs):
-        time.sleep(self.step_s)
+        if self.computes:
+            until_s = time.thread_time() + self.step_s
+            while time.thread_time() < until_s:
+                pass
+        else:
+            time.sleep(self.step_s)
         for job in jobs:
             if job.inbox:
                 job.emit(speech(job.inbox.popleft().text))

@@ -13,11 +13,11 @@ from duplex_stages.hub import ModelFiles
 from duplex_stages.nn.int8.engine import step_inputs
 from duplex_stages.nn.shape import DecoderShape
 from duplex_stages.nn.tensor_files import Arrays
-from duplex_stages.ort.int8 import Floats
 from duplex_stages.ort.session import open_session
 
 if TYPE_CHECKING:
     from duplex_stages.nn.int8.graph import Levels
+    from duplex_stages.ort.int8 import Floats
 
 _FORM = "decoder-int8-1"
 _GRAPH = "decoder.onnx"
@@ -66,7 +66,7 @@ def _measure(graph: Path, shape: DecoderShape) -> "Levels":
     return dict(zip(names, map(_levels, session.run(names, inputs)), strict=True))
 
 
-def _levels(x: Floats) -> Floats:
+def _levels(x: "Floats") -> "Floats":
     """Each token has its own scale, so a huge one, such as the first, counts like any other."""
     sizes = np.linalg.norm(x, axis=1, keepdims=True)
     levels: Floats = np.linalg.norm(x / np.where(sizes, sizes, 1), axis=0)
