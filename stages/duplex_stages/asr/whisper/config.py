@@ -29,7 +29,11 @@ class ModelProfile(NamedTuple):
 _PROFILES = {
     "openai/whisper-base": ModelProfile(min_window_s=8, takes_cached_silence=True),
     "openai/whisper-small": ModelProfile(probe_window_s=4, takes_cached_silence=True),
-    "openai/whisper-small.en": ModelProfile(probe_window_s=4, takes_cached_silence=True),
+    "openai/whisper-small.en": ModelProfile(
+        takes_cached_silence=True,
+        probe_window_s=4,
+        thresholds=Thresholds(word=0.58, phrase=0.45, unhinted_word=0.7, no_speech=0.3),
+    ),
     "openai/whisper-base.en": ModelProfile(
         min_window_s=8,
         takes_cached_silence=True,
