@@ -20,8 +20,8 @@ from duplex import StageError, load_config
 from duplex.cli import app
 from duplex.cli.pull import check_file
 from duplex.config.kinds import find_kind
-from duplex_stages.asr.whisper import sources as whisper_sources
 from duplex_stages.asr.whisper.config import WhisperConfig
+from duplex_stages.asr.whisper.engines import sources as whisper_sources
 from duplex_stages.codecs.mimi import weights as mimi_weights
 from duplex_stages.hub import ModelFiles
 from duplex_stages.llm.vllm import stage as vllm_llm
@@ -174,7 +174,7 @@ def test_a_damaged_conversion_of_whisper_is_made_again(hub, monkeypatch, name, d
     whole = path.read_bytes()
     damage(path)
     assert (pull(SCRIPTED[1], keys).exit_code, path.read_bytes()) == (0, whole)
-    assert "(0 of 8 files new)" in pull(SCRIPTED[1], keys).stdout
+    assert "(0 of 11 files new)" in pull(SCRIPTED[1], keys).stdout
 
 
 def test_personaplex_starts_with_what_was_pulled(hub):

@@ -19,10 +19,10 @@ class SileroSources:
         # The makers' package is found and not imported, since importing it would load torch.
         packaged = distribution("silero-vad").locate_file("silero_vad/data")
         self._files = ModelFiles(model or str(packaged))
-        source = self._files.get(_FILE)
+        self.source = self._files.get(_FILE)
         folder = derived(self._files, "silero-1", self._convert, repair=True)
         self.graph = folder / _GRAPH
-        self.paths = [source, *contents(folder)]
+        self.paths = contents(folder)
 
     def _convert(self, folder: Path) -> None:
         from duplex_stages.ort.silero_graph import convert  # it imports onnx

@@ -49,7 +49,8 @@ class SileroStage(BatchStage[SileroState]):
 
     @classmethod
     def pull(cls, config: SileroConfig) -> Sequence[Path]:
-        return SileroSources(config.model).paths
+        sources = SileroSources(config.model)
+        return [sources.source, *sources.paths]
 
     def __init__(self, config: SileroConfig) -> None:
         from duplex_stages.ort.session import open_session

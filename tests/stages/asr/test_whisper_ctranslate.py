@@ -6,9 +6,9 @@ import pytest
 from duplex import StageError
 from duplex_stages.asr.whisper.clips import Clip
 from duplex_stages.asr.whisper.config import WhisperConfig
+from duplex_stages.asr.whisper.engines.sources import WhisperSources
 from duplex_stages.asr.whisper.model import Whisper
 from duplex_stages.asr.whisper.recogniser import Recogniser
-from duplex_stages.asr.whisper.sources import WhisperSources
 from tests.support import speech
 
 pytestmark = pytest.mark.slow

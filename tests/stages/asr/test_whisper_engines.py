@@ -14,7 +14,7 @@ from duplex import StageError
 from duplex_stages.asr.whisper.config import WhisperConfig
 from duplex_stages.asr.whisper.engines.interface import softmax
 from duplex_stages.asr.whisper.engines.onnx_runtime import OnnxEngine
-from duplex_stages.asr.whisper.sources import WhisperSources
+from duplex_stages.asr.whisper.engines.sources import WhisperSources
 
 SPECIAL = ["endoftext", "startoftranscript", "en", "de", "nospeech", "notimestamps"]
 END, START, EN, DE, NO_SPEECH, NO_TIMESTAMPS = range(10, 16)

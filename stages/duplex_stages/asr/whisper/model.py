@@ -14,7 +14,7 @@ from duplex_stages.asr.spoken_language import ENGLISH
 from duplex_stages.asr.whisper.clips import Clip
 from duplex_stages.asr.whisper.config import FULL_WINDOW_S
 from duplex_stages.asr.whisper.engines.interface import Encoded, Engine, Floats, softmax
-from duplex_stages.asr.whisper.sources import WhisperSources
+from duplex_stages.asr.whisper.engines.sources import WhisperSources
 from duplex_stages.mel import HOP, log_mel
 
 _MAX_TOKENS = 224

@@ -10,9 +10,9 @@ from duplex_stages.asr.spoken_language import ENGLISH
 from duplex_stages.asr.whisper.checks import checked
 from duplex_stages.asr.whisper.clips import Clip
 from duplex_stages.asr.whisper.config import WhisperConfig
+from duplex_stages.asr.whisper.engines.sources import WhisperSources
 from duplex_stages.asr.whisper.model import Decoding, Whisper
 from duplex_stages.asr.whisper.repetition import repeats
-from duplex_stages.asr.whisper.sources import WhisperSources
 
 # Given another language, an English model either loops or is less confident than this.
 _MIN_ENGLISH_CONFIDENCE = 0.55

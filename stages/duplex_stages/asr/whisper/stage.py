@@ -56,7 +56,7 @@ class WhisperStage(BatchStage[ClipQueue]):
 
     @classmethod
     def pull(cls, config: WhisperConfig) -> Sequence[Path]:
-        from duplex_stages.asr.whisper.sources import WhisperSources
+        from duplex_stages.asr.whisper.engines.sources import WhisperSources
 
         sources = [WhisperSources(each, repair=True) for each in config.for_each_model()]
         return [*(path for each in sources for path in each.paths), *SileroSources().paths]

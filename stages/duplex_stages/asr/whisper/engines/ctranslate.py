@@ -9,7 +9,7 @@ from ctranslate2 import StorageView
 from duplex.stage.contract import StageError
 from duplex_stages.asr.whisper.config import WhisperConfig
 from duplex_stages.asr.whisper.engines.interface import Floats, Generated
-from duplex_stages.asr.whisper.sources import WhisperSources
+from duplex_stages.asr.whisper.engines.sources import WhisperSources
 from duplex_stages.options import device_index
 
 

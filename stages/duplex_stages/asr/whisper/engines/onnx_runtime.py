@@ -11,7 +11,7 @@ from onnxruntime import RunOptions
 
 from duplex_stages.asr.whisper.engines.interface import Floats, Generated, softmax
 from duplex_stages.asr.whisper.engines.silence import attentions, read_silence
-from duplex_stages.asr.whisper.sources import WhisperSources
+from duplex_stages.asr.whisper.engines.sources import WhisperSources
 from duplex_stages.ort.session import ElasticSession
 
 Tensors = dict[str, NDArray[Any]]
