@@ -16,6 +16,7 @@ from duplex.stage.payloads import LISTEN_RATE_HZ
 
 _MAX_PROBE_SAMPLES = 2 * LISTEN_RATE_HZ
 _MIN_LATE_MS = 128  # between the probes of a long noise, which would otherwise fill a core
+_MIN_COMPARED_MS = 256  # less of a sound does not show that it is no echo
 _MAX_HINTED_SAMPLES = LISTEN_RATE_HZ
 
 
@@ -155,14 +156,18 @@ class Turn:
         interval_ms = later_ms if self._probe else config.glance_ms
         unprobed_ms = (self.voiced_until - self._probed_until) / SAMPLES_PER_MS
         probe_due = not self.transcription and unprobed_ms >= interval_ms
-        if not self._compared and (probe_due or self.transcription):
+        voiced_ms = (self.voiced_until - self.onset) / SAMPLES_PER_MS
+        is_long = voiced_ms >= max(config.glance_ms, _MIN_COMPARED_MS)
+        if not self._compared and (is_long or self.transcription):
             self._compared = True
             if self.may_be_echo and echo.explains(self._latest_pcm()):
                 return False
             if not self.over:
                 return True
+        if not (self.over or self._compared):
+            return None
         if not self._context.config.abilities.transcribes:
-            return (self.voiced_until - self.onset >= config.barge_in_ms * SAMPLES_PER_MS) or None
+            return (voiced_ms >= config.barge_in_ms) or None
 
         done = (each for each in (self.transcription, self._probe) if each and each.done)
         if heard := next(done, None):
