@@ -7,6 +7,7 @@ from collections.abc import Collection
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from duplex.audio.formats import Samples
 from duplex.stage.payloads import LISTEN_RATE_HZ
@@ -121,7 +122,7 @@ def _timbres_of(frames: Collection[Samples]) -> Samples:
 
 
 @cache
-def _cepstrum_tables() -> tuple[Samples, Samples, Samples]:
+def _cepstrum_tables() -> tuple[NDArray[np.float64], ...]:
     """Return a window, mel bands and cosines. The last drop the level and stress fine detail."""
     edges_hz = np.geomspace(_MIN_HZ + 700, _MAX_HZ + 700, _BANDS + 2) - 700
     bins_hz = np.fft.rfftfreq(_FFT_SIZE, 1 / LISTEN_RATE_HZ)

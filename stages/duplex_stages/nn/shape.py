@@ -79,6 +79,6 @@ def rope_frequencies(head_dim: int, base: float, scaling: Mapping[str, Any]) -> 
             turns = plain * int(scaling["original_max_position_embeddings"]) / (2 * math.pi)
             low, high = float(scaling["low_freq_factor"]), float(scaling["high_freq_factor"])
             kept = ((turns - low) / (high - low)).clip(0, 1)
-            return (plain * (kept + (1 - kept) / float(scaling["factor"]))).astype(np.float32)
+            return np.asarray(plain * (kept + (1 - kept) / float(scaling["factor"])), np.float32)
         case other:
             raise StageError(f'RoPE scaling "{other}" is not supported; linear and llama3 are')

@@ -27,7 +27,7 @@ def last_words(monkeypatch):
         return line
 
     monkeypatch.setattr(socket, "create_server", create_server)
-    monkeypatch.setattr(cli.serve, "configure_logs", lambda _: None)
+    monkeypatch.setattr("duplex.cli.serve.configure_logs", lambda _: None)
     monkeypatch.delenv("DUPLEX_API_KEY", raising=False)
     return serve
 
