@@ -116,7 +116,7 @@ def test_in_a_long_call_a_tick_costs_no_more_and_only_the_words_are_kept():
         frame = events.AppendAudio(bytes(9600))
         return held, calls_made_by(lambda: rig.send(frame))
 
-    early_bytes, early_calls = converse(3)
+    early_bytes, early_calls = converse(10)  # until 2 s of the caller's voice are remembered
     late_bytes, late_calls = converse(50)
     assert late_calls < 1.2 * early_calls
     assert late_bytes - early_bytes < 50 * 3000  # each turn has 100 kB of sound

@@ -166,14 +166,14 @@ async def test_nothing_more_is_sent_to_a_client_that_has_gone():
 
 async def test_a_request_with_limits_of_its_own_outlasts_the_time_limit(monkeypatch):
     monkeypatch.setattr(crowd, "_REQUEST_TIMEOUT_S", 0.2)
-    read_body, is_lifted = minting._read_body, asyncio.Event()
+    read_body, is_lifted = minting.read_body, asyncio.Event()
 
     def read_with_no_limit(request):
         crowd.lift_time_limit(request.scope)
         is_lifted.set()
         return read_body(request)
 
-    monkeypatch.setattr(minting, "_read_body", read_with_no_limit)
+    monkeypatch.setattr(minting, "read_body", read_with_no_limit)
     async with gateway() as (server, _), stalling(server, HALF_A_POST) as lifted:
         await is_lifted.wait()
         async with stalling(server, b"") as later:
