@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from duplex.stage.contract import StageError
 from duplex_stages.hub import ModelFiles
-from duplex_stages.nn import weights
+from duplex_stages.nn import tensor_files
 from duplex_stages.nn.layers.linear import Placement, place
 from duplex_stages.nn.streaming.rows import Rows
 from duplex_stages.nn.weights import Checkpoint, RandomWeights
@@ -136,7 +136,7 @@ def test_names_and_shapes_at_full_size_are_the_references(tmp_path, monkeypatch,
         get_slice=lambda name: SimpleNamespace(get_shape=layout[name].size),
     )
     file.__enter__.return_value = file
-    monkeypatch.setattr(weights, "safe_open", lambda *_, **__: file)
+    monkeypatch.setattr(tensor_files, "safe_open", lambda *_, **__: file)
     (tmp_path / "model.safetensors").touch()
     nowhere = Placement(torch.device("meta"), torch.bfloat16)
     assert len(layout) == count
