@@ -17,7 +17,7 @@ Reason = Literal["question", "answer", "statement", "doubtful", "dictation", "un
 # Each wait is a multiple of `silence_ms`. The first is about the gap between two people's turns.
 _WAITS: dict[Reason, float] = {
     "question": 0.4,
-    "answer": 0.6,
+    "answer": 0.7,
     "statement": 0.8,
     "doubtful": 2,
     "dictation": 3.2,  # people stop for over a second between groups of digits
@@ -66,13 +66,16 @@ def reason_to_wait(
         # "I think so." and "Yes, I would" end in such a word too.
         is_closed = ending.endswith(language.full_stops) and not ending.endswith("..")
         return "doubtful" if may_end or (is_closed and may_end is None) else "dangling"
+    # The first word of a sentence, cut off, is easily misheard as a whole answer.
+    is_fragment = len(words) == 1 and heard.confidence < heard.thresholds.word
+    short: Reason = "doubtful" if is_fragment else "answer" if was_asked else "statement"
     if language.is_answer(ending):
-        return "answer" if was_asked else "statement"
+        return short
     if may_end is False:
         return "unlikely"
     if asks or not is_believed or length_in_words(ending) > _MAX_SHORT_WORDS:
         return "doubtful"
-    return "answer" if was_asked else "statement"
+    return short
 
 
 def _dangles(text: str, language: Language) -> bool:

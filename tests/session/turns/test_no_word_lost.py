@@ -163,7 +163,7 @@ def test_a_semantic_turn_waits_through_the_pauses_of_a_dictation():
 
 @pytest.mark.parametrize(
     ("said_before", "probability", "waits_ms"),
-    [("Where to?", 0.9, 300), ("Hello.", 0.9, 400), ("Where to?", 0.001, 2000)],
+    [("Where to?", 0.9, 350), ("Hello.", 0.9, 400), ("Where to?", 0.001, 2000)],
 )
 def test_the_wait_follows_the_agents_question_and_the_models_verdict(
     said_before, probability, waits_ms
@@ -220,3 +220,17 @@ def test_a_streaming_recogniser_is_sent_a_turn_as_it_grows_and_no_partial_is_sho
     )
     assert {(each.partial, each.start) for each in partials} == {(True, final.start)}
     assert all(final.pcm.startswith(each.pcm) for each in partials)
+
+
+@pytest.mark.parametrize(("confidence", "waits_ms"), [(0.9, 400), (0.35, 1000)])
+def test_a_lone_word_that_the_recogniser_doubts_may_be_the_start_of_more(confidence, waits_ms):
+    rig = Rig()
+    rig.delays_s |= {Utterance: 0.05, Prompt: 0.05}
+    usual = rig._outputs
+    rig._outputs = lambda job, payload: [
+        Transcript("Bye", confidence, 0) if isinstance(each, Transcript) else each
+        for each in usual(job, payload)
+    ]
+    rig.configure(turn_detection="semantic")
+    rig.play("red")
+    assert rig.play_until(events.SpeechStopped).end_ms - 250 == pytest.approx(waits_ms, abs=48)
