@@ -168,6 +168,10 @@ class Settings(Table, frozen=True, kw_only=True):
     def named_language(self) -> str | None:
         return None if self.language in ("", "auto") else self.language
 
+    def transcription_hint(self, last: str = "") -> str:
+        """A recogniser that has to shorten the hint keeps its end."""
+        return " ".join(filter(None, (self.transcription_prompt, ", ".join(self.keywords), last)))
+
     @property
     def offered_tools(self) -> tuple[Tool, ...]:
         """The tools that `tool_choice` lets the model see."""

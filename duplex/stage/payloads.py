@@ -293,6 +293,10 @@ class Speech(Payload, frozen=True):
     words: list[Word]
     synthesis_ms: int = 0
 
+    @property
+    def length_s(self) -> float:
+        return len(self.pcm) / 2 / self.rate_hz
+
 
 class Briefing(Payload, frozen=True):
     """A `Briefing` opens the job that is a call with a model that leads. `Briefed` answers it."""

@@ -107,7 +107,7 @@ class Pipeline:
         machine may have been busy only as the server started.
         """
         outcomes = (each for phrase in self.client.cached.values() for each in phrase)
-        spoken_s = sum(len(s.pcm) / 2 / s.rate_hz for s in outcomes if isinstance(s, Speech))
+        spoken_s = sum(each.length_s for each in outcomes if isinstance(each, Speech))
         costs_s = [
             len(each.stages) * sum(self.meters[stage].cpu_demand_s for stage in each.stages)
             for each in self.supervisors

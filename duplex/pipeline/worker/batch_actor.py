@@ -151,7 +151,7 @@ class BatchActor(StageActor):
         if job and isinstance(body, Speech):
             if not job.speech_s and self._board.priority(job.stamp.job) != Priority.REALTIME:
                 self._kept.setdefault(job, [])
-            job.speech_s += len(body.pcm) / 2 / body.rate_hz
+            job.speech_s += body.length_s
         if job in self._kept:
             self._kept[job].append((receiver, chunk))
         else:

@@ -23,7 +23,7 @@ from duplex.pipeline.worker.head_start import HeadStarts
 _RECENT_S = 1.0
 # A turn leaves the process between its recognition and its answer. Bulk work must not slip in then.
 _HANDOVER_S = 0.05
-_MIN_LEAD_S = 0.2
+_MIN_LEAD_S = 0.2  # a reply with less audio in hand is about to stall, and so is waited for
 _TIMER_GRAIN_S = 0.002
 
 Claims = dict[BatchActor, list[Claim]]

@@ -72,13 +72,11 @@ class Transcription(JobHandle):
             self.take(End())
             return
         settings = context.settings
-        # A recogniser that has to shorten the hint keeps its end.
-        hints = settings.transcription_prompt, ", ".join(settings.keywords), hint
         utterance = Utterance(
             pcm,
             settings.language,
             glance=purpose is Purpose.PROBE,
-            hint=" ".join(filter(None, hints)),
+            hint=settings.transcription_hint(hint),
             partial=purpose is Purpose.PARTIAL,
             start=samples.start if buffer.is_live else -1,
             languages=settings.languages,

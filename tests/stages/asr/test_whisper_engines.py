@@ -12,9 +12,9 @@ from tokenizers import Tokenizer, models
 
 from duplex import StageError
 from duplex_stages.asr.whisper.config import WhisperConfig
-from duplex_stages.asr.whisper.engines.interface import softmax
 from duplex_stages.asr.whisper.engines.onnx_runtime import OnnxEngine
 from duplex_stages.asr.whisper.engines.sources import WhisperSources
+from duplex_stages.logits import softmax
 
 SPECIAL = ["endoftext", "startoftranscript", "en", "de", "nospeech", "notimestamps"]
 END, START, EN, DE, NO_SPEECH, NO_TIMESTAMPS = range(10, 16)

@@ -55,7 +55,7 @@ async def speak(config: Config, exchange: Exchange, jobs: Jobs) -> None:
         encoder = await asyncio.to_thread(Encoder, file_format)
         while (speech := await job.next()) is not None:
             if isinstance(speech, Speech):
-                exchange.audio_s += len(speech.pcm) / 2 / speech.rate_hz
+                exchange.audio_s += speech.length_s
                 await send(await asyncio.to_thread(encoder.push, speech.pcm, speech.rate_hz))
     await send(await asyncio.to_thread(encoder.end))
     if asked.stream_format == "sse":

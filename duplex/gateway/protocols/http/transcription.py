@@ -84,11 +84,10 @@ async def _pieces(
 async def _recognise(
     piece: Piece, settings: Settings, spoken: str | None, jobs: Jobs
 ) -> Transcript:
-    hints = settings.transcription_prompt, ", ".join(settings.keywords)
     utterance = Utterance(
         piece.pcm,
         settings.language,
-        hint=" ".join(filter(None, hints)),
+        hint=settings.transcription_hint(),
         languages=settings.languages,
         last_language=spoken,
         bulk=True,

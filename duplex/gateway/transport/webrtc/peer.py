@@ -65,10 +65,6 @@ class Peer:
         self._was_ended_here = False
 
     @property
-    def is_connected(self) -> bool:
-        return self._track is not None
-
-    @property
     def max_message_bytes(self) -> int | None:
         """The caller cannot take a longer message, so one would be dropped."""
         return self._channel.max_message_bytes if self._channel else None

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duplex.stage.contract import StageError
 from duplex.stage.payloads import LISTEN_RATE_HZ
 from duplex_stages.asr.spoken_language import ENGLISH
 from duplex_stages.asr.whisper.clips import Clip
 from duplex_stages.asr.whisper.config import FULL_WINDOW_S
-from duplex_stages.asr.whisper.engines.interface import Encoded, Engine, Floats, softmax
+from duplex_stages.asr.whisper.engines.interface import Encoded, Engine, Floats
 from duplex_stages.asr.whisper.engines.sources import WhisperSources
+from duplex_stages.derived import loading
+from duplex_stages.logits import softmax
 from duplex_stages.mel import HOP, log_mel
 
 _MAX_TOKENS = 224
@@ -169,14 +170,8 @@ def _load_engine(sources: WhisperSources) -> Engine:
         from duplex_stages.asr.whisper.engines.ctranslate import CTranslate2Engine
 
         load = CTranslate2Engine
-    try:
+    with loading(sources.converted):
         return load(sources)
-    except StageError:
-        raise
-    except Exception as error:  # ONNX Runtime's errors have no base class of their own
-        raise StageError(
-            f"cannot load {sources.converted} ({error}): run `duplex pull` to repair it"
-        ) from error
 
 
 def _max_tokens(clip: Clip, language: str, window_s: float) -> int:

@@ -11,7 +11,7 @@ from duplex.stage.contract import StageError
 from duplex.stage.payloads import Prompt, Tool, ToolCall
 from duplex_stages.llm.chat.call_grammar import LEAD, call_grammar
 from duplex_stages.llm.chat.template import Chat
-from duplex_stages.llm.local.sampling import Logits
+from duplex_stages.logits import Logits
 
 # A budget too small for this much of each value gives no call, rather than one with stumps in it.
 _MIN_VALUE_TOKENS = 12

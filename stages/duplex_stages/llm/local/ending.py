@@ -2,7 +2,7 @@
 
 from duplex.stage.payloads import Completeness, Message, Prompt
 from duplex_stages.llm.chat.template import Chat
-from duplex_stages.llm.local.sampling import Logits, softmax
+from duplex_stages.logits import Logits, softmax
 from duplex_stages.prefixes import common_length
 
 _SENTENCE_ENDS = ".?!\n。\N{FULLWIDTH QUESTION MARK}\N{FULLWIDTH EXCLAMATION MARK}"

@@ -4,18 +4,9 @@ import random
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from duplex_stages.logits import Logits, softmax
 from duplex_stages.options import TokenSampling
-
-Logits = NDArray[np.float32]
-"""`Logits` have one value for each token of the vocabulary."""
-
-
-def softmax(logits: Logits) -> NDArray[np.float32]:
-    weights = np.exp(logits - logits.max())
-    probabilities: NDArray[np.float32] = weights / weights.sum()
-    return probabilities
 
 
 def penalise_(logits: Logits, earlier: Sequence[int], penalty: float) -> None:

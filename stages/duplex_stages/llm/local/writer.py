@@ -19,7 +19,8 @@ from duplex_stages.llm.local.config import DecoderConfig
 from duplex_stages.llm.local.draft import Draft
 from duplex_stages.llm.local.ending import EndOfTurnScorer
 from duplex_stages.llm.local.engine import load_engine
-from duplex_stages.llm.local.sampling import Logits, penalise_, sample
+from duplex_stages.llm.local.sampling import penalise_, sample
+from duplex_stages.logits import Logits
 from duplex_stages.nn.int8.conversion import can_convert, converted
 from duplex_stages.nn.prefix_cache import PrefixCache
 from duplex_stages.nn.shape import DecoderShape

@@ -11,12 +11,6 @@ Encoded = Any
 """The encoder's output for a batch of clips is in a form that only its engine reads."""
 
 
-def softmax(logits: Floats) -> Floats:
-    weights: Floats = np.exp(logits - logits.max())
-    weights /= weights.sum()
-    return weights
-
-
 class Generated(NamedTuple):
     """`Generated` holds the tokens of one clip, without the prompt and the end token."""
 

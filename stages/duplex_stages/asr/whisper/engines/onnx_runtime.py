@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnxruntime import RunOptions
 
-from duplex_stages.asr.whisper.engines.interface import Floats, Generated, softmax
+from duplex_stages.asr.whisper.engines.interface import Floats, Generated
 from duplex_stages.asr.whisper.engines.silence import attentions, read_silence
 from duplex_stages.asr.whisper.engines.sources import WhisperSources
+from duplex_stages.logits import softmax
 from duplex_stages.ort.session import ElasticSession
 
 Tensors = dict[str, NDArray[Any]]
