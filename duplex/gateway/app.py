@@ -34,8 +34,9 @@ from duplex.gateway.protocols.native.codec import NativeCodec
 from duplex.gateway.protocols.realtime.beta import beta_refusal
 from duplex.gateway.protocols.realtime.calls import CallRoutes
 from duplex.gateway.protocols.realtime.codec import RealtimeCodec
-from duplex.gateway.protocols.realtime.minting import error_response, mint_secret
+from duplex.gateway.protocols.realtime.minting import mint_secret
 from duplex.gateway.protocols.realtime.session import apply_preset
+from duplex.gateway.protocols.rest import error_response, rest_route
 from duplex.gateway.protocols.twilio.routes import TwilioRoutes
 from duplex.gateway.transport.crowd import CrowdLimit
 from duplex.gateway.transport.websocket import WebSocketTransport
@@ -122,7 +123,7 @@ class Gateway:
         routes = [
             Route("/health", self.health),
             Route("/metrics", self.metrics),
-            Route("/v1/realtime/client_secrets", mint, methods=["POST"]),
+            rest_route("POST", "/v1/realtime/client_secrets", self._access, mint),
             Route("/v1/realtime/sessions", _beta_sessions, methods=["POST"]),
             Route("/v1/realtime/transcription_sessions", _beta_sessions, methods=["POST"]),
             *self._webrtc.routes(),

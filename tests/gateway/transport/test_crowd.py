@@ -15,6 +15,7 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
 from duplex import create_app, load_config
+from duplex.gateway.protocols import rest
 from duplex.gateway.protocols.live import codec as live
 from duplex.gateway.protocols.native import codec as native
 from duplex.gateway.protocols.realtime import minting
@@ -91,7 +92,7 @@ def test_a_socket_that_never_starts_a_session_is_closed(monkeypatch, route):
 
 async def test_a_crowd_is_turned_away_until_it_thins_and_health_still_answers(monkeypatch):
     monkeypatch.setattr(crowd, "_MAX_WAITING", 1)
-    monkeypatch.setattr(minting, "_BODY_TIMEOUT_S", 60)
+    monkeypatch.setattr(rest, "BODY_TIMEOUT_S", 60)
     async with gateway() as (server, http):
         async with stalling(server, HALF_A_POST), stalling(server, HALF_A_POST):
             while len(server.server_state.tasks) < 2:
@@ -110,7 +111,7 @@ async def test_a_post_may_not_be_deep_large_or_slow(monkeypatch):
     async with gateway() as (server, http):
         assert "nested 64 deep" in (await http.post(MINT, json=nested(65))).text
         assert (await http.post(MINT, content=bytes((1 << 20) + 1))).status_code == 413
-        monkeypatch.setattr(minting, "_BODY_TIMEOUT_S", 0.01)
+        monkeypatch.setattr(rest, "BODY_TIMEOUT_S", 0.01)
         async with stalling(server, HALF_A_POST) as reader:
             assert b" 408 " in await reader.readline()
 

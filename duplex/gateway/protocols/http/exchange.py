@@ -10,11 +10,10 @@ from starlette.responses import Response
 from starlette.types import Message, Send
 
 from duplex.config.schema import Config, Settings
-from duplex.gateway.protocols.realtime.minting import error_response
+from duplex.gateway.protocols.rest import error_response, stream_body
 from duplex.session.events import RefusedError
 
 EVENT_STREAM = "text/event-stream"
-_MAX_SILENT_UPLOAD_S = 30
 _MAX_UNREAD_S = 60
 _LAST_WORDS_S = 1
 
@@ -42,25 +41,9 @@ class Exchange:
 
     async def body(self, max_bytes: int, timeout_s: float) -> AsyncGenerator[bytes]:
         """Raises `RefusedError`, or `ClientDisconnect`."""
-        too_large = RefusedError("request_too_large", f"a body may have {max_bytes} bytes")
-        stated = self.request.headers.get("content-length", "")
-        if stated.isdecimal() and float(stated) > max_bytes:
-            raise too_large
-        loop, pieces, size = asyncio.get_running_loop(), self.request.stream(), 0
-        deadline = loop.time() + timeout_s
-        while True:
-            try:
-                async with asyncio.timeout_at(min(deadline, loop.time() + _MAX_SILENT_UPLOAD_S)):
-                    piece = await anext(pieces, None)
-            except TimeoutError:
-                cause = f"the body stopped coming, or took over {timeout_s:g} s"
-                raise RefusedError("request_timeout", cause) from None
-            if piece is None:
-                self._is_read.set()
-                return
-            if (size := size + len(piece)) > max_bytes:
-                raise too_large
+        async for piece in stream_body(self.request, max_bytes, timeout_s):
             yield piece
+        self._is_read.set()
 
     async def until_client_leaves(self) -> None:
         await self._is_read.wait()

@@ -9,16 +9,13 @@ from duplex.audio.encoder import ENCODINGS, Encoder, FileFormat
 from duplex.config.schema import Config, Name
 from duplex.gateway.protocols.http.exchange import EVENT_STREAM, Exchange, event, settings_for
 from duplex.gateway.protocols.http.jobs import Jobs
-from duplex.gateway.protocols.shape import check_json
+from duplex.gateway.protocols.rest import BODY_TIMEOUT_S, MAX_BODY_BYTES, decode_body
 from duplex.pipeline.chunks import End
 from duplex.pipeline.priority import Priority
-from duplex.session.events import RefusedError
 from duplex.session.languages.choice import session_tag
 from duplex.stage.payloads import Say, Speech, Voice
 
 _MAX_INPUT_CHARS = 4096  # as at OpenAI
-_MAX_BODY_BYTES = 1 << 20
-_BODY_TIMEOUT_S = 10
 _NO_TOKENS = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 
 
@@ -73,11 +70,5 @@ def _voice(config: Config, asked: _Request) -> Voice:
 
 
 async def _read(exchange: Exchange) -> _Request:
-    body = b"".join([piece async for piece in exchange.body(_MAX_BODY_BYTES, _BODY_TIMEOUT_S)])
-    try:
-        check_json(body)
-        return msgspec.json.decode(body, type=_Request)
-    except msgspec.ValidationError as error:
-        raise RefusedError("invalid_value", str(error)[-500:]) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise RefusedError("invalid_json", f"the body must be one JSON object: {error}") from None
+    body = b"".join([piece async for piece in exchange.body(MAX_BODY_BYTES, BODY_TIMEOUT_S)])
+    return decode_body(body, _Request)

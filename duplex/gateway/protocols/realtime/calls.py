@@ -4,8 +4,7 @@ import asyncio
 import importlib
 import ipaddress
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from functools import partial
+from collections.abc import AsyncGenerator, Callable
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -14,7 +13,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.middleware import Middleware
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Match, Route, WebSocketRoute
+from starlette.routing import BaseRoute, Match, WebSocketRoute
 from starlette.types import Scope
 from starlette.websockets import WebSocket
 
@@ -24,7 +23,8 @@ from duplex.gateway.lifecycle import Lifecycle
 from duplex.gateway.peers import AtHolder, Peers
 from duplex.gateway.protocols.json_events import UNREADABLE, read_event
 from duplex.gateway.protocols.realtime.call_codec import CALL_ID, CallCodec
-from duplex.gateway.protocols.realtime.minting import Preset, error_response, read_body
+from duplex.gateway.protocols.realtime.minting import Preset
+from duplex.gateway.protocols.rest import error_response, read_body, rest_route
 from duplex.gateway.transport.websocket import WebSocketTransport
 from duplex.session.events import RefusedError
 
@@ -67,11 +67,10 @@ class CallRoutes:
 
     def routes(self) -> list[BaseRoute]:
         """They must come before the route of `/v1/realtime` itself."""
-        at_holder, methods = [Middleware(AtHolder, self._peers, _named_call)], ["POST", "OPTIONS"]
-        create, hang_up = (partial(self._with_cors, each) for each in (self._create, self._hang_up))
+        at_holder = [Middleware(AtHolder, self._peers, _named_call)]
         return [
-            Route(_PATH, create, methods=methods),
-            Route(_PATH + "/{call_id}/hangup", hang_up, methods=methods, middleware=at_holder),
+            rest_route("POST", _PATH, self._access, self._create),
+            rest_route("POST", _PATH + "/{call_id}/hangup", self._access, self._hang_up, at_holder),
             _SidebandRoute("/v1/realtime", self._join, middleware=at_holder),
         ]
 
@@ -90,25 +89,6 @@ class CallRoutes:
         """Wait while the calls that have been ended tell their callers so."""
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_CLOSE_TIMEOUT_S)
-
-    async def _with_cors(
-        self, handler: Callable[[Request], Awaitable[Response]], request: Request
-    ) -> Response:
-        """A page that may open a WebSocket may also make these requests, and read the answers."""
-        allowed: dict[str, str] = {}
-        try:
-            self._access.check_source(request)
-            if origin := request.headers.get("origin"):
-                allowed["Access-Control-Allow-Origin"] = origin
-                allowed["Access-Control-Expose-Headers"] = "Location"
-            response = (
-                _preflight(request) if request.method == "OPTIONS" else await handler(request)
-            )
-        except RefusedError as refusal:
-            self._access.refusals.note(request, refusal)
-            response = error_response(refusal)
-        response.headers.update(allowed | {"Vary": "Origin"})
-        return response
 
     async def _create(self, request: Request) -> Response:
         self._access.admit(request)  # before any work is done for it
@@ -174,15 +154,6 @@ class CallRoutes:
 def _named_call(client: HTTPConnection) -> str | None:
     call_id = client.path_params.get("call_id") or client.query_params.get("call_id", "")
     return call_id if re.fullmatch(CALL_ID, call_id) else None
-
-
-def _preflight(request: Request) -> Response:
-    headers = {
-        "Access-Control-Allow-Methods": "POST",
-        "Access-Control-Allow-Headers": request.headers.get("access-control-request-headers", ""),
-        "Access-Control-Max-Age": "600",
-    }
-    return Response(status_code=204, headers=headers)
 
 
 async def _read_offer(request: Request) -> tuple[str, Preset | None]:

@@ -1,14 +1,13 @@
 """`POST /v1/realtime/client_secrets` mints a short-lived stand-in for the key, for a browser."""
 
-import asyncio
 import json
 import time
 from secrets import token_hex
 from typing import Annotated, Literal
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from duplex.config.errors import nearest
 from duplex.config.schema import Config
@@ -16,34 +15,12 @@ from duplex.gateway.auth.access import Access
 from duplex.gateway.auth.client_secrets import Binding, ClientSecrets
 from duplex.gateway.protocols.realtime.requests import Session
 from duplex.gateway.protocols.realtime.session import SessionObject
-from duplex.gateway.protocols.shape import check_json
+from duplex.gateway.protocols.rest import decode_body, read_body
 from duplex.server.agents import Agents
 from duplex.session.events import RefusedError
 
-_MAX_BODY_BYTES = 1 << 20  # room for the longest instructions, escaped, and many tools
-_BODY_TIMEOUT_S = 10
 _MAX_VARIABLES_BYTES = 4000  # they travel in snapshots, and in a header of each call to a tool
 _STOCK_MODELS = ("gpt-", "duplex")
-_STATUS = {
-    "invalid_api_key": 401,
-    "network_not_allowed": 403,
-    "origin_not_allowed": 403,
-    "call_not_found": 404,
-    "unknown_url": 404,
-    "unknown_model": 404,
-    "stage_not_found": 404,
-    "request_timeout": 408,
-    "request_too_large": 413,
-    "audio_too_long": 413,
-    "unsupported_media_type": 415,
-    "secret_in_use": 429,
-    "rate_limit_exceeded": 429,
-    "webrtc_not_installed": 501,
-    "server_full": 503,
-    "server_starting": 503,
-    "server_error": 503,
-    "server_draining": 503,
-}
 
 
 class _Lifetime(msgspec.Struct):
@@ -70,25 +47,21 @@ class _MintRequest(msgspec.Struct):
 async def mint_secret(
     config: Config, access: Access, secrets: ClientSecrets, request: Request
 ) -> Response:
-    try:
-        access.check_key(request)
-        asked = _read_request(await read_body(request))
-        preset = asked.session or Preset()
-        binding = bind_agent(config, preset)
-        defaults = config.session
-        if binding.agent:
-            _, defaults = Agents(config).assign(binding.agent, binding.variables)
-        # A preset that no session could start with is refused now, not in the browser.
-        described = SessionObject(binding.agent or "duplex", config.abilities.max_reply_tokens)
-        settings = described.open(defaults, preset)
-        session = described.describe(settings) | {"id": f"sess_{token_hex(6)}"}
-        now = time.time()
-        expires_at = int(now) + (asked.expires_after or _Lifetime()).seconds
-        fields = msgspec.to_builtins(preset) | msgspec.to_builtins(binding)
-        value = secrets.mint(msgspec.json.encode(fields), now, expires_at)
-    except RefusedError as refusal:
-        access.refusals.note(request, refusal)
-        return error_response(refusal)
+    access.check_key(request)
+    asked = decode_body(await read_body(request) or b"{}", _MintRequest)
+    preset = asked.session or Preset()
+    binding = bind_agent(config, preset)
+    defaults = config.session
+    if binding.agent:
+        _, defaults = Agents(config).assign(binding.agent, binding.variables)
+    # A preset that no session could start with is refused now, not in the browser.
+    described = SessionObject(binding.agent or "duplex", config.abilities.max_reply_tokens)
+    settings = described.open(defaults, preset)
+    session = described.describe(settings) | {"id": f"sess_{token_hex(6)}"}
+    now = time.time()
+    expires_at = int(now) + (asked.expires_after or _Lifetime()).seconds
+    fields = msgspec.to_builtins(preset) | msgspec.to_builtins(binding)
+    value = secrets.mint(msgspec.json.encode(fields), now, expires_at)
     body = msgspec.json.encode({"value": value, "expires_at": expires_at, "session": session})
     return Response(body, headers={"Cache-Control": "no-store"}, media_type="application/json")
 
@@ -111,40 +84,3 @@ def bind_agent(config: Config, preset: Preset) -> Binding:
         cause = f"session.variables may take {_MAX_VARIABLES_BYTES} bytes as JSON"
         raise RefusedError("invalid_value", cause)
     return Binding(name, preset.variables)
-
-
-def error_response(refusal: RefusedError) -> Response:
-    """A refusal in the shape that OpenAI's clients read."""
-    status = _STATUS.get(refusal.code, 400)
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    error = {"type": kind, "code": refusal.code, "message": str(refusal)}
-    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
-    return JSONResponse({"error": error | {"param": None}}, status, headers)
-
-
-async def read_body(request: Request) -> bytes:
-    """Raises `RefusedError`."""
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_TIMEOUT_S):
-            async for piece in request.stream():
-                body += piece
-                if len(body) > _MAX_BODY_BYTES:
-                    cause = f"a body may have {_MAX_BODY_BYTES} bytes"
-                    raise RefusedError("request_too_large", cause)
-    except TimeoutError:
-        cause = f"the body did not come in {_BODY_TIMEOUT_S} s"
-        raise RefusedError("request_timeout", cause) from None
-    except ClientDisconnect:
-        raise RefusedError("invalid_value", "the body was cut short") from None
-    return bytes(body)
-
-
-def _read_request(body: bytes) -> _MintRequest:
-    try:
-        check_json(body)
-        return msgspec.json.decode(body or b"{}", type=_MintRequest)
-    except msgspec.ValidationError as error:
-        raise RefusedError("invalid_value", str(error)[:500]) from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise RefusedError("invalid_json", f"the body must be one JSON object: {error}") from None
