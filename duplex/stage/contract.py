@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
 import msgspec
 
+from duplex.stage.checking import Footprint, Sample
 from duplex.stage.payloads import Payload, Prompt
 
 Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
@@ -76,6 +77,25 @@ class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         """Where the stage ends a reply if its `Prompt` sets no limit. Clients are told of it."""
         return None
 
+    def with_random_weights(self, folder: Path) -> Self | None:
+        """The config of this model at its full size with no download, or None if there is none.
+
+        It may write files in `folder`, which is empty and is deleted after the check.
+        """
+        return None
+
+    def footprint(self) -> Footprint | None:
+        """The memory that the stage will take, if that can be told with no download."""
+        return None
+
+    def captures_graphs(self) -> bool:
+        """Whether, with these keys, the stage replays captured graphs unless `is_eager`."""
+        return False
+
+    def tolerance(self) -> float:
+        """How far rounding may move an answer: as a relative error, or a share of its tokens."""
+        return 0.02
+
 
 class BatchStageConfig(StageConfig, frozen=True, kw_only=True):
     """A `BatchStageConfig` adds the keys that every `BatchStage` has."""
@@ -141,6 +161,19 @@ class Stage:
         It may run on a machine that could not hold the model. Files that are there are left alone.
         """
         return ()
+
+    @classmethod
+    def sample(cls, config: Any, row: int) -> Sample | None:
+        """A job for `duplex check`, which differs from row to row and is the same each time.
+
+        By default the stage gets what a session would send, or what the stage before it gave.
+        """
+        return None
+
+    @classmethod
+    def comparable(cls, payload: Payload) -> object:
+        """What `duplex check` compares of an output: text, numbers, arrays, or structs of them."""
+        return payload
 
     def __init__(self, config: Any) -> None:
         """Load the model and warm it up. Raise `StageError` to say what the user should do."""

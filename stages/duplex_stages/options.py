@@ -1,6 +1,7 @@
 """Several stages have these config keys in common."""
 
-from typing import Annotated, Literal, TypeVar
+from pathlib import Path
+from typing import Annotated, Literal, Self, TypeVar
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -24,6 +25,32 @@ class ModelConfig(BatchStageConfig, frozen=True, kw_only=True):
 
     def batches_freely(self) -> bool:
         return self.device != "cpu"
+
+
+class SeededConfig(ModelConfig, frozen=True, kw_only=True):
+    """A `SeededConfig` can put a model with random weights in the place of `model`."""
+
+    random_weights_seed: Seed | None = None
+    # A tiny one is for trying clients and for load tests. A full one has the published sizes.
+    random_size: Literal["tiny", "full"] = "tiny"
+
+    def with_random_weights(self, folder: Path) -> Self:
+        return replace(self, random_weights_seed=self.random_weights_seed or 0, random_size="full")
+
+    def has_published_size(self) -> bool:
+        """A folder may hold a model of any size."""
+        if self.random_weights_seed is None:
+            return not Path(self.model).expanduser().is_dir()
+        return self.random_size == "full"
+
+
+def dtype_bytes(dtype: DType) -> int:
+    return 4 if dtype == "float32" else 2
+
+
+def dtype_tolerance(dtype: DType) -> float:
+    """In 16 bits, a batch of another size rounds differently enough to change a close draw."""
+    return 0.02 if dtype == "float32" else 0.25
 
 
 class TokenSampling(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -4,15 +4,13 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from duplex_stages.options import ModelConfig, Seed
+from duplex_stages.options import SeededConfig
 
 
-class MiniCPMConfig(ModelConfig, frozen=True, kw_only=True):
+class MiniCPMConfig(SeededConfig, frozen=True, kw_only=True):
     """A `MiniCPMConfig` names the checkpoint, and says where the stage runs."""
 
     model: str = "openbmb/MiniCPM-o-4_5"
-    # In place of `model`, a tiny one with random weights.
-    random_weights_seed: Seed | None = None
     # These four come from the checkpoint. Set one if it is repacked, or leaves that one unsaid.
     sub_config: str | None = None
     architecture: str | None = None

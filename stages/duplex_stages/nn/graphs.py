@@ -6,6 +6,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from duplex.stage.checking import is_eager
+
 Size = TypeVar("Size", bound=Hashable)
 
 _MIN_LENGTH = 128
@@ -20,6 +22,9 @@ class Graphs(Generic[Size]):
     def __init__(self, run: Callable[[Size], Tensor], sizes: Iterable[Size]) -> None:
         """Give the largest size first, so that the others fit in the memory it leaves."""
         self._graphs: dict[Size, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._eager = run if is_eager() else None
+        if self._eager:
+            return
         # The stream that torch would choose stays on the device of the process's first capture.
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         for size in sizes:
@@ -30,6 +35,8 @@ class Graphs(Generic[Size]):
 
     def __call__(self, size: Size) -> Tensor:
         """The result lasts until the next call, of any size."""
+        if self._eager:
+            return self._eager(size)
         graph, result = self._graphs[size]
         graph.replay()
         return result

@@ -8,19 +8,17 @@ import structlog
 
 from duplex.stage.contract import BatchStage, State
 from duplex_stages.hub import ModelFiles
-from duplex_stages.options import ModelConfig, Seed
+from duplex_stages.options import SeededConfig
 
 if TYPE_CHECKING:
     from duplex_stages.codecs.mimi.weights import MimiWeights
     from duplex_stages.nn.layers.linear import Placement
 
 
-class MimiConfig(ModelConfig, frozen=True, kw_only=True):
+class MimiConfig(SeededConfig, frozen=True, kw_only=True):
     """A `MimiConfig` finds and loads Mimi. Its `batch_size` is the number of calls."""
 
     model: str = "nvidia/personaplex-7b-v1"
-    # In place of the model, a small one with random weights: for load tests.
-    random_weights_seed: Seed | None = None
     quantization: Literal["none", "fp16"] = "none"
 
     def __post_init__(self) -> None:

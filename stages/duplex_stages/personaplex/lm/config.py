@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from duplex.stage.contract import Count
 from duplex.stage.payloads import Temperature, TopK
-from duplex_stages.options import DType, ModelConfig, Seed
+from duplex_stages.options import DType, SeededConfig
 
 _PRESETS = tuple(
     f"{group}{number}"
@@ -26,12 +26,10 @@ class MoshiSampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     audio_top_k: TopK = 250
 
 
-class MoshiConfig(ModelConfig, frozen=True, kw_only=True):
+class MoshiConfig(SeededConfig, frozen=True, kw_only=True):
     """A `MoshiConfig` names the model, and sets its context, its voices and its prompts."""
 
     model: str = "nvidia/personaplex-7b-v1"
-    # In place of `model`, a tiny one with random weights.
-    random_weights_seed: Seed | None = None
     dtype: DType = "float32"
     sampling: MoshiSampling = MoshiSampling()
     # What a call remembers. The model was trained on 3000; at full size each takes 512 KiB a row.
