@@ -11,6 +11,12 @@ from duplex.stage.checking import is_eager
 Size = TypeVar("Size", bound=Hashable)
 
 _MIN_LENGTH = 128
+_DEVICE_TYPES = ("cuda",)
+
+
+def can_capture(device: torch.device) -> bool:
+    """Whether steps on this device run as graphs, and so are padded to a few shapes."""
+    return device.type in _DEVICE_TYPES
 
 
 class Graphs(Generic[Size]):

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+from duplex_stages.nn.graphs import can_capture
 from duplex_stages.nn.paged.decoder import Backbone
 from duplex_stages.nn.paged.planner import Group, Planner
 from duplex_stages.nn.paged.ranks import Followers, Recipe
@@ -71,8 +72,8 @@ class Batcher:
 
     def _group(self, rows: Sequence[Row], counts: Sequence[int]) -> list[list[int]]:
         """Rows attend together, padded to the longest. A CPU pays for padding, a GPU for calls."""
-        groups = defaultdict(list)
+        groups, is_padded = defaultdict(list), can_capture(self.shard.store.device)
         for index, (row, count) in enumerate(zip(rows, counts, strict=True)):
-            length_class = 0 if self.shard.store.is_cuda else (len(row) // 128).bit_length()
+            length_class = 0 if is_padded else (len(row) // 128).bit_length()
             groups[count, length_class].append(index)
         return list(groups.values())

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from duplex_stages.nn.graphs import Graphs, bucket, length_bucket
+from duplex_stages.nn.graphs import Graphs, bucket, can_capture, length_bucket
 from duplex_stages.nn.layers.rope import Rotation
 from duplex_stages.nn.paged.attention import Block, CausalMasks, StepLayout, unseen_on_device
 from duplex_stages.nn.paged.decoder import Backbone
@@ -27,7 +27,7 @@ class Shard:
         self._graphs: StepGraphs | None = None
 
     def capture_graphs(self, rows: int, length: int) -> None:
-        if self.store.is_cuda and self._planner.ranks == 1:
+        if can_capture(self.store.device) and self._planner.ranks == 1:
             self._graphs = StepGraphs(self._backbone, self.store, rows, length)
 
     def step(self, groups: Sequence[Group], embeddings: Tensor) -> Tensor:

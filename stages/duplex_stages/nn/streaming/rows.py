@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from duplex.stage.contract import StageError
-from duplex_stages.nn.graphs import bucket, length_bucket
+from duplex_stages.nn.graphs import bucket, can_capture, length_bucket
 
 
 class Run(NamedTuple):
@@ -63,7 +63,7 @@ class Rows:
     ) -> None:
         """`capacity` is the number of positions in a row's ring."""
         self.slots, self.device, self.capacity = slots, device, capacity
-        self.padded = device.type != "cpu" if padded is None else padded
+        self.padded = can_capture(device) if padded is None else padded
         self.counts = [0] * slots  # the positions that each slot has had
         self.chosen: list[int] = []  # the active slots, in order
         self._free = set(range(slots))

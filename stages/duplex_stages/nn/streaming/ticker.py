@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from duplex_stages.nn.graphs import Graphs
+from duplex_stages.nn.graphs import Graphs, can_capture
 from duplex_stages.nn.streaming.rows import Batch, Rows, Run
 
 
@@ -26,7 +26,7 @@ class Ticker:
         self._inputs = self._blank.expand(rows.slots, *blank.shape).clone()
         rows.activate([])
         self._run: Callable[[Run], Tensor] = self._run_padded
-        if rows.device.type == "cuda":
+        if can_capture(rows.device):
             self._run = Graphs(self._run_padded, rows.buckets())
         slot = rows.join()
         self([slot], self._blank[None])
