@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from duplex.client.call import Call, CallError, connect
     from duplex.cluster.application import create_ray_app
     from duplex.gateway.app import create_app
+    from duplex.stage.pictures import decode_picture
 else:
     # Every stage's process imports this package, and starts sooner without these.
     _LATE = {
@@ -35,6 +36,7 @@ else:
         "connect": "client.call",
         "create_app": "gateway.app",
         "create_ray_app": "cluster.application",
+        "decode_picture": "stage.pictures",
     }
 
     def __getattr__(name):
@@ -61,6 +63,7 @@ __all__ = [
     "connect",
     "create_app",
     "create_ray_app",
+    "decode_picture",
     "events",
     "load_config",
     "payloads",

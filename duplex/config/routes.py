@@ -18,8 +18,8 @@ def route(config: Config) -> Routes:
     """Check chains such as "session -> llm -> tts -> session". Raise `ConfigError` if unsound."""
     kinds = {name: find_kind(stage.kind) for name, stage in config.stages.items()}
     if any(kind.lead for kind in kinds.values()):
-        needed, optional = {"Briefing", "Sound", "Hush"}, {"Audio", "Utterance"}
-    elif any(kind.hears for kind in kinds.values()):
+        needed, optional = {"Briefing", "Sound", "Hush"}, {"Audio", "Utterance", "Picture"}
+    elif any(kinds[name].hears and each.allows_audio() for name, each in config.stages.items()):
         needed, optional = {"Audio", "Prompt"}, {"Utterance", "Say"}
     else:
         needed, optional = {"Audio", "Utterance", "Prompt"}, {"Say"}
@@ -58,13 +58,15 @@ def abilities(config: Config, routes: Routes) -> Abilities:
     kinds = {name: find_kind(stage.kind) for name, stage in config.stages.items()}
     entries = routes[SESSION]
     writer = config.stages[entries["Prompt"]] if "Prompt" in entries else None
+    model = entries.get("Picture") or entries.get("Prompt")
     return Abilities(
         lead=kinds[entries["Sound"]].lead if "Sound" in entries else None,
         detects_speech="Audio" in entries,
         transcribes="Utterance" in entries,
         streams="Utterance" in entries and kinds[entries["Utterance"]].streams,
         judges_words="Prompt" in entries and Completeness in kinds[entries["Prompt"]].gives,
-        hears="Prompt" in entries and kinds[entries["Prompt"]].hears,
+        hears=writer is not None and kinds[entries["Prompt"]].hears and writer.allows_audio(),
+        sees=model is not None and kinds[model].sees and config.stages[model].allows_pictures(),
         clones=any(
             kinds[name].clones and each.allows_clips() for name, each in config.stages.items()
         ),

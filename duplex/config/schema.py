@@ -406,6 +406,7 @@ class Abilities(Table, frozen=True, kw_only=True):
     streams: bool = False
     judges_words: bool = False
     hears: bool = False
+    sees: bool = False
     clones: bool = False
     # Where the language model ends a reply if the session sets no limit.
     max_reply_tokens: int | None = None

@@ -35,6 +35,10 @@ class Failed(Signal, frozen=True):
     """Of a prompt that was refused for its length."""
 
 
+class Resend(Signal, frozen=True):
+    """`Resend` tells a session's end that a prompt has named media which the stage lacks."""
+
+
 class Cancelled(Signal, frozen=True):
     """`Cancelled` wakes the stages of a job, so that they see on the board that it is gone."""
 
@@ -77,7 +81,7 @@ class Chunk(msgspec.Struct, Generic[Body], array_like=True, frozen=True):
 
 def decoder(payloads: Iterable[type[Payload]]) -> msgspec.msgpack.Decoder[Chunk[Payload | Signal]]:
     """A decoder for chunks that carry a signal or one of `payloads`."""
-    bodies: list[Any] = [End, Failed, Cancelled, Left, Gone, Expect, *payloads]
+    bodies: list[Any] = [End, Failed, Resend, Cancelled, Left, Gone, Expect, *payloads]
     return msgspec.msgpack.Decoder(Chunk[reduce(or_, bodies)])  # type: ignore[misc]
 
 

@@ -69,7 +69,7 @@ def named(value: Struct) -> Fields:
 
 
 def named_effects(effects: Sequence[Effect]) -> list[Fields]:
-    """The caller's audio and clip are in the inputs, so a job's copy shrinks to a fingerprint."""
+    """The caller's audio, pictures and clip are in the inputs, so a job has only fingerprints."""
     described = [*map(named, effects)]
     for effect, fields in zip(effects, described, strict=True):
         if not isinstance(effect, Event) and (payload := fields.get("payload")):
@@ -78,6 +78,10 @@ def named_effects(effects: Sequence[Effect]) -> list[Fields]:
             for message in payload.get("messages", ()):
                 if message["pcm"]:
                     message["pcm"] = _fingerprint(message["pcm"])
+                if parts := message.pop("content"):
+                    message["content"] = [*map(_without_data, parts)]
+            if "image" in payload:
+                payload["image"] = _without_data(payload["image"])
             if (voice := payload.get("voice")) and voice["clip"]:
                 voice["clip"] = _fingerprint(voice["clip"])
     return described
@@ -132,6 +136,10 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
 def _unescaped(value: Any) -> Any:
     is_long_int = isinstance(value, msgpack.Ext) and value.code == _LONG_INT
     return int(bytes(value.data), 16) if is_long_int else value
+
+
+def _without_data(part: Fields | str) -> Fields | str:
+    return part if isinstance(part, str) else {k: v for k, v in part.items() if k != "data"}
 
 
 def _fingerprint(pcm: bytes) -> Fields:

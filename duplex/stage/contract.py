@@ -69,6 +69,14 @@ class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         """False if, with these keys, a stage that `clones` would ignore a voice's clip."""
         return True
 
+    def allows_audio(self) -> bool:
+        """False if, with these keys, a stage that `hears` wants transcripts instead."""
+        return True
+
+    def allows_pictures(self) -> bool:
+        """False if, with these keys, a stage that `sees` cannot."""
+        return True
+
     def is_free(self) -> bool:
         """True if, with these keys, the work of a `remote` stage costs nothing."""
         return False
@@ -149,6 +157,8 @@ class Stage:
     """Declared by the stage that takes the session's `Briefing`, `Sound` and `Hush`."""
     hears: ClassVar[bool] = False
     """It takes a `Prompt` with the caller's turns as audio, and so needs no recogniser."""
+    sees: ClassVar[bool] = False
+    """It takes a `Prompt` with pictures or, if it leads, has `Picture` in `takes`."""
     streams: ClassVar[bool] = False
     """It recognises speech as it comes, so it is sent `partial` utterances all through a turn."""
     clones: ClassVar[bool] = False

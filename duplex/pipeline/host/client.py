@@ -26,15 +26,17 @@ from duplex.pipeline.chunks import (
     Gone,
     Left,
     Outcome,
+    Resend,
     Signal,
     Stamp,
 )
 from duplex.pipeline.host.local import serve_locally
 from duplex.pipeline.host.occupancy import Occupancy
+from duplex.pipeline.media import MediaCache
 from duplex.pipeline.priority import Urgency
 from duplex.pipeline.seat import Seat
 from duplex.stage.contract import StreamStage
-from duplex.stage.payloads import SESSION_TAKES, Payload, Say
+from duplex.stage.payloads import SESSION_TAKES, Payload, Prompt, Say
 
 # A stage this far behind is not reading. Jobs sent its way fail at once instead of queueing.
 # One session may add half of it, since a client's few bytes can ask for a prompt of megabytes.
@@ -54,6 +56,7 @@ class Connection:
     """By the type of a job's first payload, the replicas that it may pass, its entry first."""
     jobs: dict[int, "_Job"] = field(default_factory=dict)
     local_jobs: dict[int, asyncio.Task[None]] = field(default_factory=dict)
+    media: MediaCache = field(default_factory=MediaCache)
 
 
 @dataclass(eq=False)
@@ -64,7 +67,9 @@ class _Job:
     number: int
     stamp: Stamp
     path: list[str]
-    credit_ms: int
+    urgency: Urgency
+    prompt: Prompt | None = None
+    """Kept in case the stage lacks the media that it names."""
     sent: int = 0
     received: Counter[str] = field(default_factory=Counter)
     ended: Fraction = Fraction(0)
@@ -172,7 +177,7 @@ class PipelineClient:
             return
         stamp = Stamp(connection.session, turn, epoch, job_id)
         self._jobs[job_id] = connection.jobs[number] = _Job(
-            connection, number, stamp, path, urgency.credit_ms
+            connection, number, stamp, path, urgency
         )
         self.steer(connection, number, urgency)
         self.feed(connection, number, payload)
@@ -187,6 +192,8 @@ class PipelineClient:
         elif max(backlog_bytes, 2 * queued[connection.session]) > _MAX_BACKLOG_BYTES:
             self._end(job, Failed(f"stage {entry} is not keeping up"))
             return
+        if isinstance(payload, Prompt) and any(each.content for each in payload.messages):
+            job.prompt, payload = payload, connection.media.strip(payload)
         sender.send(Chunk(job.stamp, job.sent, payload))
         if added_bytes := sender.backlog_bytes - backlog_bytes:
             queued[connection.session] += added_bytes
@@ -201,10 +208,10 @@ class PipelineClient:
         if (job := connection.jobs.get(number)) is None:
             return
         self._board.steer(job.stamp.job, urgency.deadline, urgency.priority, urgency.credit_ms)
-        if job.credit_ms <= 0 < urgency.credit_ms:
+        if job.urgency.credit_ms <= 0 < urgency.credit_ms:
             for stage in job.path:
                 self._senders[stage].wake()
-        job.credit_ms = urgency.credit_ms
+        job.urgency = urgency
 
     def cancel(self, connection: Connection, number: int) -> None:
         if task := connection.local_jobs.pop(number, None):
@@ -251,6 +258,8 @@ class PipelineClient:
             match chunk.body:
                 case Failed():
                     self._end(job, chunk.body)
+                case Resend():
+                    self._resend(job)
                 case _ if chunk.seq != job.received[stage]:
                     self._end(job, Failed(chunks.gap(chunk.seq, job.received[stage])))
                 case Payload():
@@ -260,6 +269,16 @@ class PipelineClient:
                     job.ended += Fraction(1, parts)
                     if job.ended >= 1:
                         self._end(job, End(reason))
+
+    def _resend(self, job: _Job) -> None:
+        """Start the job afresh, with all its media. The session sees nothing of this."""
+        assert job.prompt
+        connection, number, stamp = job.connection, job.number, job.stamp
+        self.cancel(connection, number)
+        connection.media = MediaCache()
+        self.start(connection, number, job.prompt, job.urgency, turn=stamp.turn, epoch=stamp.epoch)
+        if job.sent > 1:
+            self.feed(connection, number, End())
 
     def _end(self, job: _Job, outcome: End | Failed) -> None:
         self.cancel(job.connection, job.number)

@@ -14,7 +14,8 @@ from duplex.config.routes import SESSION
 from duplex.ipc.board import Board
 from duplex.ipc.channel import Receiver, Sender
 from duplex.pipeline import chunks
-from duplex.pipeline.chunks import Chunk, End, Expect, Failed, Gone, Left, Signal, Stamp
+from duplex.pipeline.chunks import Chunk, End, Expect, Failed, Gone, Left, Resend, Signal, Stamp
+from duplex.pipeline.media import MediaCache
 from duplex.pipeline.plan import Wiring
 from duplex.pipeline.seat import home_of
 from duplex.stage.contract import ContextError, EndReason, InputError, Stage, StageError
@@ -64,7 +65,7 @@ class RunningJob:
     def fail(self, message: str) -> None:
         self.end_in(Failed(message))
 
-    def end_in(self, failure: Failed) -> None:
+    def end_in(self, failure: Failed | Resend) -> None:
         self._send(SESSION, failure)
         self.done = True
 
@@ -86,6 +87,7 @@ class StageActor(ABC):
         self._routes = wiring.routes
         self._jobs: dict[int, RunningJob] = {}
         self._sessions: set[int] = set()  # those that have had a job here, and have not left
+        self._media: dict[int, MediaCache] = {}  # by session
         self._senders = {to: Sender(ring, self._wake) for to, ring in wiring.outbound.items()}
         decoder = chunks.decoder(stage.takes)
         self._receivers = [Receiver(ring, decoder, self._take) for ring in wiring.inbound.values()]
@@ -111,20 +113,30 @@ class StageActor(ABC):
                     self._part_with([each for each in self._sessions if start <= each < stop])
                 case Expect():
                     self._expect()
+                case Prompt() as prompt if any(each.content for each in prompt.messages):
+                    # The media of a cancelled job are kept too, since its successor names them.
+                    whole = self._fill(chunk.stamp.session, prompt)
+                    if self._board.is_live(chunk.stamp.job):
+                        self._deliver(chunk.stamp, chunk.seq, whole or Resend())
                 case Payload() | End() if self._board.is_live(chunk.stamp.job):
                     self._deliver(chunk.stamp, chunk.seq, chunk.body)
         self._wake()
+
+    def _fill(self, session: int, prompt: Prompt) -> Prompt | None:
+        self._sessions.add(session)
+        return self._media.setdefault(session, MediaCache()).fill(prompt)
 
     def _part_with(self, sessions: list[int]) -> None:
         self._drop_cancelled()
         for session in sessions:
             self._sessions.discard(session)
+            self._media.pop(session, None)
             self._leave(session)
 
     def _send(self, receiver: str, chunk: Chunk[Payload | Signal]) -> None:
         self._senders[receiver].send(chunk)
 
-    def _deliver(self, stamp: Stamp, seq: int, body: Payload | End) -> None:
+    def _deliver(self, stamp: Stamp, seq: int, body: Payload | End | Resend) -> None:
         job = self._jobs.get(stamp.job)
         if job is None:
             self._sessions.add(stamp.session)
@@ -136,6 +148,9 @@ class StageActor(ABC):
             job.fail(f"stage {self._name}: {chunks.gap(seq, job.received)}")
             return
         job.received += 1
+        if isinstance(body, Resend):
+            job.end_in(body)
+            return
         if isinstance(body, End):
             job.input_ended, job.input_end = True, body
             return

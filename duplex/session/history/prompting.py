@@ -12,7 +12,7 @@ from duplex.session.effects import SetAside
 from duplex.session.history.conversation import Conversation, Item
 from duplex.session.history.window import Window, size_of
 from duplex.session.languages.choice import session_tag
-from duplex.stage.payloads import Message, Prompt, Tool, ToolCall, Voice
+from duplex.stage.payloads import AudioPart, Message, Prompt, Tool, ToolCall, Voice
 
 # A quarter of a million tokens. It bounds what each turn of an endless call sends to a stage.
 _MAX_HISTORY_BYTES = 1_000_000
@@ -148,7 +148,7 @@ def _paired(items: Iterable[Item]) -> Iterator[Message]:
                 yield Message("user", f"({names.get(call_id, 'A tool')} has returned: {text})")
             case "user" if item.pcm:
                 yield from settle()
-                yield Message("user", "", pcm=item.pcm)
+                yield Message.of("user", [AudioPart.of(item.pcm)])
             case role if text:
                 yield from settle()
                 yield Message(role, text)
@@ -158,13 +158,14 @@ def _paired(items: Iterable[Item]) -> Iterator[Message]:
 def _joined(said: Iterable[Message]) -> list[Message]:
     """Neighbours of one role become one message."""
     messages: list[Message] = []
-    kept = (each for each in said if each.text or each.calls or each.pcm or each.role == "tool")
+    kept = (each for each in said if each.parts or each.calls or each.role == "tool")
     for role, neighbours in groupby(kept, attrgetter("role")):
         run = list(neighbours)
         if role == "tool" or len(run) == 1:
             messages += run
+        elif role == "system":
+            messages.append(Message(role, "\n".join(each.text for each in run)))
         else:
-            text = ("\n" if role == "system" else " ").join(each.text for each in run if each.text)
-            pcm = b"".join(each.pcm for each in run)
-            messages.append(Message(role, text, run[-1].calls, pcm=pcm))
+            parts = (part for each in run for part in each.parts)
+            messages.append(Message.of(role, parts, run[-1].calls))
     return messages

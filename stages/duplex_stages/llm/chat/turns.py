@@ -60,8 +60,7 @@ def in_strict_order(messages: Sequence[Message]) -> list[Message]:
 
 
 def _joined(first: Message, second: Message) -> Message:
-    text = " ".join(filter(None, (first.text, second.text)))
-    return Message(first.role, text, first.calls + second.calls, pcm=first.pcm + second.pcm)
+    return Message.of(first.role, first.parts + second.parts, first.calls + second.calls)
 
 
 def native_turns(messages: Sequence[Message]) -> list[Turn]:
