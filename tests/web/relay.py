@@ -37,7 +37,11 @@ class Relay:
         if not self._is_up:
             to_client.transport.abort()
             return
-        from_server, to_server = await asyncio.open_connection(*self._target)
+        try:
+            from_server, to_server = await asyncio.open_connection(*self._target)
+        except ConnectionRefusedError:
+            to_client.transport.abort()
+            return
         self._writers += [to_client, to_server]
         await asyncio.gather(self._pump(from_client, to_server), self._pump(from_server, to_client))
 

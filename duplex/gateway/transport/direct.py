@@ -13,6 +13,7 @@ from duplex.gateway.transport.interface import DIRECT, Frame
 # The rest of a longer read goes through the call's task, which gives way to other calls. That is
 # dearer, so a second's backlog must fit here, or a gateway that fell behind would not catch up.
 _MAX_OFFERS_PER_READ = 64
+_GOODBYE_S = 1.0  # within the time that the HTTP server gives its connections to end
 _WHOLE_TEXT, _WHOLE_BINARY, _MASKED = 0x81, 0x82, 0x80  # RFC 6455, section 5.2
 
 
@@ -42,6 +43,29 @@ class DirectWebSocket(WebSocketsSansIOProtocol):
         super().handle_connect(event)
         if not self.close_sent:
             self.scope["extensions"][DIRECT] = {"connection": self}
+
+    def shutdown(self) -> None:
+        """Say that the server is restarting, and wait a moment for the client to agree.
+
+        uvicorn would close the socket at once. Audio that is still arriving then resets the
+        connection, and the client may never read the reason, or the last events before it.
+        """
+        if self.initial_response or not self.handshake_complete or self.transport.is_closing():
+            super().shutdown()
+            return
+        self.stop_keepalive()
+        if not self.close_sent:
+            code = frames.CloseCode.SERVICE_RESTART
+            self.queue.put_nowait({"type": "websocket.disconnect", "code": code})
+            self.conn.send_close(code)
+            self.transport.write(b"".join(self.conn.data_to_send()))
+            self.close_sent = self.disconnected = True
+        if self.read_paused:
+            self.read_paused = False
+            self.transport.resume_reading()
+        if self.close_timer:
+            self.close_timer.cancel()
+        self.close_timer = self.loop.call_later(_GOODBYE_S, self.transport.abort)
 
     def data_received(self, data: bytes) -> None:
         is_between_messages = not (self._unparsed_bytes or self.frames)

@@ -105,3 +105,17 @@ async def test_no_message_overtakes_those_that_wait_for_a_slow_client():
     await asyncio.sleep(0)
     assert [each.data for each in wire.client.events_received()] == [b"2", b"3"]
     running.cancel()
+
+
+async def test_a_server_that_stops_keeps_reading_until_the_client_has_seen_why():
+    wire = await Wire().open()
+    socket = wire.server.transport
+    wire.client.send_binary(b"audio that is still on its way")
+    wire.server.shutdown()
+    await asyncio.sleep(0)
+    assert (wire.client.close_rcvd.code, wire.transport.end_reason) == (1012, "server_shutdown")
+    audio, goodbye = wire.client.data_to_send()
+    await wire.deliver(audio)
+    assert not any(each.called for each in (socket.close, socket.abort, socket.pause_reading))
+    await wire.deliver(goodbye)
+    assert socket.close.called
