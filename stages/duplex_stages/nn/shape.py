@@ -32,6 +32,13 @@ class DecoderShape(msgspec.Struct, frozen=True):
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None  # the two above, since transformers 5
     tie_word_embeddings: bool = False
+    # With experts, every layer's MLP is a mixture of them.
+    num_experts: int = 0
+    num_local_experts: int = 0  # the same, as transformers 5 saves it
+    num_experts_per_tok: int = 0
+    norm_topk_prob: bool = False
+    moe_intermediate_size: int = 0
+    shared_expert_intermediate_size: int = 0
 
     @classmethod
     def read(cls, files: ModelFiles) -> Self:
@@ -57,6 +64,16 @@ class DecoderShape(msgspec.Struct, frozen=True):
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def experts(self) -> int:
+        return self.num_experts or self.num_local_experts
+
+    @property
+    def rope_axes(self) -> list[int]:
+        """For interleaved M-RoPE: whether each pair turns with time (0), row (1) or column (2)."""
+        sizes = (self.rope_parameters or self.rope_scaling or {}).get("mrope_section", (0, 0, 0))
+        return [at % 3 if at // 3 < sizes[at % 3] else 0 for at in range(self.head_size // 2)]
 
     @property
     def frequencies(self) -> NDArray[np.float32]:

@@ -8,8 +8,9 @@ class Rotation:
     """A `Rotation` rotates whatever is in `heads` when it is called, in place and in fp32."""
 
     def __init__(self, heads: Tensor, positions: Tensor, frequencies: Tensor) -> None:
-        """heads [tokens, heads, head_dim]; positions [tokens]"""
-        angles = positions[:, None, None] * frequencies
+        """heads [tokens, heads, head_dim]; positions [tokens], or [tokens, pairs] for each pair"""
+        spread = positions[:, None, None] if positions.ndim == 1 else positions[:, None]
+        angles = spread * frequencies
         self._turns = torch.polar(torch.ones_like(angles), angles)
         self._heads = heads
         self._wide = heads.float()

@@ -23,7 +23,7 @@ class Block(NamedTuple):
 class StepLayout(NamedTuple):
     """A `StepLayout` orders a step's tokens by block, then by row. A rank computes a share."""
 
-    positions: Tensor  # [share]
+    positions: Tensor  # [share], or with M-RoPE [share, 3]: time, row and column
     written: Tensor  # [tokens]: the slot that each one's keys and values go to
     blocks: Sequence[Block]
     exchange: LocalExchange

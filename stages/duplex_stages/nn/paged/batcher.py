@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from duplex_stages.nn.graphs import can_capture
 from duplex_stages.nn.paged.decoder import Backbone
-from duplex_stages.nn.paged.planner import Group, Planner
+from duplex_stages.nn.paged.planner import Group, Indices, Planner
 from duplex_stages.nn.paged.ranks import Followers, Recipe
 from duplex_stages.nn.paged.shard import Shard
 from duplex_stages.nn.paged.slots import Row, SlotPool
@@ -33,8 +34,13 @@ class Batcher:
         self.shard.capture_graphs(rows, length)
 
     @torch.inference_mode()
-    def step(self, rows: Sequence[Row], embeddings: Sequence[Tensor]) -> list[Tensor]:
-        """Append [new, width] embeddings to each row, and return its [new, width] hidden states."""
+    def step(
+        self, rows: Sequence[Row], embeddings: Sequence[Tensor], positions: Sequence[Indices] = ()
+    ) -> list[Tensor]:
+        """Append [new, width] embeddings to each row, and return its [new, width] hidden states.
+
+        With M-RoPE, `positions` has each row's [new, 3]. Otherwise they count the row's slots.
+        """
         counts = [each.shape[0] for each in embeddings]
         for row, count in zip(rows, counts, strict=True):
             row.grow(count)
@@ -42,9 +48,12 @@ class Batcher:
         order = [index for group in grouped for index in group]
         packed = torch.cat([embeddings[index] for index in order])
         groups = [Group([rows[i].slots for i in group], counts[group[0]]) for group in grouped]
+        rotary = np.concatenate([positions[index] for index in order]) if positions else None
+        if rotary is not None and (rotary == rotary[:, :1]).all():
+            rotary = rotary[:, 0]  # outside a picture the axes agree, which is plain RoPE
         try:
-            with self._on_all_ranks("step", groups, packed):
-                hidden = self.shard.step(groups, packed)
+            with self._on_all_ranks("step", groups, packed, rotary):
+                hidden = self.shard.step(groups, packed, rotary)
         except BaseException:
             for row, count in zip(rows, counts, strict=True):
                 row.truncate(len(row) - count)  # or half-written KV would be reused

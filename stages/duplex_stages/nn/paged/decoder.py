@@ -5,10 +5,10 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from duplex_stages.hub import ModelFiles
 from duplex_stages.nn.layers import rope
+from duplex_stages.nn.layers.experts import Experts, gated_mlp
 from duplex_stages.nn.layers.linear import Linear, Placement
 from duplex_stages.nn.paged.attention import Attention, StepLayout
 from duplex_stages.nn.shape import UNUSED_TENSORS, DecoderShape
@@ -16,7 +16,7 @@ from duplex_stages.nn.weights import Checkpoint, Weights
 
 
 class DecoderLayer:
-    """A `DecoderLayer` is attention followed by a gated MLP, each after a norm."""
+    """A `DecoderLayer` is attention followed by a gated MLP or experts, each after a norm."""
 
     def __init__(
         self, shape: DecoderShape, weights: Weights, at: str, placement: Placement
@@ -48,8 +48,12 @@ class DecoderLayer:
             self._qk_norm = norm(torch.stack([q] * heads + [k] * kv_heads))
         self._out = fused("self_attn", heads * dim, o=width)
         self._mlp_norm = norm(take("post_attention_layernorm.weight", width))
-        self._gate_up = fused("mlp", width, gate=inner, up=inner)
-        self._down = fused("mlp", inner, down=width)
+        self._mlp: Linear
+        if shape.experts:
+            self._mlp = Experts(shape, weights, f"{at}.mlp", placement)
+        else:
+            gate_up = fused("mlp", width, gate=inner, up=inner)
+            self._mlp = gated_mlp(gate_up, fused("mlp", inner, down=width))
 
     def __call__(self, x: Tensor, attend: Attention, store: Tensor) -> Tensor:
         """x [tokens, width] -> [tokens, width]"""
@@ -57,12 +61,14 @@ class DecoderLayer:
         if self._qk_norm:
             attend.qk.copy_(self._qk_norm(attend.qk))
         x = self._out(attend(store)).add_(x)
-        gate, up = self._gate_up(self._mlp_norm(x)).chunk(2, dim=1)
-        return self._down(silu(gate).mul_(up)).add_(x)
+        return self._mlp(self._mlp_norm(x)).add_(x)
 
 
 class Backbone:
     """A `Backbone` is a decoder's layers and last norm, without embeddings or a head."""
+
+    tap: int | None = None
+    """If set, each output is followed by the residual stream after this many layers."""
 
     def __init__(
         self, shape: DecoderShape, weights: Weights, placement: Placement, prefix: str = ""
@@ -77,6 +83,7 @@ class Backbone:
             for index in range(shape.num_hidden_layers)
         ]
         self.frequencies = torch.from_numpy(shape.frequencies).to(placement.device)
+        self._axes = torch.tensor(shape.rope_axes, device=placement.device)
 
     def new_store(self, slots: int) -> Tensor:
         """KV for all rows: [layers, slots, 2 * kv_heads, head_size]. Pages are paid as used."""
@@ -84,12 +91,23 @@ class Backbone:
         return torch.empty(size, device=self.placement.device, dtype=self.placement.dtype)
 
     def __call__(self, embeddings: Tensor, step: StepLayout, store: Tensor) -> Tensor:
-        """embeddings [tokens, width] -> hidden states after the last norm [tokens, width]"""
+        """embeddings [tokens, width] -> hidden states after the last norm [tokens, width]
+
+        Embeddings may be several widths wide. The second is added after the first layer, the third
+        after the second, and so on, which is how a picture's deep-stack features come in.
+        """
+        if step.positions.ndim == 2:
+            step = step._replace(positions=step.positions[:, self._axes])
         attend = Attention(step, self.shape.num_attention_heads, self.frequencies, store[0])
-        x = embeddings
-        for layer, layer_store in zip(self._layers, store.unbind(), strict=True):
-            x = layer(x, attend, layer_store)
-        return self._norm(x)
+        x, *deeper = embeddings.split(self.shape.hidden_size, dim=1)
+        tapped = x
+        for depth, (layer, kv) in enumerate(zip(self._layers, store.unbind(), strict=True), 1):
+            x = layer(x, attend, kv)
+            if depth == self.tap:
+                tapped = x
+            if deeper:
+                x = x + deeper.pop(0)
+        return self._norm(x) if self.tap is None else torch.cat((self._norm(x), tapped), dim=1)
 
 
 class Decoder(Backbone):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from duplex_stages.nn.graphs import Graphs, bucket, can_capture, length_bucket
+from duplex_stages.nn.layers.experts import experts_fit_a_graph
 from duplex_stages.nn.layers.rope import Rotation
 from duplex_stages.nn.paged.attention import Block, CausalMasks, StepLayout, unseen_on_device
 from duplex_stages.nn.paged.decoder import Backbone
@@ -27,14 +28,19 @@ class Shard:
         self._graphs: StepGraphs | None = None
 
     def capture_graphs(self, rows: int, length: int) -> None:
-        if can_capture(self.store.device) and self._planner.ranks == 1:
+        fits = not self._backbone.shape.experts or experts_fit_a_graph(self._backbone.placement)
+        if can_capture(self.store.device) and self._planner.ranks == 1 and fits:
             self._graphs = StepGraphs(self._backbone, self.store, rows, length)
 
-    def step(self, groups: Sequence[Group], embeddings: Tensor) -> Tensor:
+    def step(
+        self, groups: Sequence[Group], embeddings: Tensor, positions: Indices | None = None
+    ) -> Tensor:
         """embeddings [tokens, width] -> hidden states [tokens, width], on every rank."""
         plan, device = self._planner.step(groups), self.store.device
-        if self._graphs and all(group.new == 1 for group in groups):
-            return self._graphs.run(embeddings, *plan.keys)
+        rotary = plan.positions if positions is None else positions[plan.shares[self._planner.rank]]
+        is_text = rotary.ndim == 1 and embeddings.shape[1] == self._backbone.shape.hidden_size
+        if self._graphs and is_text and all(group.new == 1 for group in groups):
+            return self._graphs.run(embeddings, plan.keys[0], rotary)
         blocks = [
             Block(self._moved(table), self._masks.unseen(seen, table.shape[1], device))
             for table, seen in plan.keys
@@ -42,7 +48,7 @@ class Shard:
         exchange = LocalExchange()
         if self._planner.ranks > 1:
             exchange = RankExchange(plan, self._planner.rank, device, self.store.dtype)
-        step = StepLayout(self._moved(plan.positions), self._moved(plan.written), blocks, exchange)
+        step = StepLayout(self._moved(rotary), self._moved(plan.written), blocks, exchange)
         hidden = self._backbone(exchange.pick(embeddings), step, self.store)
         return exchange.gather(hidden, exchange.room_for_all(hidden))
 
@@ -73,29 +79,29 @@ class StepGraphs:
         self._indices = {size: torch.from_numpy(_padding(*size)).to(store.device) for size in sizes}
 
         def run_padded(size: tuple[int, int]) -> Tensor:
-            positions, table = self._indices[size][:, :1], self._indices[size][:, 1:]
-            block = Block(table, unseen_on_device(positions + 1, size[1]))
-            written = table.gather(1, positions)[:, 0]
-            step = StepLayout(positions[:, 0], written, [block], LocalExchange())
+            rotary, last, table = self._indices[size].split([1, 1, size[1]], dim=1)
+            block = Block(table, unseen_on_device(last + 1, size[1]))
+            step = StepLayout(rotary[:, 0], table.gather(1, last)[:, 0], [block], LocalExchange())
             return backbone(self._embeddings[: size[0]], step, store)
 
         self._graphs = Graphs(run_padded, sorted(sizes, reverse=True))
 
-    def run(self, embeddings: Tensor, keys: Keys) -> Tensor:
-        table, positions = keys.table, keys.seen - 1
+    def run(self, embeddings: Tensor, keys: Keys, rotary: Indices) -> Tensor:
+        table = keys.table
         rows, length = table.shape
         size = bucket(rows), length_bucket(length)
         padded = _padding(*size)
-        padded[:rows, :1] = positions
-        padded[:rows, 1:] = table[:, :1]
-        padded[:rows, 1 : 1 + length] = table
+        padded[:rows, 0] = rotary
+        padded[:rows, 1:2] = keys.seen - 1
+        padded[:rows, 2:] = table[:, :1]
+        padded[:rows, 2 : 2 + length] = table
         self._indices[size].copy_(torch.from_numpy(padded))
         self._embeddings[:rows] = embeddings
         return self._graphs(size)[:rows].clone()
 
 
 def _padding(rows: int, length: int) -> NDArray[np.int64]:
-    """Each row's position and then its table, for rows that stand alone in the scratch slot."""
-    indices = np.full((rows, 1 + length), SCRATCH_SLOT)
-    indices[:, 0] = 0
+    """Each row's rotary position, last place and table, for rows alone in the scratch slot."""
+    indices = np.full((rows, 2 + length), SCRATCH_SLOT)
+    indices[:, :2] = 0
     return indices
