@@ -66,7 +66,7 @@ class CheckpointPart:
     def __init__(self, config: MiniCPMConfig, role: Role) -> None:
         self.files = ModelFiles(config.model) if config.random_weights_seed is None else None
         self._whose = f'the {role.name} of "{config.model if self.files else "the dummy"}"'
-        self._top = _read_config(self.files) if self.files else dummy.CONFIG
+        self._top = _read_config(self.files) if self.files else dummy.SIZES[config.random_size]
         key = role.sub_config if config.sub_config is None else config.sub_config
         self.table = self._sub_config(key)  # the stage's sub-config
         speech = self._top.get("tts_config", {}) if role is THINKER else self.table

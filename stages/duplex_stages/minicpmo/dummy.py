@@ -1,4 +1,4 @@
-"""The dummy is a tiny MiniCPM-o whose random weights are adjusted so that it takes turns."""
+"""The dummy is a MiniCPM-o, tiny or whole, whose random weights are adjusted so that it takes turns."""
 
 import math
 from typing import Any
@@ -52,6 +52,33 @@ CONFIG: dict[str, Any] = _DECODER | {
         "text_eos_token_id": 319,
     },
 }
+PUBLISHED: dict[str, Any] = CONFIG | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151748,
+    "audio_config": CONFIG["audio_config"]
+    | {
+        "d_model": 1024,
+        "encoder_layers": 24,
+        "encoder_attention_heads": 16,
+        "encoder_ffn_dim": 4096,
+    },
+    "tts_config": CONFIG["tts_config"]
+    | {
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 20,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 12,
+        "llm_dim": 4096,
+        "num_text_tokens": 151748,
+    },
+}
+SIZES = {"tiny": CONFIG, "full": PUBLISHED}
 _WORDS = [(f"Ġ{first}", second) for first in "dlmn" for second in "aeio"]
 _LOUD = 100.0  # beside a channel of this size, what the layers add is a ripple
 _NEVER = -20.0

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from duplex.audio.formats import to_pcm16
+from duplex.stage.checking import Sample
 from duplex.stage.contract import Job
 from duplex.stage.payloads import Beat, Briefed
 from duplex_stages.codecs.mimi.format import CODEBOOK_SIZE, CODEBOOKS, RATE_HZ
+from duplex_stages.personaplex import samples
 from duplex_stages.personaplex.mimi_config import MimiConfig, MimiStage
 from duplex_stages.personaplex.payloads import Voiced, are_codes
 from duplex_stages.threads import use_torch_threads
@@ -16,6 +18,10 @@ class MimiDecoderStage(MimiStage[int]):
 
     takes = (Briefed, Voiced)
     gives = (Briefed, Beat)
+
+    @classmethod
+    def sample(cls, config: MimiConfig, row: int) -> Sample:
+        return samples.voiced(row)
 
     def __init__(self, config: MimiConfig) -> None:
         from duplex_stages.codecs.mimi.model import MimiDecoder
@@ -50,5 +56,5 @@ class MimiDecoderStage(MimiStage[int]):
         use_torch_threads(self._config, alone=self.alone)
         codes = torch.tensor([voiced.codes for _, voiced in frames])
         sounds = self._mimi([job.state for job, _ in frames], codes).cpu().numpy()
-        for (job, voiced), samples in zip(frames, sounds, strict=True):
-            job.emit(Beat(to_pcm16(samples), RATE_HZ, voiced.text))
+        for (job, voiced), sound in zip(frames, sounds, strict=True):
+            job.emit(Beat(to_pcm16(sound), RATE_HZ, voiced.text))

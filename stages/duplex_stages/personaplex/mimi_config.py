@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 import structlog
 
+from duplex.stage.checking import Footprint
 from duplex.stage.contract import BatchStage, State
 from duplex_stages.hub import ModelFiles
 from duplex_stages.options import SeededConfig
@@ -25,6 +26,12 @@ class MimiConfig(SeededConfig, frozen=True, kw_only=True):
         if self.quantization == "fp16" and self.device != "cpu":
             raise ValueError('quantization "fp16" is for the cpu; set it to "none"')
 
+    def footprint(self) -> Footprint | None:
+        return Footprint(self.device, 400_000_000, 9_000_000) if self.has_published_size() else None
+
+    def captures_graphs(self) -> bool:
+        return self.device != "cpu"
+
     def load(self) -> tuple["MimiWeights", "Placement"]:
         from duplex_stages.codecs.mimi.weights import random_weights, read_weights
         from duplex_stages.nn.layers.linear import place
@@ -33,7 +40,7 @@ class MimiConfig(SeededConfig, frozen=True, kw_only=True):
         if self.random_weights_seed is None:
             return read_weights(ModelFiles(self.model)), placement
         structlog.get_logger().warning("random weights: the output is noise", kind=self.kind)
-        return random_weights(self.random_weights_seed), placement
+        return random_weights(self.random_weights_seed, full=self.random_size == "full"), placement
 
 
 class MimiStage(BatchStage[State]):

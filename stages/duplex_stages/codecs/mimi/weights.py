@@ -152,9 +152,9 @@ def read_weights(files: ModelFiles) -> MimiWeights:
     return MimiWeights(shape, tensors)
 
 
-def random_weights(seed: int) -> MimiWeights:
-    """A small Mimi whose codes follow its input. Its output is noise."""
-    shape = MimiShape(2, 32, 64, 1, 8, CODEBOOKS, head_dim=16)
+def random_weights(seed: int, *, full: bool = False) -> MimiWeights:
+    """A Mimi, small unless `full`, whose codes follow its input. Its output is noise."""
+    shape = MimiShape() if full else MimiShape(2, 32, 64, 1, 8, CODEBOOKS, head_dim=16)
     source = RandomWeights(seed)
     tensors = {name: source.take(name, *size) for name, size in shape.tensors()}
     tensors["decoder.model.14.conv.conv.weight"] /= 4  # about as loud as speech

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from duplex.stage.checking import Footprint
 from duplex.stage.contract import Count
 from duplex_stages.minicpmo.stage_config import MiniCPMConfig
 
@@ -16,6 +17,7 @@ OVERLAP_FRAMES = 8
 """The end of each chunk is held back, and made again with the next to be faded into it."""
 RECENT_FRAMES = 100
 """Attention looks back over as many frames as the voice's clip has, and this many more."""
+_WEIGHTS_BYTES, _CACHE_BYTES_PER_S = 700_000_000, 66_000_000
 ChunkCodes = Annotated[int, Meta(ge=5, le=250)]
 
 
@@ -92,3 +94,11 @@ class Code2WavConfig(MiniCPMConfig, frozen=True, kw_only=True):
     max_voices: Count = 8
     # A new clip's features are taken beside the running calls, on threads of their own.
     voice_threads: Count = 1
+
+    def footprint(self) -> Footprint | None:
+        """The default voice is counted with the weights. Each further voice takes as much."""
+        if not self.has_published_size():
+            return None
+        seconds = self.voice_s + RECENT_FRAMES * FRAME_SAMPLES // RATE_HZ
+        voice_bytes = self.voice_s * _CACHE_BYTES_PER_S
+        return Footprint(self.device, _WEIGHTS_BYTES + voice_bytes, seconds * _CACHE_BYTES_PER_S)

@@ -81,9 +81,9 @@ def load(config: Code2WavConfig) -> tuple[Vocoder, FeatureExtractor, Samples]:
                 sessions.append(open_session(path, "cpu", config.voice_threads))
         shape, clip = vocoder.shape, default_clip(files)
     else:
-        seed, shape = config.random_weights_seed or 0, stand_ins.SMALL_FLOW
+        seed, (shape, widths) = config.random_weights_seed or 0, stand_ins.SIZES[config.random_size]
         layers, clip = Layers(stand_ins.TameWeights(seed), placement), stand_ins.clip(seed)
-        vocoder = Vocoder(layers, shape, Hift(layers, stand_ins.SMALL_HIFT), config.solver_steps)
+        vocoder = Vocoder(layers, shape, Hift(layers, widths), config.solver_steps)
         graphs = stand_ins.tokenizer(seed, shape), stand_ins.campplus(seed, shape)
         sessions = [open_session(graph, "cpu", config.voice_threads) for graph in graphs]
     if shape.code_rate_hz != part.codec_rate_hz:

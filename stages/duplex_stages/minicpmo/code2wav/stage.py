@@ -9,8 +9,10 @@ import numpy as np
 import structlog
 
 from duplex.audio.formats import from_pcm16, to_pcm16
+from duplex.stage.checking import Sample
 from duplex.stage.contract import BatchStage, Job, StageError
 from duplex.stage.payloads import Beat, Briefed, Hush, Speech
+from duplex_stages.minicpmo import samples
 from duplex_stages.minicpmo.code2wav.config import OVERLAP_FRAMES, SILENCE, Code2WavConfig
 from duplex_stages.minicpmo.code2wav.state import ChunkSizes, Code2WavState
 from duplex_stages.minicpmo.payloads import Cast, Codes
@@ -40,6 +42,10 @@ class Code2WavStage(BatchStage[Code2WavState]):
             for asset in Asset:
                 part.files.get(asset)
         return part.paths
+
+    @classmethod
+    def sample(cls, config: Code2WavConfig, row: int) -> Sample:
+        return samples.codes(row)
 
     def __init__(self, config: Code2WavConfig) -> None:
         from duplex_stages.minicpmo.code2wav.loading import load

@@ -1,4 +1,4 @@
-"""Small seeded models stand in for Code2Wav's files. They run the real code, and make noise."""
+"""Seeded models stand in for Code2Wav's files. They run the real code, and make noise."""
 
 import numpy as np
 from onnx import numpy_helper, parser
@@ -21,6 +21,18 @@ SMALL_FLOW = config.FlowShape(
     ),
 )
 SMALL_HIFT = config.HiftShape(width=16, pitch_width=16)
+PUBLISHED_FLOW = config.FlowShape(
+    input_size=512,
+    vocab_size=6561,
+    spk_embed_dim=192,
+    encoder=config.FlowEncoderShape(
+        output_size=512, attention_heads=8, linear_units=2048, num_blocks=6, num_up_blocks=4
+    ),
+    decoder=config.SolverShape(
+        estimator=config.DitShape(hidden_size=512, depth=16, num_heads=8, head_dim=64)
+    ),
+)
+SIZES = {"tiny": (SMALL_FLOW, SMALL_HIFT), "full": (PUBLISHED_FLOW, config.HiftShape(512, 512))}
 
 
 class TameWeights(RandomWeights):

@@ -5,10 +5,13 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from duplex.stage.checking import Footprint
 from duplex.stage.contract import Count
 from duplex.stage.payloads import Temperature
 from duplex_stages.minicpmo.stage_config import MiniCPMConfig
-from duplex_stages.options import DType
+from duplex_stages.options import DType, dtype_bytes, dtype_tolerance
+
+_PARAMETERS, _KV_VALUES_PER_TOKEN, _TRAINED_TOKENS = 320_000_000, 20 * 2 * 768, 4096
 
 
 class CodeSampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -37,3 +40,16 @@ class TalkerConfig(MiniCPMConfig, frozen=True, kw_only=True):
     catch_up_codes: Annotated[int, Meta(ge=0, le=1000)] = 100
     # By default the checkpoint's. A longer turn goes on from its last block of text.
     context_tokens: Annotated[int, Meta(ge=128, lt=2**31)] | None = None
+
+    def footprint(self) -> Footprint | None:
+        if not self.has_published_size():
+            return None
+        size = dtype_bytes(self.dtype)
+        tokens = min(self.context_tokens or _TRAINED_TOKENS, _TRAINED_TOKENS)
+        return Footprint(self.device, _PARAMETERS * size, tokens * _KV_VALUES_PER_TOKEN * size)
+
+    def captures_graphs(self) -> bool:
+        return self.device != "cpu"
+
+    def tolerance(self) -> float:
+        return dtype_tolerance(self.dtype)

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from duplex.stage.checking import Sample
 from duplex.stage.contract import BatchStage, Job, StageError
 from duplex.stage.payloads import Hush
+from duplex_stages.minicpmo import samples
 from duplex_stages.minicpmo.payloads import Cast, Codes, Place, Thought
 from duplex_stages.minicpmo.talker.config import TalkerConfig
 from duplex_stages.threads import use_torch_threads
@@ -43,6 +45,12 @@ class TalkerStage(BatchStage[TalkerState]):
         from duplex_stages.minicpmo.checkpoint import TALKER, CheckpointPart
 
         return CheckpointPart(config, TALKER).paths
+
+    @classmethod
+    def sample(cls, config: TalkerConfig, row: int) -> Sample:
+        from duplex_stages.minicpmo.checkpoint import TALKER, CheckpointPart
+
+        return samples.thoughts(row, CheckpointPart(config, TALKER).table["llm_dim"])
 
     def __init__(self, config: TalkerConfig) -> None:
         from duplex_stages.minicpmo.talker.turn import TalkerBatch

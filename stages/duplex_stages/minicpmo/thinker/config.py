@@ -4,10 +4,13 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from duplex.stage.checking import Footprint
 from duplex.stage.contract import Count
 from duplex_stages.minicpmo.stage_config import MiniCPMConfig
-from duplex_stages.options import DType, Ranks, TokenSampling
+from duplex_stages.options import DType, Ranks, TokenSampling, dtype_bytes, dtype_tolerance
 
+_PARAMETERS = 9_000_000_000
+_KV_VALUES_PER_TOKEN, _ENCODER_KV_VALUES = 36 * 2 * 8 * 128, 24 * 2 * 1024 * 1500
 Factor = Annotated[float, Meta(gt=0)]
 
 
@@ -56,6 +59,19 @@ class BaseThinkerConfig(MiniCPMConfig, frozen=True, kw_only=True):
     @property
     def slots(self) -> int:
         return self.cache_tokens or self.batch_size * self.context_tokens
+
+    def footprint(self) -> Footprint | None:
+        if not self.has_published_size():
+            return None
+        size = dtype_bytes(self.dtype)
+        values = self.context_tokens // self.context_parallel * _KV_VALUES_PER_TOKEN
+        return Footprint(self.device, _PARAMETERS * size, (values + _ENCODER_KV_VALUES) * size)
+
+    def captures_graphs(self) -> bool:
+        return self.device != "cpu" and self.context_parallel == 1
+
+    def tolerance(self) -> float:
+        return dtype_tolerance(self.dtype)
 
 
 class ThinkerConfig(BaseThinkerConfig, frozen=True, kw_only=True):

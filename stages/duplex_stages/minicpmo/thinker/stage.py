@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from duplex.audio.formats import from_pcm16
 from duplex.stage.contract import BatchStage, Job, Lead, StageError, State
-from duplex.stage.payloads import LISTEN_RATE_HZ, Briefing, Hush, Sound
+from duplex.stage.payloads import LISTEN_RATE_HZ, Briefing, Hush, Payload, Sound
+from duplex_stages.minicpmo import samples
 from duplex_stages.minicpmo.payloads import Cast, Thought
 from duplex_stages.minicpmo.thinker.config import BaseThinkerConfig, ThinkerConfig
 from duplex_stages.minicpmo.thinker.entries import LIVE, LIVE_SECOND
@@ -29,6 +30,10 @@ class BaseThinkerStage(BatchStage[State]):
         from duplex_stages.minicpmo.thinker.model import open_files
 
         return open_files(config)[0].paths
+
+    @classmethod
+    def comparable(cls, payload: Payload) -> object:
+        return samples.comparable(payload)
 
     def __init__(self, config: BaseThinkerConfig) -> None:
         from duplex_stages.minicpmo.thinker.model import Thinker

@@ -6,10 +6,12 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from duplex.stage.checking import Footprint
 from duplex.stage.contract import Count
 from duplex.stage.payloads import Temperature, TopK
-from duplex_stages.options import DType, SeededConfig
+from duplex_stages.options import DType, SeededConfig, dtype_bytes, dtype_tolerance
 
+_PARAMETERS, _KV_VALUES_PER_FRAME = 7_700_000_000, 32 * 2 * 4096
 _PRESETS = tuple(
     f"{group}{number}"
     for group, size in {"NATF": 4, "NATM": 4, "VARF": 5, "VARM": 5}.items()
@@ -55,3 +57,17 @@ class MoshiConfig(SeededConfig, frozen=True, kw_only=True):
 
     def allows_clips(self) -> bool:
         return self.takes_prompt
+
+    def footprint(self) -> Footprint | None:
+        if not self.has_published_size():
+            return None
+        size = dtype_bytes(self.dtype)
+        frame_bytes = _KV_VALUES_PER_FRAME * size
+        fixed_bytes = _PARAMETERS * size + self.prompt_cache_frames * frame_bytes
+        return Footprint(self.device, fixed_bytes, self.context_frames * frame_bytes)
+
+    def captures_graphs(self) -> bool:
+        return self.device != "cpu"
+
+    def tolerance(self) -> float:
+        return dtype_tolerance(self.dtype)

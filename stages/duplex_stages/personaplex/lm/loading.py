@@ -47,8 +47,10 @@ def load(config: MoshiConfig) -> Loaded:
         vocabulary, presets = sources.vocabulary, sources.presets
     else:
         structlog.get_logger().warning("the language model has random weights: its output is noise")
-        model = LanguageModel(TINY, RandomWeights(config.random_weights_seed), placement)
-        vocabulary = MoshiVocabulary.stand_in(TINY.text_tokens)
+        shape = MoshiShape() if config.random_size == "full" else TINY
+        weights = RandomWeights(config.random_weights_seed, placement.device)
+        model = LanguageModel(shape, weights, placement)
+        vocabulary = MoshiVocabulary.stand_in(shape.text_tokens)
         presets = {name: stand_in_preset(name) for name in config.voice_names()}
     rows = Rows(config.batch_size, placement.device, config.context_frames)
     agents = Agents(model, rows, config.prompt_cache_frames, pin_prompt=config.pin_prompt)

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from duplex.stage.checking import Sample
 from duplex.stage.contract import BatchStage, Job, StageError
 from duplex.stage.payloads import Briefed, Hush
 from duplex_stages.codecs.mimi.format import FRAME_MS
 from duplex_stages.options import with_overrides
+from duplex_stages.personaplex import samples
 from duplex_stages.personaplex.lm.config import MoshiConfig
 from duplex_stages.personaplex.payloads import FRAME_S, Heard, Persona, Voiced, are_codes
 from duplex_stages.threads import use_torch_threads
@@ -79,6 +81,10 @@ class MoshiStage(BatchStage[MoshiState]):
         from duplex_stages.personaplex.lm.loading import MoshiSources
 
         return MoshiSources(config).files.used if config.random_weights_seed is None else ()
+
+    @classmethod
+    def sample(cls, config: MoshiConfig, row: int) -> Sample:
+        return samples.heard(row)
 
     def __init__(self, config: MoshiConfig) -> None:
         from duplex_stages.nn.layers.linear import fitting
