@@ -1,4 +1,4 @@
-"""The dummy is a MiniCPM-o, tiny or whole, whose random weights are adjusted so that it takes turns."""
+"""The dummy is a MiniCPM-o whose random weights are adjusted so that it takes turns."""
 
 import math
 from typing import Any
