@@ -6,7 +6,6 @@ from itertools import count
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
-import ml_dtypes  # noqa: F401  # it teaches numpy bfloat16
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
@@ -103,4 +102,6 @@ class Arrays(TensorFiles[NDArray[np.float32]]):
     framework = "numpy"
 
     def _read(self, name: str) -> NDArray[np.float32]:
+        import ml_dtypes  # noqa: F401  # it teaches numpy bfloat16, and takes 0.6 s to import
+
         return super()._read(name).astype(np.float32)

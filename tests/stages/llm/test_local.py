@@ -117,7 +117,7 @@ def test_reading_only_the_instructions_again_loses_none_of_the_history(writer):
 def test_in_8_bits_the_stage_needs_neither_torch_nor_onnx():
     script = """
 import sys
-sys.modules |= dict.fromkeys(["torch", "transformers", "onnx"])
+sys.modules |= dict.fromkeys(["torch", "transformers", "onnx", "ml_dtypes"])
 from duplex_stages.llm.local.stage import DecoderConfig, DecoderStage
 DecoderStage(DecoderConfig(kind="decoder", quantization="auto", threads=1))
 """

@@ -26,6 +26,9 @@ class CallGuides:
         self._tokenizer = LLTokenizer(chat.tokenizer.to_str(), vocabulary_size, chat.stop_tokens)
         self._key = chat.call_syntax.key
         self.opening = chat.call_opening
+        vocabulary = chat.tokenizer.get_vocab().items()
+        self.openers = [token for text, token in vocabulary if {*"<[{"} & {*text}]
+        """Any call, in any form, begins with one of these tokens."""
 
     def start(self, prompt: Prompt, budget: int) -> "CallGuide":
         """Guide what follows `opening`. Raises `StageError` if a tool's schema is unusable."""

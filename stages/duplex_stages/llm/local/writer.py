@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -53,14 +54,17 @@ class Writer:
         if self._context < 2 * config.sampling.max_tokens:
             raise StageError(f"sampling.max_tokens is over half of a context of {self._context}")
         self._ending = EndOfTurnScorer(self._chat)
-        self._guides = CallGuides(self._chat, shape.vocab_size)
-        vocabulary = self._chat.tokenizer.get_vocab().items()
-        self._call_openers = [token for text, token in vocabulary if {*"<[{"} & {*text}]
+        self._vocabulary_size = shape.vocab_size
         self.engine = load_engine(config, shape, self._context)
         self._prefix_cache = PrefixCache(self.engine.pool)
 
         self._open: list[Draft] = []
         self._run(Prompt([Message("user", "Hello.")], max_tokens=3)).row.truncate(0)
+
+    @cached_property
+    def _guides(self) -> CallGuides:
+        """They index the whole vocabulary, which is slow, and a server may never see a tool."""
+        return CallGuides(self._chat, self._vocabulary_size)
 
     def keep_ready(self, opening: Prompt) -> None:
         """Read the instructions and tools that calls begin with, and keep their KV for good."""
@@ -80,6 +84,8 @@ class Writer:
 
     def begin(self, session: int, prompt: Prompt, seed: int) -> Draft:
         """Start a reply on the longest prefix whose KV is at hand."""
+        if prompt.tools:  # at the start or while reading ahead, and not in the middle of a reply
+            _ = self._guides
         context, limit = self._context, self._config.sampling.max_tokens
         tokens = self._chat.encode_within(prompt, context - limit, self._config.history_tokens)
         last_word = self._ending.last_word(prompt, tokens)
@@ -193,7 +199,7 @@ class Writer:
         sampling = self._config.sampling
         penalise_(logits, draft.tokens[draft.reply_start :], sampling.repetition_penalty)
         if self._must_speak(draft):
-            logits[self._call_openers] = -np.inf
+            logits[self._guides.openers] = -np.inf
         if not draft.written:  # an empty reply would be silence
             logits[self._chat.stop_tokens] = -np.inf
         return sample(logits, draft.generator, sampling)
