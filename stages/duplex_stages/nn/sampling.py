@@ -34,14 +34,23 @@ def sample(logits: Tensor, generators: Sequence[random.Random], settings: TokenS
     return tokens.gather(1, chosen).squeeze(1)
 
 
-def sample_each(logits: Tensor, temperatures: Tensor, top_ks: Tensor, draws: Tensor) -> Tensor:
+def sample_each(
+    logits: Tensor,
+    temperatures: Tensor,
+    top_ks: Tensor,
+    draws: Tensor,
+    top_ps: Tensor | None = None,
+) -> Tensor:
     """As `sample`, but with settings for each row, and with nothing that a graph cannot hold.
 
-    The last three are [rows]. A draw is `DRAW_BITS` random bits from the row's own generator.
+    The others are [rows]. A draw is `DRAW_BITS` random bits from the row's own generator.
     """
     best, tokens = logits.topk(min(_MAX_CANDIDATES, logits.shape[1]))
     scaled = (best.float() - best[:, :1]) / temperatures[:, None].clamp(min=1e-6)
     cumulative = scaled.exp_().cumsum(dim=1)
     last = torch.where(temperatures > 0, top_ks, 1).clamp(1, tokens.shape[1])[:, None] - 1
+    if top_ps is not None:
+        nucleus = cumulative.gather(1, last) * top_ps[:, None]
+        last = (cumulative < nucleus).sum(dim=1, keepdim=True)
     drawn = cumulative.gather(1, last) * (draws[:, None] / 2**DRAW_BITS)
     return tokens.gather(1, (cumulative < drawn).sum(dim=1, keepdim=True)).squeeze(1)

@@ -15,9 +15,9 @@ from duplex_stages.tts.openai.stage import (
     OpenAISpeechConfig,
     OpenAISpeechStage,
     SpeechFallback,
-    Timing,
 )
 from duplex_stages.tts.spoken.pronouncer import SpokenWord
+from duplex_stages.word_times import Timing
 from tests.stages.endpoint.mock import HANG, listening, ok, refusal, status
 from tests.support.scripted import arriving
 

@@ -29,19 +29,23 @@ class _Carry:
         return joined
 
 
-def _by_windows(placement: Placement, weight: Tensor, bias: Tensor | None, stride: int) -> Linear:
+def _by_windows(
+    placement: Placement, weight: Tensor, bias: Tensor | None, stride: int, dilation: int
+) -> Linear:
     """Multiply a copy of every window at once, with weights in any form."""
     _, inputs, kernel = weight.shape
     multiply = placement.linear(weight.transpose(1, 2).flatten(1), bias)
 
     def convolve(x: Tensor) -> Tensor:
-        windows = x.flatten(1).unfold(1, kernel * inputs, stride * inputs).contiguous()
+        windows = x.unfold(1, (kernel - 1) * dilation + 1, stride).mT[:, :, ::dilation].contiguous()
         return multiply(windows.view(-1, kernel * inputs)).view(*windows.shape[:2], -1)
 
     return convolve
 
 
-def _by_taps(placement: Placement, weight: Tensor, bias: Tensor | None, stride: int) -> Linear:
+def _by_taps(
+    placement: Placement, weight: Tensor, bias: Tensor | None, stride: int, dilation: int
+) -> Linear:
     """Make one product for each stride of the kernel, without copying the signal.
 
     The rows are taken as one long signal, and the outputs that straddle two are left out.
@@ -55,9 +59,9 @@ def _by_taps(placement: Placement, weight: Tensor, bias: Tensor | None, stride: 
         hops = x.reshape(-1, stride * inputs)
         out = torch.addmm(offset, hops, first)
         for shift, tap in enumerate(later, 1):
-            out[:-shift].addmm_(hops[shift:], tap)
+            out[: -shift * dilation].addmm_(hops[shift * dilation :], tap)
         out = out.view(len(x), -1, outputs)
-        return out[:, : -len(later)] if later else out
+        return out[:, : -len(later) * dilation] if later else out
 
     return convolve
 
@@ -73,23 +77,40 @@ class Conv:
         bias: Tensor | None = None,
         stride: int = 1,
         *,
+        dilation: int = 1,
         replicate: bool = False,
     ) -> None:
-        """weight [out, in, kernel]"""
+        """weight [out, in, kernel]. Either `stride` or `dilation` must be 1."""
         _, inputs, kernel = weight.shape
         self._replicate = replicate
         self._carry = None
         if kernel > stride:
-            self._carry = _Carry(rows, kernel - stride, inputs, placement.dtype)
+            self._carry = _Carry(rows, (kernel - stride) * dilation, inputs, placement.dtype)
         is_light = weight.numel() <= _LIGHT_WEIGHTS and placement.device.type == "cpu"
         by_taps = is_light and inputs > 1 and kernel % stride == 0
-        self._convolve = (_by_taps if by_taps else _by_windows)(placement, weight, bias, stride)
+        method = _by_taps if by_taps else _by_windows
+        self._convolve = method(placement, weight, bias, stride, dilation)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """[rows, time, in] -> [rows, time / stride, out]"""
         if self._carry:
             x = self._carry.before(x, batch, replicate=self._replicate)
         return self._convolve(x)
+
+
+class DepthwiseConv:
+    """A `DepthwiseConv` is a `Conv` that keeps channels apart."""
+
+    def __init__(self, rows: Rows, placement: Placement, weight: Tensor, bias: Tensor) -> None:
+        """weight [channels, 1, kernel]"""
+        self._taps = placement.tensor(weight[:, 0].T.contiguous())
+        self._bias = placement.tensor(bias)
+        self._carry = _Carry(rows, len(self._taps) - 1, len(weight), placement.dtype)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        """[rows, time, channels] -> the same"""
+        windows = self._carry.before(x, batch).unfold(1, len(self._taps), 1).mT
+        return (windows * self._taps).sum(dim=2).add_(self._bias)
 
 
 class TransposedConv:

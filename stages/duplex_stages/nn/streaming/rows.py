@@ -68,6 +68,7 @@ class Rows:
         self.chosen: list[int] = []  # the active slots, in order
         self._free = set(range(slots))
         self._clearers: list[Callable[[int], object]] = []
+        self._states: list[Tensor] = []
         self._numbers = torch.arange(slots, device=device)
         self.active = self.state(dtype=torch.bool)  # never replaced, as captured graphs read it
         self._positions = self.state(dtype=torch.int64)
@@ -76,7 +77,20 @@ class Rows:
         """A new tensor [slots, *shape], in which a row is zero whenever its stream begins."""
         state = torch.zeros(self.slots, *shape, dtype=dtype, device=self.device)
         self.on_reset(lambda slot: state[slot].zero_())
+        self._states.append(state)
         return state
+
+    def save(self, slot: int) -> tuple[int, list[Tensor]]:
+        """A copy of a row's count and of its part of every `state`. A ring saves itself."""
+        return self.counts[slot], [state[slot].clone() for state in self._states]
+
+    @torch.inference_mode()
+    def restore(self, slot: int, saved: tuple[int, list[Tensor]]) -> None:
+        """Have a slot go on from where a row was saved."""
+        self.counts[slot], copies = saved
+        for state, copy in zip(self._states, copies, strict=True):
+            if state is not self.active:
+                state[slot] = copy
 
     def on_reset(self, clear: Callable[[int], object]) -> None:
         self._clearers.append(clear)

@@ -2,8 +2,6 @@
 
 import asyncio
 import time
-import unicodedata
-from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -17,7 +15,7 @@ from msgspec.structs import replace
 from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.audio.resample import Resampler
 from duplex.stage.contract import Count, StreamStage
-from duplex.stage.payloads import Prompt, Say, Speech, Voice, Word
+from duplex.stage.payloads import Prompt, Say, Speech, Voice
 from duplex_stages.endpoint.config import EndpointConfig, Fallback
 from duplex_stages.endpoint.failover import Failover
 from duplex_stages.endpoint.http import Endpoint
@@ -25,10 +23,10 @@ from duplex_stages.tts.clauses import stream_clauses
 from duplex_stages.tts.openai.client import SpeechClient
 from duplex_stages.tts.spoken.lexicon import check_lexicon
 from duplex_stages.tts.spoken.pronouncer import Language, Pronouncer, SpokenWord, spoken_text
+from duplex_stages.word_times import USUAL_LETTERS_PER_S, Timing, letters
 
 _MAX_SLICE_S = 1
 _MAX_PRONOUNCERS = 32
-_USUAL_LETTERS_PER_S = 15.0  # English at 150 words a minute
 _PACE_MEMORY_LETTERS = 200  # how much of the old pace a new clause is weighed against
 _OPENAI_VOICES = ("alloy", "ash", "coral", "echo", "fable", "nova", "onyx", "sage", "shimmer")
 
@@ -78,39 +76,6 @@ class OpenAISpeechConfig(EndpointConfig, frozen=True, kw_only=True):
         return {name: "" if tag == "auto" else tag for name, tag in tags.items()}
 
 
-def letters(word: SpokenWord) -> int:
-    """How long a word takes, in letters. A digit or a Chinese character is a syllable or more."""
-    slow = sum(char.isdigit() or unicodedata.east_asian_width(char) == "W" for char in word.spoken)
-    return max(1, len(word.spoken) + 3 * slow)
-
-
-class Timing:
-    """A `Timing` estimates word times, which endpoints do not give, slice by slice.
-
-    While the audio's length is unknown it goes by `samples_per_letter`. After that, the words that
-    are left share the audio that is left, so no error carries over to the next clause.
-    """
-
-    def __init__(self, words: Sequence[SpokenWord], samples_per_letter: float) -> None:
-        self._words = deque(words)
-        self._samples_per_letter = samples_per_letter
-        self._next_start = 0.0
-
-    def words_in(self, start: int, end: int, received: int, *, complete: bool) -> list[Word]:
-        """The words that start in the next slice. All positions are samples into the clause."""
-        if complete and self._words:
-            self._next_start = min(self._next_start, received)
-            left = sum(map(letters, self._words))
-            self._samples_per_letter = (received - self._next_start) / left
-        words = []
-        while self._words and (self._next_start < end or (complete and end == received)):
-            word, begins = self._words.popleft(), self._next_start
-            self._next_start += letters(word) * self._samples_per_letter
-            ends = min(self._next_start, received)
-            words.append(Word(word.written, int(begins) - start, round(ends) - start))
-        return words
-
-
 @dataclass
 class _Download:
     """A `_Download` is a clause and its audio so far. If it has no words, the text has ended."""
@@ -153,7 +118,7 @@ class OpenAISpeechStage(StreamStage):
         self._languages = config.languages_by_voice()
         self._pronouncer = lru_cache(_MAX_PRONOUNCERS)(partial(Pronouncer, lexicon=config.lexicon))
         # At speed 1, as each voice has lately been heard to speak.
-        self._s_per_letter = dict.fromkeys(config.voices, 1 / _USUAL_LETTERS_PER_S)
+        self._s_per_letter = dict.fromkeys(config.voices, 1 / USUAL_LETTERS_PER_S)
 
     async def warm(self, opening: Prompt) -> None:
         await self._failover.warm(opening)

@@ -1,0 +1,113 @@
+"""A codec's stage turns each frame into sound as soon as it comes, for all its jobs at once."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+from cachetools import LRUCache
+
+from duplex.audio.formats import to_pcm16
+from duplex.stage.contract import BatchStage, Job
+from duplex.stage.payloads import Speech
+from duplex_stages.options import ModelConfig
+from duplex_stages.qwen_speech.payloads import Frame, Primer
+from duplex_stages.threads import use_torch_threads
+
+if TYPE_CHECKING:
+    from duplex_stages.codecs.qwen.decoder import CodecDecoder, SavedStream
+
+_Codes = tuple[tuple[int, ...], ...]
+
+
+@dataclass
+class CodecStream:
+    """A `CodecStream` is one job's place in the decoder."""
+
+    slot: int | None = None  # None while it waits for one
+    primer: _Codes = ()
+    unprimed: deque[tuple[int, ...]] = field(default_factory=deque)
+
+
+class CodecStage(BatchStage[CodecStream]):
+    """A `CodecStage` decodes one frame of each job in a step. Each model loads its own decoder."""
+
+    takes = (Primer, Frame)
+    gives = (Speech,)
+
+    def __init__(
+        self, config: ModelConfig, decoder: "CodecDecoder", rate_hz: int, max_primers: int = 1
+    ) -> None:
+        """The decoder's state after each of the latest `max_primers` is kept."""
+        self._config, self._decoder, self._rate_hz = config, decoder, rate_hz
+        self._primed: LRUCache[_Codes, SavedStream] = LRUCache(max_primers)
+        self._free_slots = decoder.rows.slots
+
+    def open(self, job: Job[CodecStream]) -> CodecStream:
+        return CodecStream()
+
+    def is_ready(self, job: Job[CodecStream]) -> bool:
+        if job.inbox and job.state.slot is None:
+            return self._free_slots > 0
+        return bool(job.inbox or job.state.unprimed) or job.input_ended
+
+    def step(self, jobs: Sequence[Job[CodecStream]]) -> None:
+        work = []
+        for job in jobs:
+            if job.input_ended and not job.inbox:
+                job.finish()
+            elif (slot := self._slot(job.state)) is not None and (frame := self._next(job, slot)):
+                work.append((job, slot, frame))
+        if not work:
+            return
+        began_at = time.monotonic()
+        use_torch_threads(self._config, alone=self.alone)
+        sounds = self._decoder([slot for _, slot, _ in work], [frame.codes for *_, frame in work])
+        took_ms = round(1000 * (time.monotonic() - began_at))
+        for (job, slot, frame), sound in zip(work, sounds, strict=True):
+            if not np.isfinite(sound).all():
+                job.fail("the codec made samples that are not finite: is its dtype too narrow?")
+            elif job.state.unprimed:
+                job.state.unprimed.popleft()
+                if not job.state.unprimed:
+                    self._primed[job.state.primer] = self._decoder.save(slot)
+            else:
+                job.emit(Speech(to_pcm16(sound), self._rate_hz, frame.words, took_ms))
+
+    def close(self, job: Job[CodecStream]) -> None:
+        if job.state.slot is not None:
+            self._decoder.rows.leave(job.state.slot)
+            self._free_slots += 1
+
+    def _slot(self, stream: CodecStream) -> int | None:
+        if stream.slot is None and self._free_slots:
+            stream.slot = self._decoder.rows.join()
+            self._free_slots -= 1
+        return stream.slot
+
+    def _next(self, job: Job[CodecStream], slot: int) -> Frame | None:
+        """Return the job's next frame to decode, having dealt with whatever came before it."""
+        stream, shape = job.state, self._decoder.shape
+        while job.inbox and not stream.unprimed:
+            payload = job.inbox.popleft()
+            frames = payload.codes if isinstance(payload, Primer) else filter(None, [payload.codes])
+            books, size = shape.num_quantizers, shape.codebook_size
+            if any(len(each) != books or min(each) < 0 or max(each) >= size for each in frames):
+                job.fail(f"the codec takes frames of {books} codes below {size}")
+                return None
+            if isinstance(payload, Primer):
+                self._begin(stream, slot, tuple(map(tuple, payload.codes)))
+            elif payload.codes:
+                return Frame(payload.codes, payload.words)
+            else:
+                job.emit(Speech(b"", self._rate_hz, payload.words))
+        return Frame(list(stream.unprimed[0]), []) if stream.unprimed else None
+
+    def _begin(self, stream: CodecStream, slot: int, primer: _Codes) -> None:
+        self._decoder.rows.reset(slot)
+        if saved := self._primed.get(primer):
+            self._decoder.restore(slot, saved)
+        else:
+            stream.primer, stream.unprimed = primer, deque(primer)
