@@ -14,9 +14,9 @@ from duplex.stage.contract import StageError
 from duplex.stage.payloads import CLIP_RATE_HZ
 from duplex_stages.hub import ModelFiles
 from duplex_stages.minicpmo import dummy
-from duplex_stages.minicpmo.quantization import Dequantized, in_scope
 from duplex_stages.minicpmo.stage_config import MiniCPMConfig
 from duplex_stages.minicpmo.vocabulary import MiniCPMVocabulary
+from duplex_stages.nn.quantization import Dequantized, in_scope
 from duplex_stages.nn.shape import DecoderShape
 
 T = TypeVar("T")

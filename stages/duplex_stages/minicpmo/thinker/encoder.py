@@ -1,6 +1,6 @@
 """The audio encoder is Whisper's, made causal by the second and projected for the Thinker."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -20,6 +20,7 @@ from duplex_stages.minicpmo.thinker.entries import (
     clip_frames,
 )
 from duplex_stages.nn.layers.biased import Layers
+from duplex_stages.nn.layers.encoder import whisper_layer
 from duplex_stages.nn.layers.linear import Placement
 from duplex_stages.nn.weights import Weights
 
@@ -49,29 +50,6 @@ class EncoderCache:
     length: int = 0
 
 
-class _WhisperLayer:
-    """A `_WhisperLayer` is one layer of the encoder, whose caller supplies the attention."""
-
-    def __init__(self, shape: AudioEncoderShape, layers: Layers) -> None:
-        width, inner, attention = shape.d_model, shape.encoder_ffn_dim, layers.under("self_attn")
-        self._heads = shape.encoder_attention_heads
-        self._attention_norm = layers.norm("self_attn_layer_norm", width)
-        matrices = [attention.tensor(f"{name}_proj.weight", width, width) for name in "qkv"]
-        q_bias, v_bias = (attention.tensor(f"{name}_proj.bias", width) for name in "qv")
-        bias = torch.cat((q_bias, torch.zeros_like(q_bias), v_bias))
-        self._qkv = layers.placement.linear(torch.cat(matrices), bias)
-        self._out = attention.linear("out_proj", width, width)
-        self._mlp_norm = layers.norm("final_layer_norm", width)
-        self._up = layers.linear("fc1", inner, width)
-        self._down = layers.linear("fc2", width, inner)
-
-    def __call__(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-        """x [positions, width]. `attend` takes [3, heads, positions, head size]."""
-        qkv = self._qkv(self._attention_norm(x)).unflatten(1, (3, self._heads, -1))
-        x = self._out(attend(qkv.permute(1, 2, 0, 3)).transpose(0, 1).flatten(1)).add_(x)
-        return self._down(gelu(self._up(self._mlp_norm(x)))).add_(x)
-
-
 class AudioEncoder:
     """An `AudioEncoder` embeds whole clips, or the next second of many calls at once."""
 
@@ -85,8 +63,9 @@ class AudioEncoder:
         self._places = layers.tensor(
             "apm.embed_positions.weight", shape.max_source_positions, width
         )
+        sizes = width, shape.encoder_ffn_dim, shape.encoder_attention_heads
         self._layers = [
-            _WhisperLayer(shape, layers.under(f"apm.layers.{index}"))
+            whisper_layer(layers.under(f"apm.layers.{index}"), *sizes)
             for index in range(shape.encoder_layers)
         ]
         self._norm = layers.norm("apm.layer_norm", width)
