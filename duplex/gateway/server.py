@@ -9,10 +9,11 @@ from collections.abc import Callable
 
 from duplex.config.schema import Config
 from duplex.gateway.app import Gateway
-from duplex.gateway.processes.count import count_gateways, usable_cores
+from duplex.gateway.processes.count import count_gateways
 from duplex.gateway.processes.supervisor import allow_more_files, run_gateways
 from duplex.gateway.transport.http_server import HttpServer
 from duplex.gateway.transport.listener import listen
+from duplex.stage.cores import usable_cores
 
 
 async def serve(config: Config, on_warm: Callable[[str], None]) -> None:

@@ -1,9 +1,11 @@
 """A step takes all of its stage's threads if it runs alone, and otherwise one lane's share."""
 
+import math
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from duplex.stage.cores import usable_cores
 from duplex_stages.options import ModelConfig
 
 _BACKGROUND_NICE = 12  # on a core that is busy with steps, it gets a fifteenth of the time
@@ -27,6 +29,5 @@ def background_thread() -> ThreadPoolExecutor:
 
 def step_threads(config: ModelConfig, *, alone: bool) -> int:
     """Threads beyond the cores would only spin as they wait for each other."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    threads = min(config.threads, cores)
+    threads = min(config.threads, math.ceil(usable_cores()))
     return threads if alone else max(1, threads // config.lanes)
