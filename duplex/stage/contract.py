@@ -200,6 +200,17 @@ class Stage:
     def leave(self, session: int) -> None:
         """Forget a session. Its jobs have been closed, and it may never have had any here."""
 
+    async def sleep(self) -> None:
+        """Keep the weights in host memory, and free the rest. No job is open until after `wake`.
+
+        If this raises, as it does by default, the process is ended instead and later loaded anew.
+        """
+        if not self.remote:
+            raise StageError("it defines no `sleep`")
+
+    async def wake(self) -> None:
+        """Undo `sleep`. If this raises, the process is ended and loaded anew."""
+
 
 class BatchStage(Stage, ABC, Generic[State]):
     """A `BatchStage` advances many jobs by one short step at a time."""

@@ -11,10 +11,11 @@ import numpy as np
 from msgspec import Meta
 
 from duplex.audio.formats import from_pcm16
-from duplex.stage.contract import BatchStage, BatchStageConfig, Count, Job, StageError
+from duplex.stage.contract import BatchStageConfig, Count, Job, StageError
 from duplex.stage.payloads import LISTEN_RATE_HZ, Thresholds, Transcript, Utterance
 from duplex_stages.asr.spoken_language import language_code
 from duplex_stages.hub import ModelFiles
+from duplex_stages.sleep.stage import SleepingStage
 
 # A session may follow a turn and a sound over a reply at once.
 _MAX_STREAMS_PER_SESSION = 2
@@ -56,7 +57,7 @@ class FedUtterance:
     partial: bool
 
 
-class SherpaOnnxStage(BatchStage[FedUtterance]):
+class SherpaOnnxStage(SleepingStage[FedUtterance]):
     """A `SherpaOnnxStage` decodes one chunk of each job per step, so no long job delays another."""
 
     Config = SherpaOnnxConfig

@@ -8,11 +8,12 @@ import numpy as np
 from msgspec import Meta
 
 from duplex.audio.formats import from_pcm16
-from duplex.stage.contract import BatchStage, Count, Job
+from duplex.stage.contract import Count, Job
 from duplex.stage.payloads import LISTEN_RATE_HZ, Completeness, Pause
 from duplex_stages.hub import ModelFiles
 from duplex_stages.mel import HOP, log_mel
 from duplex_stages.options import ModelConfig
+from duplex_stages.sleep.stage import SleepingStage
 
 _WINDOW = 8 * LISTEN_RATE_HZ
 _MEL_BINS = 80
@@ -29,7 +30,7 @@ class SmartTurnConfig(ModelConfig, frozen=True, kw_only=True):
     threshold: Annotated[float, Meta(ge=0, le=1)] = 0.02
 
 
-class SmartTurnStage(BatchStage[None]):
+class SmartTurnStage(SleepingStage[None]):
     """A `SmartTurnStage` answers each pause with the probability that the turn has ended."""
 
     Config = SmartTurnConfig

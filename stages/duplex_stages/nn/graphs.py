@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from duplex.stage.checking import is_eager
+from duplex_stages.sleep.parts import Sleeper
 
 Size = TypeVar("Size", bound=Hashable)
 
@@ -19,11 +20,13 @@ def can_capture(device: torch.device) -> bool:
     return device.type in _DEVICE_TYPES
 
 
-class Graphs(Generic[Size]):
+class Graphs(Sleeper, Generic[Size]):
     """`Graphs` captures one graph of `run` for each size, all up front.
 
     `run` finds its input in tensors that outlive it, and is really run once for each size.
     """
+
+    sleep_order = -2
 
     def __init__(self, run: Callable[[Size], Tensor], sizes: Iterable[Size]) -> None:
         """Give the largest size first, so that the others fit in the memory it leaves."""
@@ -31,13 +34,29 @@ class Graphs(Generic[Size]):
         self._eager = run if is_eager() else None
         if self._eager:
             return
+        self._run, self._sizes = run, list(sizes)
         # The stream that torch would choose stays on the device of the process's first capture.
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        for size in sizes:
-            run(size)  # libraries pick kernels and allocate on a first call
+        self._stream = torch.cuda.Stream()
+        self._capture(is_first=True)
+
+    def sleep(self) -> None:
+        """A graph holds the addresses of its tensors, which are about to move."""
+        self._graphs.clear()
+
+    @torch.inference_mode()
+    def wake(self) -> None:
+        """A capture runs nothing, so the model's state stays as it was."""
+        with torch.cuda.device(self._stream.device):
+            self._capture(is_first=False)
+
+    def _capture(self, *, is_first: bool) -> None:
+        pool = torch.cuda.graph_pool_handle()
+        for size in self._sizes:
+            if is_first:
+                self._run(size)  # libraries pick kernels and allocate on a first call
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, stream):
-                self._graphs[size] = graph, run(size)
+            with torch.cuda.graph(graph, pool, self._stream):
+                self._graphs[size] = graph, self._run(size)
 
     def __call__(self, size: Size) -> Tensor:
         """The result lasts until the next call, of any size."""

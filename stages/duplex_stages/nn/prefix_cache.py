@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, Self, TypeVar
 
 from duplex_stages.prefixes import common_length
+from duplex_stages.sleep.parts import Sleeper
 
 Tokens = Sequence[Hashable]  # a position may also hold audio
 _MAX_PREAMBLES = 16
@@ -43,8 +44,10 @@ class _Kept(Generic[Row]):
     row: Row
 
 
-class PrefixCache(Generic[Row]):
+class PrefixCache(Sleeper, Generic[Row]):
     """A `PrefixCache` shares only whole preambles, so no session can learn another's turns."""
+
+    sleep_order = -1  # before its pool, which keeps the KV that is still held
 
     def __init__(self, pool: KVPool[Row]) -> None:
         self._pool = pool
@@ -116,6 +119,13 @@ class PrefixCache(Generic[Row]):
             else:
                 self._drop_preamble()
         return self._pool.free >= slots
+
+    def sleep(self) -> None:
+        """Keep only the pinned preamble, which is small, and which the next caller will need."""
+        while self._sessions:
+            self._sessions.popitem()[1].row.truncate(0)
+        while self._preambles.keys() - {self._pinned}:
+            self._drop_preamble()
 
     def _drop_preamble(self) -> None:
         oldest = next((each for each in self._preambles if each != self._pinned), self._pinned)

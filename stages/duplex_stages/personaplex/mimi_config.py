@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Literal
 import structlog
 
 from duplex.stage.checking import Footprint
-from duplex.stage.contract import BatchStage, State
+from duplex.stage.contract import State
 from duplex_stages.hub import ModelFiles
 from duplex_stages.options import SeededConfig
+from duplex_stages.sleep.stage import SleepingStage
 
 if TYPE_CHECKING:
     from duplex_stages.codecs.mimi.weights import MimiWeights
@@ -43,7 +44,7 @@ class MimiConfig(SeededConfig, frozen=True, kw_only=True):
         return random_weights(self.random_weights_seed, full=self.random_size == "full"), placement
 
 
-class MimiStage(BatchStage[State]):
+class MimiStage(SleepingStage[State]):
     """A `MimiStage` runs one half of Mimi. Both halves are in the same files."""
 
     Config = MimiConfig

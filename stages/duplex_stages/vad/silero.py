@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from duplex.audio.formats import Samples
-from duplex.stage.contract import BatchStage, BatchStageConfig, Count, Job
+from duplex.stage.contract import BatchStageConfig, Count, Job
 from duplex.stage.payloads import Activity, Audio
 from duplex_stages.ort.silero import CONTEXT, FRAME, SileroSources
+from duplex_stages.sleep.stage import SleepingStage
 
 _WINDOW_BYTES = 2 * (CONTEXT + FRAME)
 _FRAMES_PER_STEP = 16  # how long a caller who is catching up may keep the others waiting
@@ -40,7 +41,7 @@ class SileroState:
         return (len(self.pcm) - 2 * CONTEXT) // (2 * FRAME)
 
 
-class SileroStage(BatchStage[SileroState]):
+class SileroStage(SleepingStage[SileroState]):
     """A `SileroStage` runs all sessions that have as many new frames in one batch."""
 
     Config = SileroConfig

@@ -13,12 +13,13 @@ import numpy as np
 import structlog
 
 from duplex.audio.formats import from_pcm16
-from duplex.stage.contract import BatchStage, Job, StageError
+from duplex.stage.contract import Job, StageError
 from duplex.stage.payloads import LISTEN_RATE_HZ, Transcript, Utterance
 from duplex_stages.asr.spoken_language import LanguagePrior, language_code
 from duplex_stages.asr.whisper.clips import Clip, split_at_pauses
 from duplex_stages.asr.whisper.config import WhisperConfig
 from duplex_stages.ort.silero import SileroSources
+from duplex_stages.sleep.stage import SleepingStage
 from duplex_stages.threads import background_thread
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class ClipQueue:
         return clip._replace(prior=clip.prior._replace(last=self.language or clip.prior.last))
 
 
-class WhisperStage(BatchStage[ClipQueue]):
+class WhisperStage(SleepingStage[ClipQueue]):
     """A `WhisperStage` on a CPU gives partial and long utterances to a low-priority thread."""
 
     Config = WhisperConfig

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from duplex.stage.contract import BatchStage, Job
+from duplex.stage.contract import Job
 from duplex.stage.payloads import Completeness, Prompt, Say, Text, ToolCall, Usage
 from duplex_stages.llm.local.config import DecoderConfig
+from duplex_stages.sleep.stage import SleepingStage
 
 if TYPE_CHECKING:
     from duplex_stages.llm.local.draft import Draft
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 _MAX_TURN_TOKENS = 128  # one spoken turn adds no more than this to a prompt
 
 
-class DecoderStage(BatchStage["Draft"]):
+class DecoderStage(SleepingStage["Draft"]):
     """A `DecoderStage` connects jobs to a `Writer`. Each job is one reply."""
 
     Config = DecoderConfig

@@ -66,6 +66,15 @@ class Engine:
         self.context_tokens: int = self._llm.model_config.max_model_len
         self._request_ids = map(str, itertools.count())
 
+    async def sleep(self) -> None:
+        """Move the weights to host memory, and drop the KV. Raises `StageError`."""
+        if not self._llm.model_config.enable_sleep_mode:
+            raise StageError("vLLM can keep its weights only with engine.enable_sleep_mode = true")
+        await self._llm.sleep(level=1)
+
+    async def wake(self) -> None:
+        await self._llm.wake_up()
+
     async def read(self, tokens: list[int], session: str) -> None:
         """Put `tokens` in the prefix cache. vLLM has no request that writes nothing."""
         async for _ in self.write(tokens, session, {"max_tokens": 1}, None):

@@ -68,6 +68,12 @@ class VllmStage(StreamStage):
         if opening.messages or opening.tools:
             self._encode(opening)
 
+    async def sleep(self) -> None:
+        await self._engine.sleep()
+
+    async def wake(self) -> None:
+        await self._engine.wake()
+
     async def serve(
         self, inputs: AsyncIterator[Prompt], seed: int
     ) -> AsyncGenerator[Payload | EndReason]:

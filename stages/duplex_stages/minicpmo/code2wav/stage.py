@@ -10,12 +10,13 @@ import structlog
 
 from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.stage.checking import Sample
-from duplex.stage.contract import BatchStage, Job, StageError
+from duplex.stage.contract import Job, StageError
 from duplex.stage.payloads import Beat, Briefed, Hush, Speech
 from duplex_stages.minicpmo import samples
 from duplex_stages.minicpmo.code2wav.config import OVERLAP_FRAMES, SILENCE, Code2WavConfig
 from duplex_stages.minicpmo.code2wav.state import ChunkSizes, Code2WavState
 from duplex_stages.minicpmo.payloads import Cast, Codes
+from duplex_stages.sleep.stage import SleepingStage
 from duplex_stages.threads import use_torch_threads
 
 _SLICE_S = 0.01
@@ -23,7 +24,7 @@ _SLICE_S = 0.01
 _PRIMING_SHARE = 0.25
 
 
-class Code2WavStage(BatchStage[Code2WavState]):
+class Code2WavStage(SleepingStage[Code2WavState]):
     """A `Code2WavStage` passes boundaries on, makes a batch of chunks, or primes a voice a little.
 
     What a step emits leaves only when it ends, so each step does just one of these.

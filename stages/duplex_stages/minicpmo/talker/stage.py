@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from duplex.stage.checking import Sample
-from duplex.stage.contract import BatchStage, Job, StageError
+from duplex.stage.contract import Job, StageError
 from duplex.stage.payloads import Hush
 from duplex_stages.minicpmo import samples
 from duplex_stages.minicpmo.payloads import Cast, Codes, Place, Thought
 from duplex_stages.minicpmo.talker.config import TalkerConfig
+from duplex_stages.sleep.stage import SleepingStage
 from duplex_stages.threads import use_torch_threads
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class TalkerState:
     has_failed: bool = False
 
 
-class TalkerStage(BatchStage[TalkerState]):
+class TalkerStage(SleepingStage[TalkerState]):
     """A `TalkerStage` draws one code in each step for every job that is speaking."""
 
     Config = TalkerConfig

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from duplex.audio.formats import from_pcm16
-from duplex.stage.contract import BatchStage, Job, Lead, StageError, State
+from duplex.stage.contract import Job, Lead, StageError, State
 from duplex.stage.payloads import LISTEN_RATE_HZ, Briefing, Hush, Payload, Sound
 from duplex_stages.minicpmo import samples
 from duplex_stages.minicpmo.payloads import Cast, Thought
 from duplex_stages.minicpmo.thinker.config import BaseThinkerConfig, ThinkerConfig
 from duplex_stages.minicpmo.thinker.entries import LIVE, LIVE_SECOND
 from duplex_stages.minicpmo.thinker.units import UnitOutput, Units
+from duplex_stages.sleep.stage import SleepingStage
 from duplex_stages.threads import use_torch_threads
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from duplex_stages.minicpmo.thinker.model import ThinkerSequence
 
 
-class BaseThinkerStage(BatchStage[State]):
+class BaseThinkerStage(SleepingStage[State]):
     """Both of the Thinker's stages load the same model."""
 
     clones = True

@@ -14,9 +14,10 @@ from duplex_stages.nn.paged.planner import Group, Indices, Planner
 from duplex_stages.nn.paged.ranks import Followers, Recipe
 from duplex_stages.nn.paged.shard import Shard
 from duplex_stages.nn.paged.slots import Row, SlotPool
+from duplex_stages.sleep.parts import Sleeper
 
 
-class Batcher:
+class Batcher(Sleeper):
     """A `Batcher` owns the KV. A row joins in `step`, and leaves by being truncated."""
 
     def __init__(self, decoder: Backbone, slots: int, recipe: Recipe | None = None) -> None:
@@ -70,6 +71,14 @@ class Batcher:
         move = row.cut(start, stop), row.slots[start:], start - stop
         with self._on_all_ranks("move", *move):
             self.shard.move(*move)
+
+    def sleep(self) -> None:
+        with self._on_all_ranks("sleep", held := self.pool.held):
+            self.shard.sleep(held)
+
+    def wake(self) -> None:
+        with self._on_all_ranks("wake"):
+            self.shard.wake()
 
     def close(self) -> None:
         """End the other ranks, which otherwise last as long as this process."""

@@ -15,6 +15,7 @@ from duplex_stages.nn.paged.decoder import Backbone
 from duplex_stages.nn.paged.exchange import LocalExchange, RankExchange, gather_all
 from duplex_stages.nn.paged.planner import ALIGNMENT, Group, Indices, Keys, Planner
 from duplex_stages.nn.paged.slots import SCRATCH_SLOT
+from duplex_stages.sleep.parts import put_to_sleep
 
 
 class Shard:
@@ -64,6 +65,23 @@ class Shard:
                 moved[len(kept) :] = gather_all(layer[lent])[borrowed]
             rotate()
             layer.index_copy_(0, written, moved)
+
+    @torch.inference_mode()
+    def sleep(self, held: Indices) -> None:
+        """Free the store, and keep in host memory only the KV of the slots that rows still hold."""
+        slots = np.unique(self._planner.local(held))
+        self._kept = slots, self.store[:, self._moved(slots)].cpu()
+        self.store.untyped_storage().resize_(0)
+        if self._planner.rank:  # the first rank's weights are its stage's to move
+            self._waking = put_to_sleep(self._backbone)
+
+    @torch.inference_mode()
+    def wake(self) -> None:
+        if self._planner.rank:
+            self._waking.close()
+        self.store.untyped_storage().resize_(self.store.nbytes)
+        slots, kv = self._kept
+        self.store[:, self._moved(slots)] = kv.to(self.store.device)
 
     def _moved(self, indices: Indices) -> Tensor:
         return torch.from_numpy(indices).to(self.store.device)

@@ -22,6 +22,10 @@ class SlotPool:
     def free(self) -> int:
         return self.size - int(np.count_nonzero(self._holders))
 
+    @property
+    def held(self) -> NDArray[np.int64]:
+        return np.flatnonzero(self._holders)
+
     def new_row(self) -> "Row":
         return Row(self)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from duplex.stage.contract import StageError
 from duplex_stages.nn.graphs import bucket, can_capture, length_bucket
+from duplex_stages.sleep.parts import Sleeper
 
 
 class Run(NamedTuple):
@@ -50,7 +51,7 @@ class Batch(NamedTuple):
             state.index_copy_(0, self.slots, values)
 
 
-class Rows:
+class Rows(Sleeper):
     """`Rows` tracks which slots are taken, which step next, and how far each has come.
 
     The counters are kept twice: on the device for the step, and on the host to choose its shape.
@@ -105,6 +106,11 @@ class Rows:
     def leave(self, slot: int) -> None:
         self.reset(slot)
         self._free.add(slot)
+
+    def sleep(self) -> None:
+        """State that is all zeros takes no memory in sleep, and padding has left its marks."""
+        for slot in self._free:
+            self.reset(slot)
 
     @torch.inference_mode()
     def reset(self, slot: int) -> None:

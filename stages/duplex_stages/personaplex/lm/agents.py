@@ -16,6 +16,7 @@ from duplex_stages.personaplex.lm.config import MoshiSampling
 from duplex_stages.personaplex.lm.model import LanguageModel
 from duplex_stages.personaplex.lm.prompt import PersonaPrompt
 from duplex_stages.personaplex.payloads import AGENT_STREAMS, DELAYS, PADDING, SILENCE, SINE
+from duplex_stages.sleep.parts import Sleeper
 
 _FREE = -1
 _QUIET = (PADDING, *SILENCE)
@@ -38,7 +39,7 @@ class Agent:
     prompt_shift: int = 0
 
 
-class Agents:
+class Agents(Sleeper):
     """`Agents` owns the KV of all calls, and advances them by one frame in each tick."""
 
     @torch.inference_mode()
@@ -70,6 +71,9 @@ class Agents:
     def leave(self, agent: Agent) -> None:
         agent.prompt_kv = None
         self._rows.leave(agent.slot)
+
+    def sleep(self) -> None:
+        self._prompt_kvs.clear()
 
     def unread(self, agent: Agent) -> int:
         """The passes of its prompt still to run. The last one samples, so only a tick runs it."""

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from duplex.stage.checking import Sample
-from duplex.stage.contract import BatchStage, Job, StageError
+from duplex.stage.contract import Job, StageError
 from duplex.stage.payloads import Briefed, Hush
 from duplex_stages.codecs.mimi.format import FRAME_MS
 from duplex_stages.options import with_overrides
 from duplex_stages.personaplex import samples
 from duplex_stages.personaplex.lm.config import MoshiConfig
 from duplex_stages.personaplex.payloads import FRAME_S, Heard, Persona, Voiced, are_codes
+from duplex_stages.sleep.stage import SleepingStage
 from duplex_stages.threads import use_torch_threads
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class MoshiState:
     is_briefed: bool = False
 
 
-class MoshiStage(BatchStage[MoshiState]):
+class MoshiStage(SleepingStage[MoshiState]):
     """A `MoshiStage` ticks as soon as any caller has a frame, as the encoder has gathered them.
 
     A newcomer's prompt is read in slices between ticks. It also rides along in each tick, a frame

@@ -14,11 +14,12 @@ import numpy as np
 from msgspec import Meta
 from msgspec.structs import replace
 
-from duplex.stage.contract import BatchStage, Count, Job
+from duplex.stage.contract import Count, Job
 from duplex.stage.payloads import Say, Speech, Voice
 from duplex_stages.derived import contents
 from duplex_stages.hub import ModelFiles
 from duplex_stages.options import ModelConfig
+from duplex_stages.sleep.stage import SleepingStage
 from duplex_stages.tts.clauses import Clauses
 from duplex_stages.tts.piper.phrases import Phrase, as_written, phrases
 from duplex_stages.tts.spoken.lexicon import check_lexicon
@@ -90,7 +91,7 @@ class Synthesis:
         return bool(self.planned or self.phrases or self.clauses.ready or self.clauses.has_unread)
 
 
-class PiperStage(BatchStage[Synthesis]):
+class PiperStage(SleepingStage[Synthesis]):
     """A `PiperStage` plans one phrase or voices one slice a step, so no job delays others long."""
 
     Config = PiperConfig

@@ -11,6 +11,7 @@ from duplex_stages.asr.whisper.config import WhisperConfig
 from duplex_stages.asr.whisper.engines.interface import Floats, Generated
 from duplex_stages.asr.whisper.engines.sources import WhisperSources
 from duplex_stages.options import device_index
+from duplex_stages.sleep.parts import Sleeper
 
 
 def check_device(config: WhisperConfig) -> None:
@@ -25,7 +26,7 @@ def check_device(config: WhisperConfig) -> None:
         )
 
 
-class CTranslate2Engine:
+class CTranslate2Engine(Sleeper):
     """A `CTranslate2Engine` leaves the whole search to the library."""
 
     def __init__(self, sources: WhisperSources) -> None:
@@ -40,6 +41,12 @@ class CTranslate2Engine:
 
     def use_threads(self, *, alone: bool) -> None:
         """The GPU does the work, so there are no threads to share."""
+
+    def sleep(self) -> None:
+        self._model.unload_model(to_cpu=True)
+
+    def wake(self) -> None:
+        self._model.load_model()
 
     def encode(self, features: Floats, *, fill: bool) -> StorageView:
         return self._model.encode(StorageView.from_array(features))
