@@ -72,7 +72,8 @@ class DecoderShape(msgspec.Struct, frozen=True):
     @property
     def rope_axes(self) -> list[int]:
         """For interleaved M-RoPE: whether each pair turns with time (0), row (1) or column (2)."""
-        sizes = (self.rope_parameters or self.rope_scaling or {}).get("mrope_section", (0, 0, 0))
+        scaling = self.rope_parameters or self.rope_scaling or {}
+        sizes = scaling.get("mrope_section", (24, 20, 20))
         return [at % 3 if at // 3 < sizes[at % 3] else 0 for at in range(self.head_size // 2)]
 
     @property

@@ -1,4 +1,3 @@
-
 import pytest
 
 from duplex.config.schema import ServerConfig

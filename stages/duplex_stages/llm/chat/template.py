@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from datetime import date
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import msgspec
 from jinja2 import TemplateError
@@ -53,9 +53,13 @@ class CallSyntax(msgspec.Struct, frozen=True):
 class Chat:
     """A `Chat` holds a model's tokenizer and chat template, and knows what the template accepts."""
 
-    def __init__(self, files: ModelFiles) -> None:
-        with files.reading("tokenizer.json") as path:
-            self.tokenizer = Tokenizer.from_file(str(path))
+    _options: ClassVar[dict[str, Any]] = {"enable_thinking": False}  # for the template
+
+    def __init__(self, files: ModelFiles, tokenizer: Tokenizer | None = None) -> None:
+        if tokenizer is None:
+            with files.reading("tokenizer.json") as path:
+                tokenizer = Tokenizer.from_file(str(path))
+        self.tokenizer = tokenizer
         with files.reading("tokenizer_config.json") as path:
             config = json.loads(path.read_bytes())
         self._names = {key: _content(config.get(key)) for key in ("bos_token", "eos_token")}
@@ -68,7 +72,7 @@ class Chat:
 
         source = config.get("chat_template")
         if not isinstance(source, str):
-            source = files.get("chat_template.jinja").read_text(encoding="utf-8")
+            source = _template_source(files)
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -185,7 +189,7 @@ class Chat:
                 messages=native_turns(messages) if native else plain_turns(messages, tools),
                 tools=offered if native and tools else None,
                 add_generation_prompt=answer,
-                enable_thinking=False,
+                **self._options,
                 **self._names,
             )
         except (TemplateError, TypeError) as error:
@@ -222,6 +226,14 @@ class Chat:
             case dict():
                 return {self._as_plain(key): self._as_plain(each) for key, each in value.items()}
         return value
+
+
+def _template_source(files: ModelFiles) -> str:
+    """Models that hear or see were published with their template inside a JSON file."""
+    if not files.find("chat_template.jinja") and files.find("chat_template.json"):
+        with files.reading("chat_template.json") as path:
+            return str(json.loads(path.read_bytes())["chat_template"])
+    return files.get("chat_template.jinja").read_text(encoding="utf-8")
 
 
 def _chars(message: Message) -> int:

@@ -9,6 +9,7 @@ from duplex.stage.payloads import Payload, Prompt, ToolCall, Usage
 from duplex_stages.llm.chat.tool_calls import CallSplitter
 from duplex_stages.llm.local.call_guide import CallGuide
 from duplex_stages.nn.prefix_cache import KVRow
+from duplex_stages.options import TokenSampling
 
 _PROGRESS_TOKENS = 512  # a long prompt is reported as it is read, or its job would count as stalled
 
@@ -23,6 +24,7 @@ class Draft:
     row: KVRow
     reply_start: int
     max_tokens: int
+    sampling: TokenSampling
     generator: random.Random
     spell: Callable[[int], str]
     splitter: CallSplitter

@@ -30,6 +30,8 @@ class EndOfTurnScorer:
         last = prompt.messages[-1] if prompt.messages and prompt.max_tokens != 0 else None
         if not (last and last.role == "user" and any(map(str.isalnum, last.text[-8:]))):
             return None
+        if last.content:  # it may end in a picture, whose tokens have no letters
+            return None
         places = range(len(tokens) - self._tail - 1, 0, -1)
         return next((at for at in places if self._has_letters(tokens[at])), None)
 

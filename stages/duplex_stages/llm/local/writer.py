@@ -2,9 +2,10 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -19,7 +20,7 @@ from duplex_stages.llm.local.call_guide import CallGuide, CallGuides
 from duplex_stages.llm.local.config import DecoderConfig
 from duplex_stages.llm.local.draft import Draft
 from duplex_stages.llm.local.ending import EndOfTurnScorer
-from duplex_stages.llm.local.engine import load_engine
+from duplex_stages.llm.local.engine import Engine, load_engine
 from duplex_stages.llm.local.sampling import penalise_, sample
 from duplex_stages.logits import Logits
 from duplex_stages.nn.int8.conversion import can_convert, converted
@@ -40,13 +41,25 @@ def fetch(config: DecoderConfig) -> list[Path]:
     return files.used
 
 
+class LanguageModel(NamedTuple):
+    """A `LanguageModel` is what a `Writer` writes with. Its engine is loaded for a context."""
+
+    shape: DecoderShape
+    chat: Chat
+    load_engine: Callable[[int], Engine]
+
+    @classmethod
+    def read(cls, config: DecoderConfig) -> Self:
+        shape = DecoderShape.read(files := ModelFiles(config.model))
+        return cls(shape, Chat(files), partial(load_engine, config, shape))
+
+
 class Writer:
     """A `Writer` owns the decoder and its prefix cache, and advances drafts in one batch."""
 
-    def __init__(self, config: DecoderConfig) -> None:
+    def __init__(self, config: DecoderConfig, model: LanguageModel | None = None) -> None:
         self._config = config
-        files = ModelFiles(config.model)
-        shape, self._chat = DecoderShape.read(files), Chat(files)
+        shape, self._chat, load = model or LanguageModel.read(config)
         longest = shape.max_position_embeddings
         self._context = config.context_tokens or min(longest, config.cache_tokens)
         if self._context > longest:
@@ -55,7 +68,7 @@ class Writer:
             raise StageError(f"sampling.max_tokens is over half of a context of {self._context}")
         self._ending = EndOfTurnScorer(self._chat)
         self._vocabulary_size = shape.vocab_size
-        self.engine = load_engine(config, shape, self._context)
+        self.engine = load(self._context)
         self._prefix_cache = PrefixCache(self.engine.pool)
 
         self._open: list[Draft] = []
@@ -105,6 +118,7 @@ class Writer:
             row,
             reply_start=len(tokens),
             max_tokens=min(wanted, context - len(tokens)),
+            sampling=self._config.sampling,
             generator=random.Random(seed),
             spell=self._chat.detokenizer(),
             splitter=CallSplitter(prompt.tools, in_reasoning=self._chat.opens_thought),
@@ -196,7 +210,7 @@ class Writer:
     def _choose(self, draft: Draft, logits: Logits) -> int:
         if draft.guide:
             return draft.guide.choose(logits)
-        sampling = self._config.sampling
+        sampling = draft.sampling
         penalise_(logits, draft.tokens[draft.reply_start :], sampling.repetition_penalty)
         if self._must_speak(draft):
             logits[self._guides.openers] = -np.inf

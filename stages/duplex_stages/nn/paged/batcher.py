@@ -10,7 +10,7 @@ from torch import Tensor
 
 from duplex_stages.nn.graphs import can_capture
 from duplex_stages.nn.paged.decoder import Backbone
-from duplex_stages.nn.paged.planner import Group, Indices, Planner
+from duplex_stages.nn.paged.planner import Group, Planner
 from duplex_stages.nn.paged.ranks import Followers, Recipe
 from duplex_stages.nn.paged.shard import Shard
 from duplex_stages.nn.paged.slots import Row, SlotPool
@@ -35,13 +35,8 @@ class Batcher(Sleeper):
         self.shard.capture_graphs(rows, length)
 
     @torch.inference_mode()
-    def step(
-        self, rows: Sequence[Row], embeddings: Sequence[Tensor], positions: Sequence[Indices] = ()
-    ) -> list[Tensor]:
-        """Append [new, width] embeddings to each row, and return its [new, width] hidden states.
-
-        With M-RoPE, `positions` has each row's [new, 3]. Otherwise they count the row's slots.
-        """
+    def step(self, rows: Sequence[Row], embeddings: Sequence[Tensor]) -> list[Tensor]:
+        """Append [new, width] embeddings to each row, and return its [new, width] hidden states."""
         counts = [each.shape[0] for each in embeddings]
         for row, count in zip(rows, counts, strict=True):
             row.grow(count)
@@ -49,9 +44,11 @@ class Batcher(Sleeper):
         order = [index for group in grouped for index in group]
         packed = torch.cat([embeddings[index] for index in order])
         groups = [Group([rows[i].slots for i in group], counts[group[0]]) for group in grouped]
-        rotary = np.concatenate([positions[index] for index in order]) if positions else None
-        if rotary is not None and (rotary == rotary[:, :1]).all():
-            rotary = rotary[:, 0]  # outside a picture the axes agree, which is plain RoPE
+        rotary = None
+        if any(len(row.positions) for row in rows):
+            rotary = np.concatenate([rows[index].last_positions(counts[index]) for index in order])
+            if (rotary == rotary[:, :1]).all():
+                rotary = rotary[:, 0]  # outside a picture the axes agree, which is plain RoPE
         try:
             with self._on_all_ranks("step", groups, packed, rotary):
                 hidden = self.shard.step(groups, packed, rotary)

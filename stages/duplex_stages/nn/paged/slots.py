@@ -49,9 +49,19 @@ class Row:
     def __init__(self, pool: SlotPool) -> None:
         self._pool = pool
         self.slots: NDArray[np.int64] = np.empty(0, np.int64)
+        self.positions: NDArray[np.int64] = np.empty((0, 3), np.int64)
+        """For M-RoPE, its owner sets the time, row and column of each token up to the end of the
+        last picture, read or not. Later tokens count on from there. A fork starts with none."""
 
     def __len__(self) -> int:
         return len(self.slots)
+
+    def last_positions(self, count: int) -> NDArray[np.int64]:
+        """[count, 3]"""
+        given, start = self.positions, len(self) - count
+        lag = len(given) - int(given[-1].max()) - 1 if len(given) else 0
+        later = np.arange(max(start, len(given)), len(self)) - lag
+        return np.concatenate((given[start : len(self)], later[:, None].repeat(3, axis=1)))
 
     def grow(self, count: int) -> None:
         self.slots = np.concatenate((self.slots, self._pool.take(count)))
