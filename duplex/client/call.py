@@ -112,6 +112,10 @@ class Call:
         await self.send(events.AddItem("user", text))
         await self.send(events.Respond())
 
+    async def send_picture(self, file: bytes) -> None:
+        """Show the model a JPEG, PNG, WebP or GIF, such as a camera's frame. It is no turn."""
+        await self.send(events.AddItem("user", images=(events.ImageFile(file),)))
+
     def __aiter__(self) -> Self:
         return self
 

@@ -361,6 +361,10 @@ class TurnConfig(Table, frozen=True, kw_only=True):
     max_turn_s: Seconds = 120.0
     # For a model that hears the turns as audio, how much is kept. Past it, the older half goes.
     max_heard_s: Seconds = 180.0
+    # For a model that sees, how many pictures are kept. Past it, the older half goes.
+    max_pictures: Annotated[int, Meta(ge=1, le=1000)] = 8
+    # Of the frames that have come since the last answer began, only the newest few are kept.
+    max_new_pictures: Annotated[int, Meta(ge=1, le=1000)] = 3
     # If the client leaves a tool call unanswered for this long, the model speaks without it.
     tool_wait_s: Seconds = 8.0
     # Audio that is not yet part of a committed turn. More is refused. Ten minutes is 19 MB.

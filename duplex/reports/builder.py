@@ -133,6 +133,8 @@ class ReportBuilder:
 
     def _add_item(self, key: str, added: Fields) -> None:
         item = added["item"]
+        if item.get("images") and not (item.get("spoken") or item.get("text")):
+            return  # a camera's frame is no turn
         if key not in self._wordless:
             line = Line(
                 role=_ROLES[item["role"]], text=str(item.get("text") or ""), at_s=self._at_s

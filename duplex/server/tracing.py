@@ -113,7 +113,7 @@ class CallTrace:
             case events.SpeechStarted(item_id):
                 self._begin_turn()
                 self._spoken_id = item_id
-            case events.ItemAdded(item) if item.role == "user":
+            case events.ItemAdded(item) if item.role == "user" and not item.is_frame:
                 if item.id != self._spoken_id:
                     self._begin_turn()
                 if self._turn:

@@ -96,6 +96,12 @@ def changed_settings(settings: Settings, changes: dict[str, object]) -> Settings
     return msgspec.structs.replace(settings, **{name: getattr(given, name) for name in changes})
 
 
+def _is_streamed(command: Command) -> bool:
+    """Whether it is of a kind that clients send all the time, and so may overtake a frame."""
+    is_frame = isinstance(command, events.AddItem) and command.is_frame
+    return is_frame or isinstance(command, events.AppendAudio | events.Played)
+
+
 class FitCheck(NamedTuple):
     """A `FitCheck` holds a large change until the model says if it fits. Only a "no" refuses it."""
 
@@ -186,6 +192,8 @@ class Core:
             case Command() if not context.is_closed:
                 if not isinstance(given, events.Played):
                     self._settle()
+                if not _is_streamed(given):
+                    self._dialogue.release_frames()
                 try:
                     self._obey(given)
                 except RefusedError as refusal:
@@ -215,10 +223,13 @@ class Core:
             floor_is_taken=self._turns.is_taken,
             contested=self._turns.is_contested,
         )
+        if not self._dialogue.responder.speculator.speculation:
+            self._dialogue.release_frames()
 
     def _close(self) -> None:
         self._context.is_closed, self._check = True, None
         self._dialogue.responder.cancel_all("call_ended")
+        self._dialogue.pictures.tell_of_replaced()
         if self._context.agent:
             self._floor.close()
             self._dialogue.responder.speculator.stop()
@@ -255,7 +266,7 @@ class Core:
             context.settings = msgspec.structs.replace(context.settings, greeting="")
         able = context.config.abilities
         abilities = context.model_leads, able.clones, able.transcribes
-        chosen = agent.name if agent else None, context.is_locked
+        chosen = agent.name if agent else None, context.is_locked, able.sees
         context.emit(events.Opened(context.session_id, context.settings, *abilities, *chosen))
         self._dialogue.greeting.open()
         if past:
@@ -286,6 +297,8 @@ class Core:
                 settings = changed_settings(self._context.settings, changes)
                 configure = partial(self._configure, settings, new_voice="voice" in changes)
                 self._if_it_fits(settings, None, configure, partial(self._refuse, command))
+            case events.AddItem(is_frame=True):
+                dialogue.add_frame(command)
             case events.AddItem(role="system"):
                 item = Item("", "system", False, command.text)
                 add = partial(self._attempt, command, partial(dialogue.add_item, command))

@@ -2,13 +2,14 @@
 
 import re
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
 from duplex.audio.formats import AudioFormat
 from duplex.config.schema import Settings, ToolChoice, Tools, UserText
 from duplex.stage.contract import Count
+from duplex.stage.payloads import Detail, ImagePart
 
 # What `duplex.events` promises. The other names here are the server's own.
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "DeleteItem",
     "Ended",
     "Event",
+    "ImageFile",
     "InputCleared",
     "ItemAdded",
     "ItemDeleted",
@@ -64,6 +66,8 @@ ItemStatus = Literal["in_progress", "completed", "incomplete"]
 Status = Literal["completed", "cancelled", "incomplete", "failed"]
 ToolStatus = Literal["running", "completed", "failed"]
 CommandId = Annotated[str, msgspec.Meta(max_length=512)]
+CANNOT_SEE = "pictures_unsupported"
+"""The code of the one `Rejected` event after which the command has still had some effect."""
 
 
 @cache
@@ -118,6 +122,24 @@ class CloneVoice(Command):
     """Mono 16-bit PCM at 24 kHz, whatever the session's formats."""
 
 
+class ImageFile(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """An `ImageFile` is a JPEG, PNG, WebP or GIF. The server fills in what follows `detail`."""
+
+    data: bytes
+    detail: Detail = "auto"
+    digest: str = ""
+    width: int = 0
+    height: int = 0
+    media_type: str = ""
+
+    @classmethod
+    def of(cls, part: ImagePart) -> Self:
+        return cls(**msgspec.structs.asdict(part))
+
+    def as_part(self) -> ImagePart:
+        return ImagePart(**msgspec.structs.asdict(self))
+
+
 class AddItem(Command):
     """Add a message, a tool call or a tool's result to the conversation."""
 
@@ -133,6 +155,12 @@ class AddItem(Command):
     """Of a tool call."""
     audio: bytes | None = None
     """The user's speech in the input format, in place of `text`."""
+    images: tuple[ImageFile, ...] = ()
+    """What the user shows. With no text or audio they are a frame, which is not a turn."""
+
+    @property
+    def is_frame(self) -> bool:
+        return bool(self.images) and not self.text and self.audio is None
 
 
 class RetrieveItem(Command):
@@ -205,6 +233,12 @@ class ItemView(msgspec.Struct, frozen=True):
     status: ItemStatus = "completed"
     call_id: str | None = None
     name: str | None = None
+    images: int = 0
+    """How many pictures it has."""
+
+    @property
+    def is_frame(self) -> bool:
+        return bool(self.images) and not (self.spoken or self.text)
 
 
 class Event(CallMessage, kw_only=True):
@@ -225,6 +259,8 @@ class Opened(Event):
     """The session is with this one of the server's agents."""
     locked: bool = False
     """The agent's instructions and tools are hidden, and the client's own have no effect."""
+    sees: bool = False
+    """The model is shown the caller's pictures."""
 
 
 class Restored(Event):
@@ -233,7 +269,7 @@ class Restored(Event):
     items: tuple[ItemView, ...]
     """The history that it has."""
     lost_item_ids: tuple[str, ...]
-    """Replies that had not ended, and spoken turns whose words were not known."""
+    """Replies that had not ended, spoken turns whose words were not known, and frames."""
 
 
 class Configured(Event):
@@ -426,6 +462,9 @@ class ResponseEnded(Event):
     cached_tokens: int = 0
     stalled_ms: int = 0
     """How long the listener was left without audio in the middle of it."""
+    audio_tokens: int = 0
+    image_tokens: int = 0
+    """These two are part of `input_tokens`, and are 0 unless the stage counts them apart."""
 
 
 class ToolUsed(Event):

@@ -344,6 +344,9 @@ class Usage(Payload, frozen=True):
     output_tokens: int = 0
     cached_tokens: int = 0
     """Those of the input that did not have to be read again."""
+    audio_tokens: int = 0
+    image_tokens: int = 0
+    """These two are part of the input too. A stage that cannot tell them apart leaves them 0."""
 
 
 class Say(Payload, frozen=True):

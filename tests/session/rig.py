@@ -30,7 +30,9 @@ from tests.support.serving import SCRIPTED
 
 
 def _chars(prompt):
-    return sum(len(message.text) + 20 for message in prompt.messages) + len(repr(prompt.tools))
+    pictures = sum(isinstance(part, payloads.ImagePart) for part in prompt.media)
+    texts = sum(len(message.text) + 20 for message in prompt.messages)
+    return texts + 1000 * pictures + len(repr(prompt.tools))
 
 
 class Rig:
@@ -201,7 +203,7 @@ class Rig:
                     payloads.Transcript(text + self.punctuation.get(text, ""), **self.doubt),
                     End(),
                 ]
-            case payloads.Briefing() | payloads.Sound() | payloads.Hush():
+            case payloads.Briefing() | payloads.Sound() | payloads.Hush() | payloads.Picture():
                 return self._parrots[job].answer(payload)
             case payloads.ToolRequest():
                 return [self.tool_result, End()]

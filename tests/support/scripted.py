@@ -9,6 +9,7 @@ from duplex import BatchStage, BatchStageConfig, StageError, StreamStage
 from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.stage import payloads
 from tests.support import tones
+from tests.support.pictures import colour_of
 
 RATE_HZ = 16000
 
@@ -23,8 +24,13 @@ def pieces(text):
 
 
 def reply(prompt):
-    """Text and calls. "time" calls the first tool, and "time please" speaks and calls them all."""
+    """Text and calls. "time" calls the first tool, and "time please" speaks and calls them all.
+
+    Pictures are answered with their colours, and then whatever was said with them.
+    """
     last = prompt.messages[-1]
+    if shown := [colour_of(part) for part in last.parts if isinstance(part, payloads.ImagePart)]:
+        return [*pieces(" ".join([*shown, last.text])), payloads.Usage(70, image_tokens=64)]
     if last.pcm:
         return [*pieces(f"you said {tones.hear(from_pcm16(last.pcm), RATE_HZ)}"), payloads.Usage()]
     asks = bool(prompt.tools) and last.role == "user"
@@ -111,6 +117,10 @@ class Llm(StreamStage):
 
 class HearingLlm(Llm):
     hears = clones = True
+
+
+class SeeingLlm(Llm):
+    sees = True
 
 
 class TtsConfig(BatchStageConfig, frozen=True, kw_only=True):

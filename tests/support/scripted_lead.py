@@ -9,6 +9,7 @@ from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.stage import payloads
 from duplex.stage.contract import Lead
 from tests.support import tones
+from tests.support.pictures import colour_of
 
 LEAD = Lead(rate_hz=24000, tick_ms=80)
 _FRAME = 1920
@@ -31,6 +32,9 @@ class Parrot:
                 if voice.clip:
                     self._say(tones.hear(from_pcm16(voice.clip)))
                 return [payloads.Briefed()]
+            case payloads.Picture(image):
+                self._say(colour_of(image))
+                return []
             case payloads.Hush():
                 self._to_say.clear()
                 return []
@@ -75,3 +79,8 @@ class Leader(BatchStage):
                     job.emit(output)
             except RuntimeError as error:
                 job.fail(str(error))
+
+
+class SeeingLeader(Leader):
+    takes = (*Leader.takes, payloads.Picture)
+    sees = True

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import io
 import json
 from importlib import resources
 from string import Template
@@ -14,8 +15,11 @@ from duplex.recording.reader import Recording
 from duplex.recording.views import printout
 from duplex.recording.views.mixdown import RATE_HZ, Stereo, sound_file
 from duplex.recording.views.timeline import Entry, Timeline
+from duplex.stage.contract import InputError
+from duplex.stage.pictures import decode_picture, read_picture
 
 _PEAKS_HZ = 100
+_THUMBNAIL = 320, 320
 _SLOW_MS = 1500  # the default goal of `duplex load`
 
 
@@ -61,12 +65,24 @@ def _entry(entry: Entry) -> Fields:
         "end": max(entry.start, entry.end),
         "text": entry.text.strip(),
         "notes": entry.notes,
+        "pictures": [*filter(None, map(_thumbnail, entry.pictures))],
         "latencyMs": entry.latency_ms,
         "spans": [*map(astuple, entry.spans)],
         "awaitedSince": entry.awaited_since,
         "waitMs": wait_ms,
         "marks": [name for name, applies in marks.items() if applies],
     }
+
+
+def _thumbnail(file: bytes) -> str | None:
+    """A recording may come from anyone, so its pictures are checked as a caller's are."""
+    try:
+        picture = decode_picture(read_picture(file))
+    except InputError:
+        return None
+    picture.thumbnail(_THUMBNAIL)
+    picture.save(small := io.BytesIO(), "JPEG")
+    return f"data:image/jpeg;base64,{_base64(small.getvalue())}"
 
 
 def _wait_ms(entry: Entry) -> int | None:

@@ -13,7 +13,7 @@ from duplex.audio.formats import AudioFormat
 from duplex.recording.encoding import Fields
 from duplex.recording.reader import Step
 from duplex.recording.views.sound import ClientPlayer, Microphone, MixTrack
-from duplex.session.events import Span
+from duplex.session.events import CANNOT_SEE, Span
 from duplex.stage.payloads import CLIP_RATE_HZ
 
 _AUDIBLE_GAP_S = 0.02
@@ -41,6 +41,8 @@ class Entry:
     stalled_s: float = 0.0
     """For so long the reply had run out of audio, with nobody holding it back."""
     track: MixTrack | None = None
+    pictures: list[bytes] = field(default_factory=list)
+    """The files that the caller showed."""
     doubt: str | None = None
     """In a what-if, it says why the recording cannot vouch for this entry."""
 
@@ -110,6 +112,12 @@ class _Builder:
                 self._arrivals.append((now, self._input_format, audio))
             case {"type": "job_output", "outcome": {"type": "speech"}}:
                 self._voiced_at.add(now)
+            case {"type": "add_item", "images": [_, *_] as images}:
+                codes = {
+                    each.get("code") for each in step.effects if each.get("type") == "rejected"
+                }
+                if codes <= {CANNOT_SEE}:
+                    self._add_pictures(images)
             case {"type": "close"}:
                 self._closed_at = now  # the session goes on for a while, to finish its report
             case {"type": "link", "up": bool(up)}:
@@ -159,6 +167,17 @@ class _Builder:
             entries[at - 1], entries[at] = entry, entries[at - 1]
             at -= 1
 
+    def _add_pictures(self, images: list[Fields]) -> None:
+        """Pictures that follow each other share an entry."""
+        last = self._entries[-1] if self._entries else None
+        entry = last if last and last.role == "camera" else self._add("camera")
+        for image in images:
+            match image:
+                case {"data": bytes(data)}:
+                    entry.pictures.append(data)
+        count, entry.end = len(entry.pictures), self._now
+        entry.text = "1 picture" if count == 1 else f"{count} pictures"
+
     def _on_session(self, event: Fields) -> None:
         match event:
             case {"type": "opened" | "configured", "settings": dict(settings)}:
@@ -205,6 +224,8 @@ class _Builder:
                 self._by_id[key] = entry = self._add("user")
                 self._spoken_s[entry] = [start_ms / 1000]
                 self._unended.add(entry)
+            case {"type": "item_added", "item": {"images": n, "spoken": False, "text": ""}} if n:
+                pass  # a frame is shown as it arrives
             case {"type": "item_added" | "output_added", "item": {"id": str(key)} as item}:
                 if key not in self._by_id:
                     self._by_id[key] = entry = self._add(str(item.get("role")))

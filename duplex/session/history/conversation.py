@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from duplex.session.context import Context
 from duplex.session.events import AddItem, ItemStatus, ItemView, RefusedError, Restored, Role
-from duplex.stage.payloads import LISTEN_RATE_HZ, ToolCall
+from duplex.stage.payloads import LISTEN_RATE_HZ, AudioPart, ImagePart, Part, ToolCall
 
 ROOT = "root"
 _RESULT_LOST = {
@@ -39,11 +39,14 @@ class Item:
     status: ItemStatus = "completed"
     call_id: str | None = None
     name: str | None = None
-    pcm: bytes = b""  # of a recent spoken turn, if the language model hears
+    audio: AudioPart | None = None  # of a recent spoken turn, if the language model hears
+    images: tuple[ImagePart, ...] = ()  # of a recent item of the user's, if the model sees
+    is_frame: bool = False  # it came with pictures and nothing else, and is no turn
+    is_seen: bool = False  # the model has been asked to answer its pictures
     # Of a spoken reply: what the client has been sent, so that it can say how much it played.
     words: list[TimedWord] = field(default_factory=list)
     sent_ms: int = 0
-    answer: str | None = None  # of a spoken reply: its text without the stock phrases
+    answer: str | None = None  # what the model is shown, such as a reply without stock phrases
     cut_in: bool = False  # of a reply: it began while the caller had only paused
     is_text_told: bool = True  # not of a turn whose transcription failed, or was never tried
     is_hidden: bool = False  # of a call or a result: the server ran the tool, not the client
@@ -59,6 +62,12 @@ class Item:
             return ""
         return (self.text or "") if self.answer is None else self.answer
 
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """All that the model is shown of it."""
+        said = self.audio or self.model_text
+        return (*self.images, said) if said else self.images
+
     @classmethod
     def written(cls, item_id: str, given: AddItem) -> Self:
         """Raises `RefusedError`."""
@@ -67,7 +76,10 @@ class Item:
         if given.role == "tool_result" and not given.call_id:
             raise RefusedError("invalid_value", "a tool's result needs the call_id of its call")
         call_id = given.call_id or (item_id if given.role == "tool_call" else None)
-        return cls(item_id, given.role, False, given.text, call_id=call_id, name=given.name)
+        item = cls(item_id, given.role, False, given.text, call_id=call_id, name=given.name)
+        item.images = tuple(file.as_part() for file in given.images)
+        item.is_frame = given.is_frame
+        return item
 
     @classmethod
     def restored(cls, view: ItemView) -> Self:
@@ -76,9 +88,11 @@ class Item:
         return cls(*fields, words=[TimedWord(view.text or "", 0, 0)])
 
     def view(self) -> ItemView:
-        return ItemView(
-            self.id, self.role, self.spoken, self.text, self.status, self.call_id, self.name
-        )
+        fields = self.id, self.role, self.spoken, self.text, self.status, self.call_id, self.name
+        return ItemView(*fields, images=max(len(self.images), int(self.is_frame)))
+
+    def set_speech(self, pcm: bytes) -> None:
+        self.audio = AudioPart.of(pcm) if pcm else None
 
     def set_transcript(self, text: str, *, is_told: bool) -> None:
         self.text, self.is_text_told = text, is_told
@@ -114,6 +128,16 @@ class Conversation:
     @property
     def last_id(self) -> str:
         return self.items[-1].id if self.items else ROOT
+
+    @property
+    def last_said(self) -> Item | None:
+        """The last item that is not a frame."""
+        return next((item for item in reversed(self.items) if not item.is_frame), None)
+
+    def note_seen(self) -> None:
+        """The model is being asked to answer all that is here."""
+        for item in self.items:
+            item.is_seen = True
 
     def new_id(self) -> str:
         while (item_id := self._context.new_id("item")) in self:
@@ -166,7 +190,7 @@ class Conversation:
         for item in self.for_model(self.items):
             if item.is_hidden:
                 views += [replace(item.view(), text="{}")] * (item.role == "tool_call")
-            elif item.is_text_told and item.status != "in_progress":
+            elif item.is_text_told and item.status != "in_progress" and not item.is_frame:
                 views.append(item.view())
             else:
                 views.append(replace(item.view(), text=None))
@@ -193,13 +217,13 @@ class Conversation:
 
     def keep_speech(self, item: Item, pcm: bytes) -> None:
         """Old speech goes in large steps, since each costs the model its cache."""
-        item.pcm = pcm
+        item.set_speech(pcm)
         limit = 2 * LISTEN_RATE_HZ * self._context.config.turns.max_heard_s
-        if pcm and (size := sum(len(each.pcm) for each in self.items)) > limit:
+        if pcm and (size := sum(len(each.audio.data) for each in self.items if each.audio)) > limit:
             ids = []
             for old in self.items:
-                if size > limit / 2 and old.pcm and old is not item:
-                    size, old.pcm = size - len(old.pcm), b""
+                if size > limit / 2 and old.audio and old is not item:
+                    size, old.audio = size - len(old.audio.data), None
                     ids.append(old.id)
             if ids:
                 what, reason = "the audio of old turns was dropped", "turns.max_heard_s is used up"
@@ -216,4 +240,6 @@ class Conversation:
     def _new(self, given: AddItem) -> Item:
         if given.audio is not None:
             raise RefusedError("invalid_value", "add audio as an item first, and refer to its id")
+        if given.images and not self._context.config.abilities.sees:
+            raise RefusedError("unsupported_parameter", "this server's model cannot see pictures")
         return Item.written(given.item_id or self.new_id(), given)

@@ -40,6 +40,8 @@ class Quota:
 
 def check_item(item: AddItem) -> None:
     """Raises `RefusedError`."""
+    if item.images and item.role != "user":
+        raise RefusedError("invalid_value", "only a user's item can have pictures")
     _check_size("an item's text", len(item.text), MAX_TEXT_CHARS)
     for name in ("item_id", "call_id", "name"):
         _check_size(name, len(getattr(item, name) or ""), MAX_NAME_CHARS)

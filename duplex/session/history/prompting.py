@@ -10,9 +10,10 @@ from duplex.config.schema import Settings
 from duplex.session.context import Context
 from duplex.session.effects import SetAside
 from duplex.session.history.conversation import Conversation, Item
+from duplex.session.history.pictures import with_frames_in_place
 from duplex.session.history.window import Window, size_of
 from duplex.session.languages.choice import session_tag
-from duplex.stage.payloads import AudioPart, Message, Prompt, Tool, ToolCall, Voice
+from duplex.stage.payloads import Message, Prompt, Tool, ToolCall, Voice
 
 # A quarter of a million tokens. It bounds what each turn of an endless call sends to a stage.
 _MAX_HISTORY_BYTES = 1_000_000
@@ -69,7 +70,7 @@ class Draft:
     ) -> None:
         self._prompter = prompter
         self._instructions = instructions
-        self._items = tuple(items)
+        self._items = tuple(with_frames_in_place(items))
         self._window = prompter.window
         self._cuts: list[SetAside] = []
         self.prompt = blank
@@ -146,9 +147,9 @@ def _paired(items: Iterable[Item]) -> Iterator[Message]:
             case "tool_result":
                 yield from settle()
                 yield Message("user", f"({names.get(call_id, 'A tool')} has returned: {text})")
-            case "user" if item.pcm:
+            case "user" if item.audio or item.images:
                 yield from settle()
-                yield Message.of("user", [AudioPart.of(item.pcm)])
+                yield Message.of("user", item.parts)
             case role if text:
                 yield from settle()
                 yield Message(role, text)

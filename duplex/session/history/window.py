@@ -1,14 +1,15 @@
 """The window alone decides how much of a conversation the language model is shown.
 
-It is shown everything, until it answers that a prompt is too long. Then old tool results go, and
-only after them the oldest things that people said. The instructions, system items and the caller's
-last turn always stay. A cut costs the model its prefix cache, so each frees much more than it must.
+It is shown everything, until it answers that a prompt is too long. Then old pictures go, then old
+tool results, and only after them the oldest things that people said. The instructions, system items
+and the words of the caller's last turn always stay. A cut costs the model its prefix cache, so each
+frees much more than it must.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from duplex.session.effects import SetAside
 from duplex.session.history.conversation import Item
@@ -18,12 +19,14 @@ _REST_GONE = " (The rest of this result is not shown.)"
 _MIN_RESULT_CHARS = 100
 _FRAMING_BYTES = 24  # what a chat template puts around a message
 _PCM_BYTES_PER_BYTE = 800  # a second of speech takes about as many tokens as 40 letters
+_PICTURE_BYTES = 2000  # models take from 64 to over 1000 tokens for one
 
 
 def size_of(item: Item) -> int:
     """An item's weight in a prompt. It is counted in bytes, which follow tokens in any script."""
-    said = len(item.pcm) // _PCM_BYTES_PER_BYTE or len(item.model_text.encode(errors="replace"))
-    return said + _FRAMING_BYTES
+    heard = len(item.audio.data) // _PCM_BYTES_PER_BYTE if item.audio else 0
+    said = heard or len(item.model_text.encode(errors="replace"))
+    return said + len(item.images) * _PICTURE_BYTES + _FRAMING_BYTES
 
 
 class Window:
@@ -32,14 +35,17 @@ class Window:
     def __init__(self) -> None:
         # The text that is shown in place of an item's own, or None if the item is left out.
         self._cuts: WeakKeyDictionary[Item, str | None] = WeakKeyDictionary()
+        self._without_pictures: WeakSet[Item] = WeakSet()
 
     def copy(self) -> "Window":
         window = Window()
         window._cuts = self._cuts.copy()
+        window._without_pictures = self._without_pictures.copy()
         return window
 
     def shown(self, items: Sequence[Item]) -> Sequence[Item]:
-        return [self._as_shown(item) for item in self._kept(items)] if self._cuts else items
+        is_cut = self._cuts or self._without_pictures
+        return [self._as_shown(item) for item in self._kept(items)] if is_cut else items
 
     def cut(self, items: Sequence[Item], fixed: int, share_that_fits: float) -> SetAside | None:
         """Make one cut, and return what it took, or None if nothing more may go.
@@ -49,31 +55,45 @@ class Window:
         """
         items = self._kept(items)
         total = fixed + self._size(items)
-        last_turn = [item for item in items if item.role == "user"][-1:]
-        pinned = {*last_turn, *(item for item in items if item.role == "system")}
-        excess = total * (1 - share_that_fits)
-        room = max(0, total - excess - fixed - self._size([*pinned]))
-
+        last_turn = [item for item in items if item.role == "user" and not item.is_frame][-1:]
         answered = max((at for at, item in enumerate(items) if _is_answer(item)), default=0)
+        seen, unseen = (
+            [item for item in part if self._as_shown(item).images]
+            for part in (items[:answered], items[answered:])
+        )
+        pinned = {*last_turn, *unseen, *(item for item in items if item.role == "system")}
+        excess = total * (1 - share_that_fits)
+        spare = total - excess - fixed - self._size([*pinned])
+        room = max(0, spare)
+
         old = [item for item in items[:answered] if item.role == "tool_result"]
         new = [item for item in items[answered:] if item.role == "tool_result"]
         awaited = {item.call_id for item in new}
         pinned |= {item for item in items if item.call_id in awaited}
         return (
-            self._drop_refused(items, pinned, room)
+            self._drop_pictures(seen)
+            or self._drop_pictures((unseen[:-1] or unseen) if spare < 0 else [])
+            or self._drop_refused(items, pinned, room)
             or self._drop_results(old, excess, room)
             or self._shorten_results(new, room / 2)
             or self._drop_turns(items, pinned, excess, room)
             or self._shorten_results(new, 0.9 * self._size(new) - excess)
+            or self._drop_pictures(unseen)
         )
+
+    def _drop_pictures(self, items: list[Item]) -> SetAside | None:
+        self._without_pictures.update(items)
+        return _set_aside("pictures were left out of the prompt", items)
 
     def _drop_refused(self, items: list[Item], pinned: set[Item], room: float) -> SetAside | None:
         """A turn that was too long to be answered must not take all that came before it along."""
-        said = [item for item in items if item.role != "system" and (item.model_text or item.pcm)]
+        said = [item for item in items if item.role != "system" and (item.model_text or item.audio)]
         gone = [
             item
             for item, following in pairwise(said)
-            if item.role == following.role == "user" and item not in pinned and size_of(item) > room
+            if item.role == following.role == "user"
+            and item not in pinned
+            and self._size([item]) > room
         ]
         self._cuts.update(dict.fromkeys(gone))
         return _set_aside("turns that are too long by themselves were left out of the prompt", gone)
@@ -123,6 +143,8 @@ class Window:
         return [item for item in items if self._cuts.get(item, "") is not None]
 
     def _as_shown(self, item: Item) -> Item:
+        if item in self._without_pictures:
+            return replace(item, images=())
         return replace(item, text=text) if (text := self._cuts.get(item)) else item
 
     def _text(self, item: Item) -> str:

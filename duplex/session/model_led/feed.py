@@ -8,7 +8,7 @@ from duplex.pipeline.priority import Urgency
 from duplex.session.context import Context, JobHandle
 from duplex.session.listening.input_buffer import InputBuffer
 from duplex.stage.contract import Lead
-from duplex.stage.payloads import Beat, Briefed, Briefing, Hush, Payload, Sound
+from duplex.stage.payloads import Beat, Briefed, Briefing, Hush, ImagePart, Payload, Picture, Sound
 
 # While audio is waiting, ticks are this much shorter. It covers a client whose clock runs fast.
 _HURRY = 0.98
@@ -114,9 +114,11 @@ class LeadJob(JobHandle):
     def unanswered(self) -> int:
         return self._sent - self.answered
 
-    def hear(self, pcm: bytes) -> None:
+    def hear(self, pcm: bytes, image: ImagePart | None) -> None:
         self._sent += 1
         self._steer(Urgency(self._context.now))
+        if image:
+            self._feed(Picture(image))
         self._feed(Sound(pcm))
 
     def hush(self) -> None:

@@ -163,7 +163,7 @@ class ModelFloor:
         max_ticks = max(2, context.config.lead.max_backlog_ms // self._tick_ms)
         while job and (pcm := self._feed.take()):
             if job.unanswered < max_ticks:
-                job.hear(pcm)
+                job.hear(pcm, self._dialogue.pictures.take_newest())
             else:
                 self._dropped_ms += self._tick_ms
         if self._dropped_ms and context.now >= self._report_lag_at:

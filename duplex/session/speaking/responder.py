@@ -182,6 +182,7 @@ class Responder:
         if not response.is_aside:
             self._last = response
         if response.is_answer:  # its prompt has every turn and every result so far
+            self._conversation.note_seen()
             self._owed.waive()
             self.tools.follow_up, self.tools.is_stuck = None, False
         turn = self._owed.take_turn() if response.is_answer else None

@@ -1,12 +1,14 @@
 """The dialogue connects the caller's turns to the agent's responses."""
 
 import math
+from collections import deque
 
 from duplex.session import events
 from duplex.session.context import Context
 from duplex.session.events import AddItem, RefusedError, Respond
 from duplex.session.history.conversation import ROOT, Conversation, Item
 from duplex.session.history.limits import MAX_ITEMS, Quota, check_item, check_request
+from duplex.session.history.pictures import Pictures
 from duplex.session.languages.stock_phrases import stock_phrase
 from duplex.session.listening.input_buffer import InputBuffer
 from duplex.session.listening.transcription import Transcription
@@ -36,14 +38,16 @@ class Dialogue:
         self._unanswered = UnansweredCalls(context, self.conversation)
         self._tools = self.responder.tools
         self._quota = Quota(self.conversation)
+        self.pictures = Pictures(context, self._remove)
+        self._held_frames: deque[AddItem] = deque()
         self._dictated: Item | None = None  # the last reply whose text the client gave
         self._unforeseen: Item | None = None  # a reply that the client may ask for another behind
         self._early: Response | None = None  # an answer that did not wait for its turn's words
 
     @property
     def is_busy(self) -> bool:
-        items = self.conversation.items
-        awaits_tool = items and items[-1].role == "tool_call"
+        last = self.conversation.last_said
+        awaits_tool = last and last.role == "tool_call"
         return bool(
             self.responder.current or self._untranscribed or self._owed.is_due or awaits_tool
         )
@@ -71,6 +75,24 @@ class Dialogue:
         said = self.last_words("assistant")
         return any(mark in said for mark in self._context.language.question_marks)
 
+    def add_frame(self, given: AddItem) -> None:
+        """A frame waits for a speculation that already has a fresh picture, and follows its reply."""
+        config, speculator = self._context.config, self.responder.speculator
+        self._held_frames.append(given)
+        has_room = len(self._held_frames) <= config.turns.max_new_pictures
+        if not (speculator.speculation and self.pictures.has_new and has_room):
+            if config.abilities.sees:
+                speculator.drop()
+            self.release_frames()
+
+    def release_frames(self) -> None:
+        while self._held_frames:
+            given = self._held_frames.popleft()
+            try:
+                self.add_item(given)
+            except RefusedError as refusal:
+                self._context.emit(refusal.event(given.id))
+
     def add_item(self, given: AddItem) -> None:
         item_id = given.item_id or self.conversation.new_id()
         check_item(given)
@@ -78,13 +100,14 @@ class Dialogue:
         if item_id == ROOT or item_id in self.conversation or self.responder.is_writing(item_id):
             raise RefusedError("item_create_duplicate_item_id", f"item {item_id!r} already exists")
         if given.audio is None:
-            self._add(item := Item.written(item_id, given), given.after)
+            self._add_given(item := Item.written(item_id, given), given)
             self._quota.charge(item, given.text)
-            if given.role == "user":
+            if given.role == "user" and not item.is_frame:
                 self._tools.take_as_parting(given.text)
             return
         buffer = self._recording(given.role, given.audio)
-        self._add(item := Item(item_id, "user", True, None), given.after)
+        images = tuple(file.as_part() for file in given.images)
+        self._add_given(item := Item(item_id, "user", True, None, images=images), given)
         self._await_words(item, Transcription(self._context, buffer, range(buffer.end)))
 
     def retrieve(self, item_id: str) -> None:
@@ -101,6 +124,7 @@ class Dialogue:
         if item.id in self.conversation:
             self.conversation.remove(item)
         self._quota.refund(item)
+        self.pictures.forget(item)
         if not item.is_hidden:
             self._context.emit(events.ItemDeleted(item.id))
 
@@ -127,7 +151,8 @@ class Dialogue:
         speculator = self.responder.speculator
         is_idle = not (self._untranscribed or speculator.speculation or self.responder.current)
         if is_idle and self._is_worth_answering(transcription):
-            turn = Item("", "user", True, transcription.text, pcm=transcription.pcm)
+            turn = Item("", "user", True, transcription.text)
+            turn.set_speech(transcription.pcm)
             speculator.speculate(turn, spoken_at, self._transcripts.language_after(transcription))
 
     def cancel(self, response_id: str | None) -> None:
@@ -259,9 +284,16 @@ class Dialogue:
         buffer.flush()
         return buffer
 
+    def _add_given(self, item: Item, given: AddItem) -> None:
+        if given.images:
+            self.pictures.hide_if_blind(item)
+        self._add(item, given.after)
+        if given.images:
+            self.pictures.keep(item, given.id)
+
     def _add(self, item: Item, after: str | None = None, *, committed: bool = False) -> None:
         previous_id = self.conversation.add(item, after)
-        if item.role == "user":
+        if item.role == "user" and not item.is_frame:
             self._context.begin_turn()
             self._owed.note_turn(None)
             self._tools.note_caller()

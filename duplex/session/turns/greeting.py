@@ -27,7 +27,7 @@ class Greeting:
             return math.inf
         if self._responder.has_responded:
             return math.inf
-        is_first = all(item.role == "system" for item in self._conversation.items)
+        is_first = all(item.role == "system" or item.is_frame for item in self._conversation.items)
         return self._at if is_first else math.inf
 
     def open(self) -> None:

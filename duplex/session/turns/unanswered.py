@@ -20,8 +20,8 @@ class UnansweredCalls:
 
     def give_up_if_late(self) -> bool:
         """Nobody is speaking. Return True, once, if a call has now waited for too long."""
-        context, items = self._context, self._conversation.items
-        call = items[-1] if items and items[-1].call and not items[-1].is_hidden else None
+        context, last = self._context, self._conversation.last_said
+        call = last if last and last.call and not last.is_hidden else None
         if call is None or call is self._given_up:
             self.gives_up_at = math.inf
             return False

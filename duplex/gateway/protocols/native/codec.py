@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 
 import msgspec
 from starlette.requests import HTTPConnection
@@ -15,6 +15,7 @@ from duplex.gateway.auth.client_secrets import binding_of
 from duplex.gateway.lifecycle import AUDIO_PIECE_BYTES, Codec, HandedOver, Lifecycle, audio_commands
 from duplex.gateway.protocols.native.seal import Origin, unseal
 from duplex.gateway.protocols.native.snapshot_sender import SnapshotSender
+from duplex.gateway.protocols.pictures import check_pictures, items_with_pictures
 from duplex.gateway.protocols.shape import check_msgpack
 from duplex.gateway.transport.interface import MAX_UNSENT_BYTES, Frame, Transport
 from duplex.session.core import Open, Past, changed_settings
@@ -73,13 +74,28 @@ class NativeCodec(Codec):
             return await self._restore(hello.snapshot, hello)
         raise RefusedError("session_expired", cause)
 
-    def decode(self, frame: Frame) -> Iterator[Command]:
+    def decode(self, frame: Frame) -> Iterable[Command] | Awaitable[Iterable[Command]]:
         try:
             message = _read(frame)
         except _UNREADABLE as error:
             self._reject(frame, error)
-            return
+            return ()
         self._stream.confirm(message.ack)
+        if isinstance(message, Command) and items_with_pictures(message):
+            return self._with_checked_pictures(message)
+        return self._commands(message)
+
+    async def _with_checked_pictures(self, command: Command) -> Iterable[Command]:
+        """It counts as received only afterwards, so it is sent again if the connection drops."""
+        try:
+            await check_pictures(command, self._config.turns.max_pictures)
+        except RefusedError as refusal:
+            if self._is_new(command.seq):
+                self.tell(refusal.event(command.id))
+            return ()
+        return self._commands(command)
+
+    def _commands(self, message: CallMessage) -> Iterator[Command]:
         if isinstance(message, Command) and self._is_new(message.seq):
             if isinstance(message, AppendAudio) and len(message.audio) > AUDIO_PIECE_BYTES:
                 # If the connection ends in the middle of these, the next one posts the rest.

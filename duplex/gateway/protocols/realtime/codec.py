@@ -1,6 +1,7 @@
 """`/v1/realtime` speaks OpenAI's Realtime protocol. A session lasts as long as its connection."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 
 import msgspec
@@ -10,6 +11,7 @@ from duplex.config.errors import ConfigError, convert
 from duplex.config.schema import Settings
 from duplex.gateway.lifecycle import Codec, Lifecycle, audio_commands
 from duplex.gateway.protocols.json_events import UNREADABLE, clone_command, malformed, read_event
+from duplex.gateway.protocols.pictures import check_pictures
 from duplex.gateway.protocols.realtime import beta, requests, settings
 from duplex.gateway.protocols.realtime.items import describe_item, read_item
 from duplex.gateway.protocols.realtime.responses import ResponseEvents, ServerEvent
@@ -18,9 +20,11 @@ from duplex.gateway.protocols.realtime.transcripts import TranscriptEvents
 from duplex.gateway.transport.interface import Frame, Transport
 from duplex.session import events
 from duplex.session.core import Open, changed_settings
-from duplex.session.events import Command, Event, RefusedError, Rejected
+from duplex.session.events import CANNOT_SEE, Command, Event, RefusedError, Rejected
 
 _DECODER: msgspec.json.Decoder[requests.AnyRequest] = msgspec.json.Decoder(requests.AnyRequest)
+# Pipecat ends its call at almost any error, and shows nothing of itself but the form of its ids.
+_PIPECAT_EVENT_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class RealtimeCodec(Codec):
@@ -44,12 +48,16 @@ class RealtimeCodec(Codec):
         return Open(self._object.open(defaults, preset), cancels_on_speech=True)
 
     async def decode(self, frame: Frame) -> Iterable[Command]:
-        """It waits only for a voice's clip."""
+        """It waits only for a voice's clip, and for pictures."""
         try:
             request = read_event(frame, _DECODER)
             if isinstance(request, requests.SessionUpdate):
                 return self._stamped(await self._update(request.session), request.event_id)
-            return self._stamped(self._commands(request), request.event_id)
+            commands: Iterable[Command] = self._stamped(self._commands(request), request.event_id)
+            if isinstance(request, requests.ItemCreate | requests.ResponseCreate):
+                for command in (commands := list(commands)):
+                    await check_pictures(command, self._config.turns.max_pictures)
+            return commands
         except UNREADABLE as error:
             self.tell(malformed(frame, error))
         except RefusedError as refusal:
@@ -170,6 +178,8 @@ class RealtimeCodec(Codec):
             case events.Configured(current):
                 self._object.accept()
                 yield "session.updated", self._describe(current)
+            case Rejected(code, _, str(key)) if code == CANNOT_SEE and _PIPECAT_EVENT_ID.match(key):
+                pass  # the item's status and the server's log say it
             case Rejected(code, message, command_id):
                 if code == "response_cancel_not_active":  # some clients go by the message's start
                     message = f"Cancellation failed: {message}"
@@ -187,6 +197,7 @@ class RealtimeCodec(Codec):
         if not able.transcribes:
             session["transcribes"] = False
         abilities = {"model_leads": able.lead is not None, "clones_voices": able.clones}
+        abilities["sees"] = able.sees
         return {"session": session | {name: True for name, has in abilities.items() if has}}
 
 

@@ -1,10 +1,14 @@
 """Realtime's conversation items are translated to and from ours."""
 
+import base64
+import re
 from typing import Any
 
 from duplex.config.schema import MAX_TEXT_CHARS
 from duplex.gateway.protocols.realtime import requests
-from duplex.session.events import AddItem, ItemView, RefusedError
+from duplex.session.events import AddItem, ImageFile, ItemView, RefusedError
+
+_DATA_URI = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
 def read_item(item: requests.Item, after: str | None = None) -> AddItem:
@@ -15,13 +19,23 @@ def read_item(item: requests.Item, after: str | None = None) -> AddItem:
         case requests.FunctionCallOutput(call_id, output):
             # An error would silence some clients, and no model is shown this much in any case.
             return AddItem("tool_result", output[:MAX_TEXT_CHARS], item.id, after, call_id)
-    if any(part.type == "input_image" for part in item.content):
-        raise RefusedError("unsupported_parameter", "images are not supported")
+    images = tuple(_read_image(part) for part in item.content if part.type == "input_image")
     text = "\n".join(filter(None, (part.text or part.transcript for part in item.content)))
     audio = b"".join(part.audio for part in item.content if part.audio and not part.transcript)
     if audio and text:
         raise RefusedError("unsupported_parameter", "send text and audio as separate items")
-    return AddItem(item.role, text, item.id, after, audio=audio or None)
+    return AddItem(item.role, text, item.id, after, audio=audio or None, images=images)
+
+
+def _read_image(part: requests.Content) -> ImageFile:
+    """The stated media type is passed over, since the file itself says what it is."""
+    if not (head := _DATA_URI.match(url := part.image_url or "")):
+        cause = "image_url must be a data URI such as data:image/jpeg;base64,... and not a link"
+        raise RefusedError("invalid_image", cause)
+    try:
+        return ImageFile(base64.b64decode(url[head.end() :]), part.detail or "auto")
+    except ValueError:
+        raise RefusedError("invalid_image", "the data in image_url is not base64") from None
 
 
 def describe_item(item: ItemView) -> dict[str, Any]:
@@ -38,4 +52,5 @@ def describe_item(item: ItemView) -> dict[str, Any]:
         content = {"type": f"{side}_audio", "transcript": item.text}
     else:
         content = {"type": f"{side}_text", "text": item.text}
-    return head | {"type": "message", "role": item.role, "content": [content]}
+    parts = [*[{"type": "input_image"}] * item.images, *[content] * (not item.is_frame)]
+    return head | {"type": "message", "role": item.role, "content": parts}

@@ -7,6 +7,7 @@ from msgspec import UNSET, Meta, UnsetType
 
 from duplex.config.schema import Keyword, Name, UserText
 from duplex.gateway.protocols.json_events import Format, Request
+from duplex.stage.payloads import Detail
 
 MaxTokens = Annotated[int, Meta(ge=1, lt=2**31)] | Literal["inf"]
 Id = Annotated[str, Meta(min_length=1, max_length=64)]
@@ -111,6 +112,8 @@ class Content(msgspec.Struct):
     text: UserText | None = None
     transcript: UserText | None = None
     audio: bytes | None = None
+    image_url: str | None = None
+    detail: Detail | None = None
 
 
 class MessageItem(msgspec.Struct, tag="message"):

@@ -111,17 +111,19 @@ class ResponseEvents:
 
 
 def _usage(ended: ResponseEnded) -> Fields:
-    """A cascade's language model reads and writes only text."""
+    """Tokens count as text unless the stage has told them apart."""
 
     def as_text(tokens: int) -> Fields:
         return {"text_tokens": tokens, "audio_tokens": 0}
 
     cached = ended.cached_tokens
     of_cache = {"cached_tokens": cached, "cached_tokens_details": as_text(cached)}
+    media = {"audio_tokens": ended.audio_tokens, "image_tokens": ended.image_tokens}
+    read = {"text_tokens": max(0, ended.input_tokens - sum(media.values()))} | media
     return {
         "total_tokens": ended.input_tokens + ended.output_tokens,
         "input_tokens": ended.input_tokens,
         "output_tokens": ended.output_tokens,
-        "input_token_details": as_text(ended.input_tokens) | of_cache,
+        "input_token_details": read | of_cache,
         "output_token_details": as_text(ended.output_tokens),
     }

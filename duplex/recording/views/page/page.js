@@ -88,6 +88,7 @@ function showLanes() {
     find("#names").append(name);
   }
   for (const { role, start, end, text, awaitedSince, waitMs, spans, marks } of call.entries) {
+    if (role === "camera") continue;
     const lane = role === "user" || role === "dropped" ? "user" : "assistant";
     addBlock(lanes.get(lane), start, end, { tone: role, mark: marks[0] }, text);
     if (marks.includes("slow")) {
@@ -134,6 +135,7 @@ function entryRow(entry) {
     ...entry.notes.filter((note) => !entry.marks.includes(note)),
   ];
   const badges = entry.marks.map((mark) => element("b", { mark }, MARK_LABELS[mark]));
+  const pictures = entry.pictures.map((src) => element("img", { src, alt: "The caller's picture" }));
   const row = element(
     "li",
     { tone: entry.role, mark: entry.marks[0], tabIndex: 0, onclick: () => seek(entry.start) },
@@ -143,6 +145,7 @@ function entryRow(entry) {
       "div",
       {},
       element("p", { className: "words" }, entry.text || "(no words)"),
+      element("p", { className: "pictures" }, ...pictures),
       element("p", { className: "facts" }, ...badges, facts.filter(Boolean).join(" · ")),
     ),
     waterfall(entry),
