@@ -76,7 +76,7 @@ class Dialogue:
         return any(mark in said for mark in self._context.language.question_marks)
 
     def add_frame(self, given: AddItem) -> None:
-        """A frame waits for a speculation that already has a fresh picture, and follows its reply."""
+        """A frame waits for a speculation that has a fresh picture, and follows its reply."""
         config, speculator = self._context.config, self.responder.speculator
         self._held_frames.append(given)
         has_room = len(self._held_frames) <= config.turns.max_new_pictures

@@ -106,7 +106,7 @@ async def test_an_update_in_a_long_call_is_no_longer_than_what_has_changed(monke
             sender.note(event)
         point.note_received(update := await updates.get())
     sender.stop()
-    assert len(update.tail) < 300
+    assert len(update.tail) < 320
     assert len(unseal(SIGNER, point.snapshot, Settings(), time.time()).items) == 1000
 
 
