@@ -153,4 +153,4 @@ def test_a_whole_clip_matches_whisper_under_the_block_causal_mask(reference, sec
     entries = heard(to_pcm16(samples := signal(seconds)), 16000)
     theirs = reference.whole(samples)
     assert len(entries) == len(theirs)
-    assert_close(reference.ours().encode(entries[0].clip), theirs)
+    assert_close(reference.ours().encode(entries[0].source), theirs)

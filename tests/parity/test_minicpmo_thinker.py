@@ -11,20 +11,35 @@ import json
 
 import numpy as np
 import pytest
-import soundfile
 import torch
 from tokenizers import Tokenizer
 
 from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.audio.resample import resample
-from duplex.stage.payloads import CLIP_RATE_HZ, Briefing, Hush, Message, Prompt, Sound, Voice
+from duplex.stage.payloads import (
+    CLIP_RATE_HZ,
+    AudioPart,
+    Briefing,
+    Hush,
+    Message,
+    Picture,
+    Prompt,
+    Sound,
+    Voice,
+)
 from duplex_stages.hub import ModelFiles
 from duplex_stages.minicpmo.checkpoint import default_clip
 from duplex_stages.minicpmo.thinker.sampling import Sampler
 from duplex_stages.nn.weights import Checkpoint
 from tests.parity.test_minicpmo_audio_encoder import Reference, signal
-from tests.stages.minicpmo.checkpoints import REAL, reference_thinker, write_random
-from tests.stages.minicpmo.thinking import Job, hidden, thinker, turn_thinker
+from tests.parity.test_minicpmo_vision import Eye
+from tests.stages.minicpmo.checkpoints import (
+    REAL,
+    reference_thinker,
+    write_default_clip,
+    write_random,
+)
+from tests.stages.minicpmo.thinking import Job, hidden, photo, thinker, turn_thinker
 
 TOLERANCE = {"atol": 5e-3, "rtol": 2e-3}
 
@@ -34,8 +49,7 @@ def model(tmp_path_factory):
     if REAL:
         return REAL
     write_random(folder := tmp_path_factory.mktemp("minicpmo"))
-    (folder / "assets").mkdir(exist_ok=True)
-    soundfile.write(folder / "assets/HT_ref_audio.wav", signal(1.5), 16000)
+    write_default_clip(folder, signal(1.5))
     return str(folder)
 
 
@@ -73,7 +87,7 @@ class Expected:
         self._logits = []  # those that the stage drew from
 
     def given(self, *parts):
-        """Add text, in which special tokens are spelt out, and embeddings of audio."""
+        """Add text, in which special tokens are spelt out, and embeddings of audio or a tile."""
         table = self._qwen.model.embed_tokens.weight
         for part in parts:
             self._embeddings += table[self._encode(part)] if isinstance(part, str) else part
@@ -207,3 +221,40 @@ def test_a_written_reply_matches_qwen3_on_the_makers_layout(model, expected, mon
 
     messages = [Message("system", "Be brief."), Message("user", "Sing.")]
     expected.check(answer(model, expected, monkeypatch, Prompt(messages)))
+
+
+def test_camera_frames_stand_before_their_units_audio(
+    model, whisper, default_voice, expected, monkeypatch
+):
+    samples, eye = signal(3, seed=2), Eye.load(model)
+    seconds, large, small = whisper.streamed(samples), photo(480, 640), photo(320, 240, seed=1)
+    overview, upper, lower = eye.see(large, (392, 518), (546, 728), rows=2)
+    expected.given("<|im_start|>system\nLook.\n<|audio_start|>", default_voice)
+    expected.given("<|audio_end|><|im_end|><unit><image>", overview, "</image>")
+    expected.given("<slice>", upper, "</slice><slice>", lower, "</slice>", seconds[0])
+    expected.drawn("<|listen|>")
+    expected.given("</unit><unit>", seconds[1])
+    expected.drawn("<|listen|>")
+    expected.given("</unit><unit><image>", *eye.see(small, (518, 392)), "</image>", seconds[2])
+    expected.drawn("<|listen|>")
+
+    stage = thinker(model=model, random_weights_seed=None, opening_units=0, max_slices=2)
+    monkeypatch.setattr(Sampler, "in_units", expected.draw)
+    first, second, third = (Sound(to_pcm16(each)) for each in samples.reshape(-1, 16000))
+    job = Job(stage, Briefing("Look."), Picture(large), first, second, Picture(small), third)
+    run(stage, job)
+    expected.check(job)
+
+
+def test_a_picture_stands_where_its_message_has_it(model, whisper, expected, monkeypatch):
+    speech, picture = signal(1.1, seed=3), photo(800, 800)
+    overview, *cells = Eye.load(model).see(picture, (448, 448), (896, 896), rows=2, columns=2)
+    expected.given("<|im_start|>user\nHere.\n<image>", overview, "</image>")
+    expected.given("<slice>", cells[0], "</slice><slice>", cells[1], "</slice>\n")
+    expected.given("<slice>", cells[2], "</slice><slice>", cells[3], "</slice>\n")
+    expected.given("<|audio_start|>", whisper.whole(speech), "<|audio_end|><|im_end|>\n")
+    expected.given("<|im_start|>assistant\n<think>\n\n</think>\n\n")
+    expected.drawn(" la do<|im_end|>")
+
+    message = Message.of("user", ["Here.", picture, AudioPart.of(to_pcm16(speech))])
+    expected.check(answer(model, expected, monkeypatch, Prompt([message])))

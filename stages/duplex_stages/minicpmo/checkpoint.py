@@ -35,6 +35,7 @@ class Role(NamedTuple):
 
 
 THINKER = Role("Thinker", "", ("llm.", "apm.", "audio_projection_layer."), ("qwen3",))
+SEEING_THINKER = THINKER._replace(prefixes=(*THINKER.prefixes, "vpm.", "resampler."))
 TALKER = Role("Talker", "tts_config", ("tts.",), ("llama", "qwen3"))
 CODE2WAV = Role("Code2Wav", "tts_config", (), ("token2wav",))
 
@@ -69,7 +70,7 @@ class CheckpointPart:
         self._top = _read_config(self.files) if self.files else dummy.SIZES[config.random_size]
         key = role.sub_config if config.sub_config is None else config.sub_config
         self.table = self._sub_config(key)  # the stage's sub-config
-        speech = self._top.get("tts_config", {}) if role is THINKER else self.table
+        speech = self._top.get("tts_config", {}) if not role.sub_config else self.table
         self.architecture = config.architecture or self._stated_architecture(role)
         self._check("architecture", self.architecture, role.architectures)
         self._check("task_type", config.task_type or speech.get("condition_type"), (_TASK_TYPE,))
@@ -115,7 +116,7 @@ class CheckpointPart:
         return tables[key] if key else self._top
 
     def _stated_architecture(self, role: Role) -> str:
-        key = {TALKER: "backbone_model", THINKER: "model_type"}.get(role)
+        key = {TALKER.name: "backbone_model", THINKER.name: "model_type"}.get(role.name)
         stated = self.table.get(key) if key else None
         return role.architectures[0] if stated in (None, "minicpmo") else str(stated)
 

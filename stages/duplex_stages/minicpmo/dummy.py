@@ -26,6 +26,15 @@ CONFIG: dict[str, Any] = _DECODER | {
     "rope_theta": 1e6,
     "audio_pool_step": 5,
     "audio_chunk_length": 1.0,
+    "drop_vision_last_layer": False,
+    "vision_config": {
+        "hidden_size": 16,
+        "intermediate_size": 24,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "image_size": 980,
+        "patch_size": 14,
+    },
     "audio_config": {
         "model_type": "whisper",
         "num_mel_bins": 80,
@@ -60,6 +69,13 @@ PUBLISHED: dict[str, Any] = CONFIG | {
     "num_key_value_heads": 8,
     "head_dim": 128,
     "vocab_size": 151748,
+    "vision_config": CONFIG["vision_config"]
+    | {
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 16,
+    },
     "audio_config": CONFIG["audio_config"]
     | {
         "d_model": 1024,

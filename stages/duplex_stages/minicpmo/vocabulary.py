@@ -27,11 +27,19 @@ class Marks(NamedTuple):
     chunk_eos: int
     chunk_tts_eos: int
     tts_pad: int
+    image_start: int
+    image_end: int
+    slice_start: int
+    slice_end: int
 
 
 SPELLINGS = {name: f"<|{name}|>" for name in Marks._fields} | {
     "unit": "<unit>",
     "unit_end": "</unit>",
+    "image_start": "<image>",
+    "image_end": "</image>",
+    "slice_start": "<slice>",
+    "slice_end": "</slice>",
 }
 
 

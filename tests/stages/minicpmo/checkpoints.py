@@ -6,10 +6,12 @@ import math
 import os
 import shutil
 
+import soundfile
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers.models.idefics2.modeling_idefics2 import Idefics2VisionTransformer
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from duplex_stages.minicpmo import dummy
@@ -40,6 +42,24 @@ def reference_thinker(config):
     }
 
 
+def reference_vision(config):
+    """Idefics2 has the same SigLIP. No library has the resampler, so this holds only its parts."""
+    sizes, width = dict(config["vision_config"]), config["hidden_size"]
+    sizes.pop("model_type", None)
+    sizes["num_hidden_layers"] -= config["drop_vision_last_layer"]
+    resampler = nn.ModuleDict(
+        {
+            "kv_proj": nn.Linear(sizes["hidden_size"], width, bias=False),
+            "attn": nn.MultiheadAttention(width, max(1, width // 128)),
+            **{name: nn.LayerNorm(width, 1e-6) for name in ("ln_q", "ln_kv", "ln_post")},
+        }
+    )
+    resampler.query = nn.Parameter(torch.empty(64, width))
+    resampler.proj = nn.Parameter(torch.empty(width, width))
+    siglip = Idefics2VisionTransformer(transformers.Idefics2VisionConfig(**sizes))
+    return {"vpm": siglip, "resampler": resampler}
+
+
 def reference_talker(speech, vocab_size=32):
     width, codes = speech["hidden_size"], speech["num_audio_tokens"]
     llama = transformers.LlamaConfig(**{key: speech[key] for key in _SIZES}, vocab_size=vocab_size)
@@ -64,7 +84,7 @@ def write_random(folder, *, takes_turns=False, dtype=torch.float32, **changes):
     config = _changed(dummy.CONFIG, changes)
     with torch.device("meta"):
         parts = reference_thinker(config) | {"tts": reference_talker(config["tts_config"])}
-        model = nn.ModuleDict(parts | {"vpm": nn.Linear(2, 2)})
+        model = nn.ModuleDict(parts | reference_vision(config))
     generator, bend = torch.Generator().manual_seed(0), dummy.DummyWeights(0).bend
     shards = {"thinker.safetensors": {}, "talker.safetensors": {}}
     for name, empty in model.state_dict().items():
@@ -82,6 +102,11 @@ def write_random(folder, *, takes_turns=False, dtype=torch.float32, **changes):
     vocabulary.tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"bad_token_ids": vocabulary.barred}))
     return config
+
+
+def write_default_clip(folder, samples=(0.0,) * 1600):
+    (folder / "assets").mkdir(exist_ok=True)
+    soundfile.write(folder / "assets/HT_ref_audio.wav", samples, 16000)
 
 
 def rewrite(folder, change):

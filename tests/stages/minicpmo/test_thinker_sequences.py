@@ -10,7 +10,7 @@ from duplex.stage.payloads import Message, ToolCall, Voice
 from duplex_stages.minicpmo import dummy
 from duplex_stages.minicpmo.payloads import Place
 from duplex_stages.minicpmo.thinker.config import ThinkerConfig, UnitSampling
-from duplex_stages.minicpmo.thinker.entries import LIVE_SECOND, AudioEntry
+from duplex_stages.minicpmo.thinker.entries import LIVE_SECOND, MediaEntry
 from duplex_stages.minicpmo.thinker.sampling import Sampler, SamplingState
 from duplex_stages.minicpmo.thinker.script import Script
 from duplex_stages.minicpmo.thinker.units import UnitOutput, Units
@@ -19,14 +19,14 @@ from tests.stages.minicpmo.thinking import noise
 VOCABULARY = dummy.vocabulary()
 VOCABULARY.tokenizer.add_tokens(["<think>", "</think>"])
 MARKS = VOCABULARY.marks
-SCRIPT = Script(VOCABULARY, b"")
+SCRIPT = Script(VOCABULARY, b"", max_slices=9)
 LA, DO = VOCABULARY.encode(" la do")
 SECOND = "<unit>" + "~" * 10
 
 
 def spelt(entries):
     decode = VOCABULARY.tokenizer.decode
-    return "".join("~" if isinstance(e, AudioEntry) else decode([e], False) for e in entries)
+    return "".join("~" if isinstance(e, MediaEntry) else decode([e], False) for e in entries)
 
 
 class Loop:
@@ -122,7 +122,7 @@ def test_a_calls_preamble_has_the_instructions_and_then_the_voice():
     clip = noise(1.25, rate_hz=24000)
     voiced = "<|im_start|>system\nBe brief.\n<|audio_start|>~~~~~~~~~~~~<|audio_end|><|im_end|>"
     assert spelt(SCRIPT.call_preamble("Be brief.", Voice(clip=clip))) == voiced
-    assert spelt(Script(VOCABULARY, clip).call_preamble("Be brief.", Voice())) == voiced
+    assert spelt(Script(VOCABULARY, clip, 9).call_preamble("Be brief.", Voice())) == voiced
     plain = "<|im_start|>system\nStreaming Omni Conversation.<|im_end|>"
     assert spelt(SCRIPT.call_preamble("", Voice())) == plain
 

@@ -1,13 +1,16 @@
 """Running the Thinker's stages without a pipeline."""
 
 import numpy as np
+from PIL import Image
 
 from duplex.audio.formats import to_pcm16
+from duplex.stage.pictures import read_picture
 from duplex_stages.minicpmo.payloads import Thought
 from duplex_stages.minicpmo.thinker.config import ThinkerConfig, TurnThinkerConfig
 from duplex_stages.minicpmo.thinker.stage import ThinkerStage
 from duplex_stages.minicpmo.thinker.turn_stage import TurnThinkerStage
 from tests.stages.minicpmo.talking import HandJob
+from tests.support.pictures import saved
 
 DUMMY = {"kind": "thinker", "random_weights_seed": 0, "threads": 1}
 
@@ -29,6 +32,12 @@ def turn_thinker(**keys):
 def noise(seconds, seed=0, rate_hz=16000):
     samples = np.random.default_rng(seed).normal(0, 0.1, round(seconds * rate_hz))
     return to_pcm16(samples.astype(np.float32))
+
+
+def photo(width, height, seed=0, detail="auto"):
+    """Random patches of colour, so that no two parts of it are alike."""
+    patches = np.random.default_rng(seed).integers(256, size=(24, 24, 3), dtype=np.uint8)
+    return read_picture(saved(Image.fromarray(patches).resize((width, height))), detail)
 
 
 def hidden(thought):

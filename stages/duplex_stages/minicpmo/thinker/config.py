@@ -7,11 +7,14 @@ from msgspec import Meta
 from duplex.stage.checking import Footprint
 from duplex.stage.contract import Count
 from duplex_stages.minicpmo.stage_config import MiniCPMConfig
+from duplex_stages.minicpmo.vision.slicing import TILE_EMBEDDINGS
 from duplex_stages.options import DType, Ranks, TokenSampling, dtype_bytes, dtype_tolerance
 
-_PARAMETERS = 9_000_000_000
+_PARAMETERS, _VISION_PARAMETERS = 8_520_000_000, 510_000_000
 _KV_VALUES_PER_TOKEN, _ENCODER_KV_VALUES = 36 * 2 * 8 * 128, 24 * 2 * 1024 * 1500
 Factor = Annotated[float, Meta(gt=0)]
+Slices = Annotated[int, Meta(ge=1, le=9)]
+_MAX_BLIND_UNIT = 34  # the positions of a second's audio, marks and text
 
 
 class TextSampling(TokenSampling, frozen=True, kw_only=True):
@@ -51,10 +54,17 @@ class BaseThinkerConfig(MiniCPMConfig, frozen=True, kw_only=True):
     # Prompt tokens read in one step. Those who are being answered wait that long for a token.
     prefill_tokens: Count = 128
     context_parallel: Ranks = 1
+    # Without it, the image encoder is not loaded, which saves half a billion weights.
+    sees: bool = True
+    # A large picture is also cut into up to this many slices. At 1 it has only its overview.
+    max_slices: Slices = 9
 
     def __post_init__(self) -> None:
         if self.slots < self.context_tokens:
             raise ValueError("cache_tokens must be at least context_tokens")
+
+    def allows_pictures(self) -> bool:
+        return self.sees
 
     @property
     def slots(self) -> int:
@@ -65,7 +75,8 @@ class BaseThinkerConfig(MiniCPMConfig, frozen=True, kw_only=True):
             return None
         size = dtype_bytes(self.dtype)
         values = self.context_tokens // self.context_parallel * _KV_VALUES_PER_TOKEN
-        return Footprint(self.device, _PARAMETERS * size, (values + _ENCODER_KV_VALUES) * size)
+        parameters = _PARAMETERS + _VISION_PARAMETERS * self.allows_pictures()
+        return Footprint(self.device, parameters * size, (values + _ENCODER_KV_VALUES) * size)
 
     def captures_graphs(self) -> bool:
         return self.device != "cpu" and self.context_parallel == 1
@@ -83,6 +94,14 @@ class ThinkerConfig(BaseThinkerConfig, frozen=True, kw_only=True):
     hush_units: Count = 1
     # A second's text stays shorter than this, or the Talker could not say it in a second.
     unit_chars: Count = 28
+    # Every tile of a camera's frames shortens the memory of what was said.
+    max_slices: Slices = 1
+
+    def allows_pictures(self) -> bool:
+        """The half of the context that the instructions leave must hold two units."""
+        tiles = self.max_slices + (self.max_slices > 1)
+        longest_unit = _MAX_BLIND_UNIT + tiles * (TILE_EMBEDDINGS + 2)
+        return self.sees and self.context_tokens >= 4 * longest_unit
 
 
 class TurnThinkerConfig(BaseThinkerConfig, frozen=True, kw_only=True):

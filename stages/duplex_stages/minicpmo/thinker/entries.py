@@ -1,19 +1,20 @@
-"""Each position of the Thinker's sequence holds a token, or a tenth of a second of audio.
+"""A position of the Thinker's sequence holds a token, a tenth of a second or part of a picture.
 
-The encoder reads that audio as log-mel frames, of a whole clip or of a call second by second.
+The audio encoder reads audio as log-mel frames, of a whole clip or of a call second by second.
 """
 
 import hashlib
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from duplex.audio.formats import Samples, from_pcm16
 from duplex.audio.resample import resample
-from duplex.stage.payloads import LISTEN_RATE_HZ
+from duplex.stage.payloads import LISTEN_RATE_HZ, ImagePart
 from duplex_stages.mel import HOP, log_levels, log_mel
+from duplex_stages.minicpmo.vision.slicing import Grid, grid_for
 
 FRAMES_PER_POSITION = 2
 POSITIONS_PER_EMBEDDING = 5
@@ -39,20 +40,37 @@ class AudioClip:
         return math.ceil(len(self.pcm) // 2 * LISTEN_RATE_HZ / (self.rate_hz * HOP))
 
 
-class AudioEntry(NamedTuple):
-    """An `AudioEntry` names one of a clip's embeddings."""
+@dataclass(frozen=True)
+class SlicedPicture:
+    """A `SlicedPicture` has the embeddings of its tiles, one tile after another."""
 
-    clip: AudioClip
+    digest: str
+    grid: Grid
+    image: ImagePart = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, image: ImagePart, max_slices: int) -> Self:
+        grid = grid_for(image.width, image.height, 1 if image.detail == "low" else max_slices)
+        return cls(image.digest, grid, image)
+
+
+Source = AudioClip | SlicedPicture
+
+
+class MediaEntry(NamedTuple):
+    """A `MediaEntry` names one of the embeddings of a clip or a picture."""
+
+    source: Source
     at: int
 
 
-Entry = int | AudioEntry
+Entry = int | MediaEntry
 
 LIVE = AudioClip(b"", LISTEN_RATE_HZ, b"")  # stands for the latest second of a duplex call
-LIVE_SECOND = tuple(AudioEntry(LIVE, at) for at in range(10))
+LIVE_SECOND = tuple(MediaEntry(LIVE, at) for at in range(10))
 
 
-def heard(pcm: bytes, rate_hz: int) -> list[AudioEntry]:
+def heard(pcm: bytes, rate_hz: int) -> list[MediaEntry]:
     """The entries for whole audio of any length."""
     entries = []
     size = 2 * rate_hz * _LONGEST_CLIP_S
@@ -60,7 +78,7 @@ def heard(pcm: bytes, rate_hz: int) -> list[AudioEntry]:
         piece = pcm[start : start + size]
         clip = AudioClip(hashlib.sha256(piece).digest(), rate_hz, piece)
         count = math.ceil(clip.frames / FRAMES_PER_POSITION) // POSITIONS_PER_EMBEDDING
-        entries += [AudioEntry(clip, at) for at in range(count)]
+        entries += [MediaEntry(clip, at) for at in range(count)]
     return entries
 
 

@@ -1,8 +1,10 @@
 """The Thinker advances many sequences in one pass, each by a token or a part of its prompt."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, islice
 from typing import Annotated, Literal
 
 import msgspec
@@ -14,13 +16,23 @@ from torch import Tensor
 from duplex.audio.formats import to_pcm16
 from duplex.stage.contract import InputError, StageError
 from duplex.stage.payloads import LISTEN_RATE_HZ, Sampling
-from duplex_stages.minicpmo.checkpoint import THINKER, CheckpointPart, default_clip
+from duplex.stage.pictures import decode_picture
+from duplex_stages.minicpmo.checkpoint import SEEING_THINKER, THINKER, CheckpointPart, default_clip
 from duplex_stages.minicpmo.payloads import Place, Thought
 from duplex_stages.minicpmo.thinker.config import BaseThinkerConfig
 from duplex_stages.minicpmo.thinker.encoder import AudioEncoder, AudioEncoderShape
-from duplex_stages.minicpmo.thinker.entries import AudioClip, AudioEntry, Entry, heard
+from duplex_stages.minicpmo.thinker.entries import (
+    AudioClip,
+    Entry,
+    MediaEntry,
+    SlicedPicture,
+    Source,
+    heard,
+)
 from duplex_stages.minicpmo.thinker.sampling import Sampler, SamplingState
 from duplex_stages.minicpmo.thinker.script import Passage, Script
+from duplex_stages.minicpmo.vision.encoder import MAX_BATCH_TILES, VisionEncoder, VisionShape
+from duplex_stages.minicpmo.vision.slicing import Tile, tiles_of
 from duplex_stages.minicpmo.vocabulary import MiniCPMVocabulary
 from duplex_stages.nn.layers.linear import Placement, place
 from duplex_stages.nn.paged.batcher import Batcher
@@ -32,6 +44,7 @@ from duplex_stages.options import with_overrides
 from duplex_stages.threads import use_torch_threads
 
 _new_detokenizer = partial(DecodeStream, skip_special_tokens=True)
+_SLICING_THREADS = 4  # a camera's frame takes a core several times as long as it takes a GPU
 
 
 class _Pace(msgspec.Struct):
@@ -43,7 +56,7 @@ class _Pace(msgspec.Struct):
 
 def open_files(config: BaseThinkerConfig) -> tuple[CheckpointPart, MiniCPMVocabulary, bytes]:
     """Open every file that the Thinker reads. The last result is the default voice's clip."""
-    part = CheckpointPart(config, THINKER)
+    part = CheckpointPart(config, SEEING_THINKER if config.allows_pictures() else THINKER)
     return part, part.vocabulary(), to_pcm16(default_clip(part.files)) if part.files else b""
 
 
@@ -51,6 +64,10 @@ def _load_backbone(config: BaseThinkerConfig, placement: Placement) -> Backbone:
     """All that a further rank needs."""
     part = CheckpointPart(config, THINKER)
     return Backbone(part.decoder_shape(), part.weights, placement, "llm.")
+
+
+def _slice(picture: SlicedPicture) -> list[Tile]:
+    return tiles_of(decode_picture(picture.image), picture.grid)
 
 
 @dataclass(eq=False)
@@ -65,10 +82,16 @@ class ThinkerSequence:
     unread: list[Entry]
     cached: int  # the positions that it did not have to read
     sampling_state: SamplingState
-    embeddings: dict[AudioClip, Tensor] = field(default_factory=dict)
+    embeddings: dict[Source, Tensor] = field(default_factory=dict)
     states: list[Tensor] = field(default_factory=list)
     """The hidden state at each time that it had read everything, since the last thought."""
     detokenizer: DecodeStream = field(default_factory=_new_detokenizer)
+
+    def lacks(self, entry: Entry) -> Source | None:
+        """The clip or picture that must be encoded before `entry` can be read, if there is one."""
+        if isinstance(entry, MediaEntry) and entry.source not in self.embeddings:
+            return entry.source
+        return None
 
 
 class Thinker:
@@ -83,9 +106,13 @@ class Thinker:
         shape, encoder_shape = part.decoder_shape(), part.read(AudioEncoderShape, "audio_config")
         if config.context_tokens > (longest := shape.max_position_embeddings):
             raise StageError(f'context_tokens is more than the {longest} of "{config.model}"')
-        self.script = Script(self.vocabulary, clip)
+        self.script = Script(self.vocabulary, clip, config.max_slices)
         self.sampler = Sampler(self.vocabulary, placement.device)
         self.encoder = AudioEncoder(encoder_shape, shape.hidden_size, part.weights, placement)
+        self._vision = None
+        if config.allows_pictures():
+            self._vision = VisionEncoder(part.read(VisionShape), part.weights, placement)
+        self._slicers = ThreadPoolExecutor(_SLICING_THREADS)
         self._decoder = Decoder(shape, part.weights, placement, "llm.")
         part.weights.finish()
         recipe = Recipe(partial(_load_backbone, config), config.context_parallel)
@@ -128,6 +155,14 @@ class Thinker:
                     sequence.states.append(states[-1])
         return crowded_out
 
+    def see(self, pictures: Sequence[SlicedPicture]) -> list[Tensor]:
+        """Encode any callers' pictures together. Each gives [embeddings, width]."""
+        if not pictures:
+            return []
+        assert self._vision, "a stage that cannot see is sent no pictures"
+        tiles = iter(self._vision.encode([*chain(*self._slicers.map(_slice, pictures))]))
+        return [torch.cat([*islice(tiles, picture.grid.tiles)]) for picture in pictures]
+
     def logits(self, sequences: Sequence[ThinkerSequence]) -> Tensor:
         """For what follows each: [sequences, vocabulary], in fp32."""
         return self._decoder.logits(torch.stack([each.states[-1] for each in sequences])).float()
@@ -155,21 +190,34 @@ class Thinker:
         """Prompts share `prefill_tokens`, and end the step's share by needing a clip encoded."""
         chunks, crowded_out = {}, []
         budget, slots = self._config.prefill_tokens, 0
+        self._see_ahead(sequences)
         for sequence in sequences:
             self._catch_up(sequence)
             chunk = sequence.unread[:]
             if len(sequence.row) < sequence.prompt_length:
                 del chunk[budget:]
-                clips = {entry.clip for entry in chunk if isinstance(entry, AudioEntry)}
-                new = {clip: self.encoder.encode(clip) for clip in clips - {*sequence.embeddings}}
-                sequence.embeddings |= new
-                budget = 0 if new else budget - len(chunk)
+                clips = {each for each in map(sequence.lacks, chunk) if isinstance(each, AudioClip)}
+                sequence.embeddings |= {clip: self.encoder.encode(clip) for clip in clips}
+                del chunk[next((at for at, e in enumerate(chunk) if sequence.lacks(e)), budget) :]
+                budget = 0 if clips else budget - len(chunk)
             if not self.prefix_cache.make_room(slots + len(chunk)):
                 crowded_out.append(sequence)
             elif chunk:
                 chunks[sequence] = chunk
                 slots += len(chunk)
         return chunks, crowded_out
+
+    def _see_ahead(self, sequences: Sequence[ThinkerSequence]) -> None:
+        """Encode the next picture of each prompt, for as many as fill one batch."""
+        wanted, tiles = {}, 0
+        for sequence in sequences:
+            lacking = map(sequence.lacks, sequence.unread)
+            picture = next((each for each in lacking if isinstance(each, SlicedPicture)), None)
+            if picture and tiles + picture.grid.tiles <= MAX_BATCH_TILES:
+                wanted[sequence], tiles = picture, tiles + picture.grid.tiles
+        seen = self.see([*wanted.values()])
+        for (sequence, picture), embeddings in zip(wanted.items(), seen, strict=True):
+            sequence.embeddings[picture] = embeddings
 
     def _catch_up(self, sequence: ThinkerSequence) -> None:
         """Of callers who arrive together with one preamble, only the first reads it."""
@@ -183,21 +231,23 @@ class Thinker:
 
     def _embed(self, chunks: dict[ThinkerSequence, list[Entry]]) -> Sequence[Tensor]:
         flat = [(sequence, entry) for sequence, chunk in chunks.items() for entry in chunk]
-        tokens = [0 if isinstance(entry, AudioEntry) else entry for _, entry in flat]
+        tokens = [0 if isinstance(entry, MediaEntry) else entry for _, entry in flat]
         embeddings = self._decoder.embed(torch.tensor(tokens).to(self._decoder.placement.device))
-        audio = {
-            at: sequence.embeddings[entry.clip][entry.at]
+        media = {
+            at: sequence.embeddings[entry.source][entry.at]
             for at, (sequence, entry) in enumerate(flat)
-            if isinstance(entry, AudioEntry)
+            if isinstance(entry, MediaEntry)
         }
-        if audio:
-            embeddings[list(audio)] = torch.stack(list(audio.values()))
+        if media:
+            embeddings[list(media)] = torch.stack(list(media.values()))
         pieces: Sequence[Tensor] = embeddings.split([*map(len, chunks.values())])
         return pieces
 
     def _warm_up(self) -> None:
         second = np.zeros(LISTEN_RATE_HZ, np.float32)
         self.encoder.hear([self.encoder.new_cache()], [second])
+        if self._vision:
+            self._vision.encode([np.zeros((28, 28, 3), np.uint8)])
         sequence = self.begin(0, (), heard(to_pcm16(second), LISTEN_RATE_HZ), Sampling(), 0)
         while sequence.unread:
             self.read([sequence])

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from duplex.audio.formats import from_pcm16
 from duplex.stage.contract import Job, Lead, StageError, State
-from duplex.stage.payloads import LISTEN_RATE_HZ, Briefing, Hush, Payload, Sound
+from duplex.stage.payloads import LISTEN_RATE_HZ, Briefing, Hush, Payload, Picture, Sound
 from duplex_stages.minicpmo import samples
 from duplex_stages.minicpmo.payloads import Cast, Thought
 from duplex_stages.minicpmo.thinker.config import BaseThinkerConfig, ThinkerConfig
-from duplex_stages.minicpmo.thinker.entries import LIVE, LIVE_SECOND
+from duplex_stages.minicpmo.thinker.entries import LIVE, LIVE_SECOND, SlicedPicture
 from duplex_stages.minicpmo.thinker.units import UnitOutput, Units
 from duplex_stages.sleep.stage import SleepingStage
 from duplex_stages.threads import use_torch_threads
@@ -25,6 +26,7 @@ class BaseThinkerStage(SleepingStage[State]):
     """Both of the Thinker's stages load the same model."""
 
     clones = True
+    sees = True
 
     @classmethod
     def pull(cls, config: BaseThinkerConfig) -> Sequence[Path]:
@@ -49,6 +51,8 @@ class ThinkerState:
     sequence: "ThinkerSequence"
     encoder_cache: "EncoderCache"
     units: Units
+    picture: SlicedPicture | None = None
+    """The frame for the next unit."""
 
     @property
     def is_busy(self) -> bool:
@@ -59,7 +63,7 @@ class ThinkerStage(BaseThinkerStage[ThinkerState]):
     """In each step of a `ThinkerStage`, a call reads a second of audio, a token or some prompt."""
 
     Config = ThinkerConfig
-    takes = (Briefing, Sound, Hush)
+    takes = (Briefing, Sound, Picture, Hush)
     gives = (Cast, Thought, Hush)
     lead = Lead(LISTEN_RATE_HZ, 1000)
 
@@ -90,6 +94,7 @@ class ThinkerStage(BaseThinkerStage[ThinkerState]):
         use_torch_threads(self._config, alone=self.alone)
         for job in jobs:
             self._pass_on_hushes(job)
+            self._take_picture(job)
         self._begin_units([job for job in jobs if job.inbox and not job.state.is_busy])
         crowded_out = self._thinker.read([job.state.sequence for job in jobs if job.state.is_busy])
         assert not crowded_out, "each call was admitted with room for a whole context"
@@ -104,12 +109,17 @@ class ThinkerStage(BaseThinkerStage[ThinkerState]):
 
     def _pass_on_hushes(self, job: Job[ThinkerState]) -> None:
         while Hush() in job.inbox:
-            job.state.units.hush(sounds_before=job.inbox.index(Hush()))
+            before = islice(job.inbox, job.inbox.index(Hush()))
+            job.state.units.hush(sounds_before=sum(isinstance(each, Sound) for each in before))
             job.inbox.remove(Hush())
             job.emit(Hush())
 
+    def _take_picture(self, job: Job[ThinkerState]) -> None:
+        while job.inbox and isinstance(job.inbox[0], Picture):
+            job.state.picture = SlicedPicture.of(job.inbox.popleft().image, self._config.max_slices)
+
     def _begin_units(self, jobs: Sequence[Job[ThinkerState]]) -> None:
-        calls, seconds = [], []
+        thinker, calls, seconds = self._thinker, [], []
         for job in jobs:
             match job.inbox.popleft():
                 case Sound(pcm) if len(pcm) == 2 * LISTEN_RATE_HZ:
@@ -119,12 +129,17 @@ class ThinkerStage(BaseThinkerStage[ThinkerState]):
                     job.fail("the Thinker expected one second of 16-bit sound at 16 kHz")
         if not calls:
             return
-        embeddings = self._thinker.encoder.hear([call.encoder_cache for call in calls], seconds)
-        for call, second in zip(calls, embeddings, strict=True):
-            dropped, call.sequence.unread = call.units.begin(LIVE_SECOND)
+        heard = thinker.encoder.hear([call.encoder_cache for call in calls], seconds)
+        seen = iter(thinker.see([call.picture for call in calls if call.picture]))
+        for call, second in zip(calls, heard, strict=True):
+            picture, call.picture = call.picture, None
             call.sequence.embeddings = {LIVE: second}
+            if picture:
+                call.sequence.embeddings[picture] = next(seen)
+            frame = thinker.script.picture(picture) if picture else ()
+            dropped, call.sequence.unread = call.units.begin((*frame, *LIVE_SECOND))
             if dropped:
-                self._thinker.batcher.slide(call.sequence.row, dropped.start, dropped.stop)
+                thinker.batcher.slide(call.sequence.row, dropped.start, dropped.stop)
 
     def _advance_units(self, jobs: Sequence[Job[ThinkerState]]) -> None:
         thinker, drawn = self._thinker, {}

@@ -9,7 +9,7 @@ from duplex.stage.contract import ContextError, EndReason, Job, StageError
 from duplex.stage.payloads import Prompt, Text, Usage
 from duplex_stages.minicpmo.payloads import Cast, Place, Thought
 from duplex_stages.minicpmo.thinker.config import TurnThinkerConfig
-from duplex_stages.minicpmo.thinker.entries import AudioClip, AudioEntry, Entry
+from duplex_stages.minicpmo.thinker.entries import Entry, MediaEntry, Source
 from duplex_stages.minicpmo.thinker.stage import BaseThinkerStage
 from duplex_stages.threads import use_torch_threads
 
@@ -52,7 +52,7 @@ class TurnThinkerStage(BaseThinkerStage[TurnThinkerState]):
     def __init__(self, config: TurnThinkerConfig) -> None:
         super().__init__(config)
         self._config = config
-        self._embeddings: dict[int, dict[AudioClip, Tensor]] = {}  # by session, of its last prompt
+        self._embeddings: dict[int, dict[Source, Tensor]] = {}  # by session, of its last prompt
         marks, find = self._thinker.vocabulary.marks, self._thinker.vocabulary.tokenizer.token_to_id
         self._stop_tokens = {marks.tts_eos, marks.im_end, find("</s>"), find("<|endoftext|>")}
 
@@ -76,9 +76,9 @@ class TurnThinkerStage(BaseThinkerStage[TurnThinkerState]):
         entries = [*preamble, *rest]
 
         sequence = self._thinker.begin(job.session, preamble, rest, prompt.sampling, job.seed)
-        clips = {entry.clip for entry in entries if isinstance(entry, AudioEntry)}
+        sources = {entry.source for entry in entries if isinstance(entry, MediaEntry)}
         known = self._embeddings.get(job.session, {})
-        sequence.embeddings = {clip: known[clip] for clip in clips & {*known}}
+        sequence.embeddings = {source: known[source] for source in sources & {*known}}
         self._embeddings[job.session] = sequence.embeddings
         if prompt.voice and wanted:
             job.emit(Cast(prompt.voice, prompt.sampling, is_duplex=False))

@@ -4,7 +4,8 @@
     speaking      <unit> audio speak text... chunk_eos </unit>
     interrupted   <unit> audio turn_eos listen </unit>
 
-A unit's last two tokens are read with the next unit's audio, which saves a pass.
+A camera's frame stands before the audio. A unit's last two tokens are read with the next unit's
+audio, which saves a pass.
 """
 
 from collections import deque
@@ -51,7 +52,7 @@ class Units:
         return self._ending is None and len(self._fed) < _MAX_DRAWN - 1
 
     def begin(self, perceived: Sequence[Entry]) -> tuple[range, list[Entry]]:
-        """Open a unit on a second's audio. Return the old positions to drop, and what to read."""
+        """Open a unit on a second's input. Return the old positions to drop, and what to read."""
         entries = [self._marks.unit, *perceived]
         if self._owes_turn_end:
             entries.append(self._marks.turn_eos)

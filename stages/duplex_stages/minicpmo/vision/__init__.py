@@ -1,0 +1,1 @@
+"""MiniCPM-o sees a picture as tiles, each of which becomes a fixed number of embeddings."""
