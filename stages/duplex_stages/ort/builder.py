@@ -1,6 +1,6 @@
 """A graph is written as a series of calls, each of which adds a node and returns its output."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -73,6 +73,17 @@ class GraphBuilder:
 
     def reshape(self, value: Value, *shape: int) -> Value:
         return self.op("Reshape", value, np.array(shape))
+
+    def concat_loop(self, times: Value, piece: Callable[[Value], Value]) -> Value:
+        """Join the vectors that `piece` makes of the numbers from 0. It is called only once."""
+        outer, self.graph = self.graph, onnx.GraphProto(name=next(self._names))
+        number = self.input(next(self._names), np.int64)
+        goes_on = self.input(next(self._names), np.bool_)
+        joined = self.input(next(self._names), np.float32, "joined")
+        self.output(next(self._names), self.op("Identity", goes_on), np.bool_)
+        self.output(next(self._names), self.op("Concat", joined, piece(number), axis=0))
+        body, self.graph = self.graph, outer
+        return self.op("Loop", times, np.True_, np.empty(0, np.float32), body=body)
 
     def _name_of(self, operand: Operand) -> str:
         if operand is None or isinstance(operand, str):

@@ -13,7 +13,7 @@ from duplex_stages.hub import ModelFiles
 from duplex_stages.options import ModelConfig
 from duplex_stages.ort.session import ElasticSession
 
-_FORM = "piper-1"  # change it whenever the graphs change
+_FORM = "piper-2"  # change it whenever the graphs change
 _NOISE_VALUES = 16381  # a prime, so that no two channels get the same stretch
 _REACH_FRAMES = 14  # how far a vocoder looks to each side; with this context, slices join exactly
 
@@ -88,7 +88,7 @@ class _Rebuilt(Network):
         return self._run("flow", drawn=drawn)[0], frames
 
     def voice(self, latent: Samples, start: int, end: int) -> Samples:
-        return self._run("vocoder", latent=latent, run=np.array([start, end]))[0].ravel()
+        return self._run("vocoder", latent=latent, run=np.array([start, end]))[0]
 
 
 class _Split(Network):

@@ -47,7 +47,7 @@ def _rebuild(model: onnx.ModelProto, folder: Path, speaker: int, *, for_cpu: boo
     with building(encoder) as graph:
         write_encoder(graph, weights)
     with building(vocoder) as graph:
-        write_vocoder(graph, weights, winograd=for_cpu)
+        write_vocoder(graph, weights, for_cpu=for_cpu)
     durations, latent, samples = _run_original(model, speaker)
 
     noise = np.zeros((len(_TRIAL_IDS), 2), np.float32)
@@ -84,7 +84,7 @@ def _run_original(model: onnx.ModelProto, speaker: int) -> tuple[Floats, Floats,
         [*inner, graph.output[0].name],
         {each.name: inputs[each.name] for each in session.get_inputs()},
     )
-    return durations[0].T, latent[0].T, samples.reshape(-1, 1)
+    return durations[0].T, latent[0].T, samples.ravel()
 
 
 def _run(path: Path, **inputs: NDArray[Any]) -> list[Floats]:

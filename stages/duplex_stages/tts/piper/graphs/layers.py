@@ -78,6 +78,36 @@ def convolve_transposed(graph: GraphBuilder, x: Value, conv: Conv) -> Value:
     )
 
 
+def as_image(graph: GraphBuilder, x: Value, channels: int) -> Value:
+    """Return [1, channels, 1, steps], which ONNX Runtime keeps in blocks of channels on x86.
+
+    It begins to do so at a pooling or a convolution. This pooling changes no value.
+    """
+    x = graph.op("Transpose", graph.reshape(x, 1, 1, -1, channels), perm=(0, 3, 1, 2))
+    return graph.op("MaxPool", x, kernel_shape=(1, 1))
+
+
+def from_image(graph: GraphBuilder, x: Value, channels: int) -> Value:
+    return graph.reshape(graph.op("Transpose", x, perm=(0, 2, 3, 1)), -1, channels)
+
+
+def convolve_image(graph: GraphBuilder, x: Value, conv: Conv) -> Value:
+    shape = {"pads": (0, conv.reach) * 2, "dilations": (1, conv.dilation)}
+    return graph.op("Conv", x, conv.weight[:, :, None], conv.bias, **shape)
+
+
+def convolve_to_one(graph: GraphBuilder, x: Value, conv: Conv) -> Value:
+    """Return [steps] for one output. Each tap's products are made first, as they are few."""
+    taps = graph.op("Gemm", conv.weight[0].T, x, transB=1)
+    taps = graph.op("Pad", taps, ints(0, conv.reach, 0, conv.reach))
+    steps, shifted = length(graph, x), []
+    for tap in range(conv.taps):
+        start = ints(tap, tap * conv.dilation)
+        end = graph.op("Add", graph.op("Mul", steps, ints(0, 1)), start + ints(1, 0))
+        shifted.append(graph.op("Slice", taps, start, end))
+    return graph.reshape(graph.op("Sum", *shifted, conv.bias), -1)
+
+
 def convolve_winograd(graph: GraphBuilder, x: Value, conv: Conv) -> Value:
     """Compute a tile of outputs with tile + taps - 1 products, in place of tile * taps.
 

@@ -4,24 +4,33 @@ Before each stage the signal is cut down to what the run depends on. So slices j
 clause had been voiced whole, and their context costs little.
 """
 
+import platform
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from duplex_stages.ort.builder import GraphBuilder, Value
 from duplex_stages.tts.piper.graphs.layers import (
+    as_image,
     convolve,
+    convolve_image,
+    convolve_to_one,
     convolve_transposed,
     convolve_winograd,
+    from_image,
     ints,
     length,
 )
 from duplex_stages.tts.piper.graphs.weights import Conv, Weights
 
 _SLOPE, _LAST_SLOPE = 0.1, 0.01
+# The last stages are bound by memory, so a CPU runs them on tiles that stay in its cache.
+_TILED_STAGES, _TILE_FRAMES = 2, 16
+# With so few channels, Winograd's transforms cost more than they save over x86's direct kernel.
+_MAX_DIRECT_CHANNELS = 32
 
+_Convolve = Callable[[GraphBuilder, Value, Conv], Value]
 _Block = list[list[Conv]]  # each inner list is a chain whose result is added to its input
 
 
@@ -41,47 +50,99 @@ class _Stage(NamedTuple):
         return (self.upsampler.taps - self.upsampler.stride) // 2
 
 
-def write_vocoder(graph: GraphBuilder, weights: Weights, *, winograd: bool) -> None:
+class _Signal(NamedTuple):
+    """A `_Signal` is a stretch of a clause, from the step `origin`, at `rate` steps a frame."""
+
+    x: Value
+    origin: Value
+    rate: int
+
+
+def write_vocoder(graph: GraphBuilder, weights: Weights, *, for_cpu: bool) -> None:
     """The input "run" is the first frame to voice, and the one after the last."""
-    op, fast = graph.op, partial(convolve_winograd if winograd else convolve, graph)
-    first = weights.conv("dec.conv_pre", *weights.for_speaker("dec.cond"))
-    stages, last = _stages(weights), weights.conv("dec.conv_post")
-    latent = graph.input("latent", np.float32, "frames", first.weight.shape[1])
-    run, frames = graph.input("run", np.int64, 2), length(graph, latent)
+    _Vocoder(graph, weights, for_cpu).write()
 
-    def crop(x: Value, origin: Value, rate: int, margin: int) -> tuple[Value, Value]:
-        """`origin` is where `x` starts in the clause, of which a frame is now `rate` steps."""
+
+class _Vocoder:
+    """A `_Vocoder` adds the nodes of a vocoder to a graph."""
+
+    def __init__(self, graph: GraphBuilder, weights: Weights, for_cpu: bool) -> None:
+        self._graph, self._for_cpu = graph, for_cpu
+        self._first = weights.conv("dec.conv_pre", *weights.for_speaker("dec.cond"))
+        self._stages, self._last = _stages(weights), weights.conv("dec.conv_post")
+        self._latent = graph.input("latent", np.float32, "frames", self._first.weight.shape[1])
+        self._frames = length(graph, self._latent)
+        # What each upsampler's input needs beyond the run, and then the last convolution's.
+        self._margins = [self._last.reach]
+        for stage in reversed(self._stages):
+            needed = self._margins[0] + stage.reach + stage.spare
+            self._margins.insert(0, -(-needed // stage.upsampler.stride))
+
+    def write(self) -> None:
+        graph, op = self._graph, self._graph.op
+        run = graph.input("run", np.int64, 2)
+        signal = _Signal(self._latent, graph.constant(ints(0)), 1)
+        signal = self._crop(signal, run, self._margins[0] + self._first.reach)
+        signal = signal._replace(x=convolve(graph, signal.x, self._first))
+        for index in range(len(self._stages))[:-_TILED_STAGES]:
+            signal = self._stage(signal, run, index)
+        if not self._for_cpu:
+            graph.output("samples", self._samples(signal, run))
+            return
+        start, end = graph.ops(2, "Split", run, num_outputs=2)
+        frames = op("Sub", end, start)
+        tiles = op("Div", op("Add", frames, ints(_TILE_FRAMES - 1)), ints(_TILE_FRAMES))
+
+        def tile(number: Value) -> Value:
+            edges = op("Div", op("Mul", op("Add", number, ints(0, 1)), frames), tiles)
+            return self._samples(signal, op("Add", start, edges))
+
+        graph.output("samples", graph.concat_loop(op("Squeeze", tiles), tile))
+
+    def _samples(self, signal: _Signal, run: Value) -> Value:
+        graph = self._graph
+        for index in range(len(self._stages))[-_TILED_STAGES:]:
+            signal = self._stage(signal, run, index)
+        x = graph.op("LeakyRelu", signal.x, alpha=_LAST_SLOPE)
+        x = convolve_to_one(graph, x, self._last.scaled(1 / len(self._stages[-1].blocks)))
+        return graph.op("Tanh", self._crop(signal._replace(x=x), run, 0).x)
+
+    def _stage(self, signal: _Signal, run: Value, index: int) -> _Signal:
+        """The result is the sum of the blocks. The next weights divide it."""
+        graph, op, stage = self._graph, self._graph.op, self._stages[index]
+        upsampler = stage.upsampler.scaled(1 / len(stage.blocks) if index else 1)
+        x, origin, rate = self._crop(signal, run, self._margins[index])
+        x = convolve_transposed(graph, op("LeakyRelu", x, alpha=_SLOPE), upsampler)
+        origin = op("Sub", op("Mul", origin, ints(upsampler.stride)), ints(stage.spare))
+        signal = _Signal(x, origin, rate * upsampler.stride)
+        signal = self._crop(signal, run, self._margins[index + 1] + stage.reach)
+        return signal._replace(x=self._blocks(signal.x, stage))
+
+    def _blocks(self, x: Value, stage: _Stage) -> Value:
+        graph, channels = self._graph, len(stage.upsampler.bias)
+
+        def summed(x: Value, apply: _Convolve) -> Value:
+            return graph.op("Sum", *(_residual(graph, x, block, apply) for block in stage.blocks))
+
+        if not self._for_cpu:
+            return summed(x, convolve)
+        if channels > _MAX_DIRECT_CHANNELS or platform.machine() != "x86_64":
+            return summed(x, convolve_winograd)
+        return from_image(graph, summed(as_image(graph, x, channels), convolve_image), channels)
+
+    def _crop(self, signal: _Signal, run: Value, margin: int) -> _Signal:
+        op, (x, origin, rate) = self._graph.op, signal
         edges = op("Add", op("Mul", run, ints(rate)), ints(-margin, margin))
-        edges = op("Min", op("Max", edges, ints(0)), op("Mul", frames, ints(rate)))
-        start, end = graph.ops(2, "Split", op("Sub", edges, origin), num_outputs=2)
-        return op("Slice", x, start, end), op("Add", origin, start)
-
-    margins = [last.reach]  # what each upsampler's input needs, and then the last convolution's
-    for stage in reversed(stages):
-        margins.insert(0, -(-(margins[0] + stage.reach + stage.spare) // stage.upsampler.stride))
-
-    x, origin = crop(latent, graph.constant(ints(0)), 1, margins[0] + first.reach)
-    x, rate, scale = convolve(graph, x, first), 1, 1.0
-    for stage, before, after in zip(stages, margins, margins[1:], strict=False):
-        x, origin = crop(x, origin, rate, before)
-        x = op("LeakyRelu", x, alpha=_SLOPE)
-        x = convolve_transposed(graph, x, stage.upsampler.scaled(scale))
-        rate *= stage.upsampler.stride
-        origin = op("Sub", op("Mul", origin, ints(stage.upsampler.stride)), ints(stage.spare))
-        x, origin = crop(x, origin, rate, after + stage.reach)
-        x = op("Sum", *(_residual(graph, x, block, fast) for block in stage.blocks))
-        scale = 1 / len(stage.blocks)  # the next weights divide the sum
-    x = fast(op("LeakyRelu", x, alpha=_LAST_SLOPE), last.scaled(scale))
-    graph.output("samples", op("Tanh", crop(x, origin, rate, 0)[0]))
+        edges = op("Min", op("Max", edges, ints(0)), op("Mul", self._frames, ints(rate)))
+        start, end = self._graph.ops(2, "Split", op("Sub", edges, origin), num_outputs=2)
+        return _Signal(op("Slice", x, start, end), op("Add", origin, start), rate)
 
 
-def _residual(
-    graph: GraphBuilder, x: Value, block: _Block, apply: Callable[[Value, Conv], Value]
-) -> Value:
+def _residual(graph: GraphBuilder, x: Value, block: _Block, apply: _Convolve) -> Value:
     for chain in block:
         y = x
         for conv in chain:
-            y = apply(graph.op("LeakyRelu", y, alpha=_SLOPE), conv)
+            y = apply(graph, graph.op("LeakyRelu", y, alpha=_SLOPE), conv)
         x = graph.op("Add", x, y)
     return x
 
