@@ -39,6 +39,10 @@ class Welcome(CallMessage):
     """The session would have these if its hello gave none. A restored session does not know."""
 
 
+class Waking(CallMessage):
+    """The stages are waking, so `opened` will be late. Commands are kept until then."""
+
+
 class Snapshot(CallMessage):
     """The snapshot is now its first `keep` bytes and then `tail`. It covers commands to `ack`."""
 
@@ -63,7 +67,7 @@ def _decoder(*kinds: type[CallMessage]) -> msgspec.msgpack.Decoder[CallMessage]:
 
 
 FROM_CLIENT = _decoder(Hello, Ack, *Command.__subclasses__())
-FROM_SERVER = _decoder(Welcome, Ack, Snapshot, *Event.__subclasses__())
+FROM_SERVER = _decoder(Welcome, Waking, Ack, Snapshot, *Event.__subclasses__())
 
 
 class Stream:

@@ -8,13 +8,16 @@ const HIGHEST_RATE_HZ = 48000;
 const CANCEL_ID = "cancel-before-typing";
 
 export class Call {
-  /** "connecting", "starting", "open", "reconnecting", "restarting", "ending" or "ended". */
+  /** "connecting", "starting", "waking", "open", "reconnecting", "restarting", "ending", "ended". */
   state = "connecting";
   /** Resolves to whether the session opened. */
   opened;
   /** The model hears only audio, and decides for itself when to speak. */
   modelLeads = false;
   #settleOpened;
+  /** Resolves once the server keeps what it is sent, which is before it opens if it is waking. */
+  #heard;
+  #settleHeard;
   #listener;
   #context;
   #link = null;
@@ -22,12 +25,14 @@ export class Call {
   #microphone = null;
   #capturedMs = 0;
   #typedCount = 0;
+  #hasOpened = false;
 
   /** The listener's `onEnded` is told why, when anything but `end` has ended the call. */
   constructor(context, hello, listener) {
     this.#context = context;
     this.#listener = listener;
     this.opened = new Promise((resolve) => (this.#settleOpened = resolve));
+    this.#heard = Promise.race([this.opened, new Promise((done) => (this.#settleHeard = done))]);
     this.#open(hello).catch((error) => this.#endWith("audio_failed", error.message));
   }
 
@@ -45,7 +50,7 @@ export class Call {
 
   /** Takes over the stream, in place of any other, and stops it when the call ends. */
   async listenTo(stream) {
-    await this.opened;
+    await this.#heard;
     if (this.#isOver) return closeDevice(stream);
     this.#microphone ??= new Microphone(this.#context, {
       onFrame: (audio, level, lengthMs) => {
@@ -115,7 +120,8 @@ export class Call {
     if (event.type === "rejected" && event.command_id === CANCEL_ID) return;
     if (event.type === "opened") {
       this.modelLeads = event.model_leads;
-      this.#capturedMs = 0; // a restored session counts its input afresh
+      if (this.#hasOpened) this.#capturedMs = 0; // a restored session counts its input afresh
+      this.#hasOpened = true;
       this.#settleOpened(true);
     }
     this.#player?.take(event);
@@ -135,6 +141,7 @@ export class Call {
   #enter(state) {
     if (state === this.state) return;
     this.state = state;
+    if (state === "waking") this.#settleHeard();
     this.#listener.onState(state);
   }
 

@@ -53,7 +53,7 @@ const listener = {
     for (const view of [notice, transcript, timeline, settings, controls]) view.take(event);
   },
   onState(state) {
-    const waits = ["starting", "reconnecting", "restarting"];
+    const waits = ["starting", "waking", "reconnecting", "restarting"];
     notice.withdraw(...waits);
     if (waits.includes(state)) notice.show(state);
     if (state === "ended") {

@@ -29,7 +29,7 @@ _PING_S = 3  # a dead link must be noticed well within the server's grace period
 _OPEN_TIMEOUT_S = 10
 _RETRY_S = 0.25
 _FINAL_CLOSES = {1000, 1001, 1008, 1009, 1011, 1013}
-_TEMPORARY_REFUSALS = ("server_draining", "server_full")
+_TEMPORARY_REFUSALS = ("server_asleep", "server_draining", "server_full")
 _LINK_ERRORS = (OSError, WebSocketException)
 _CLIP_ID = "connect's voice_clip"
 

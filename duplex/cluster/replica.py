@@ -30,6 +30,10 @@ _ADVISED = {
 }
 # Admission cannot await, so this blocks the replica's loop: as a rule for a millisecond or two.
 _PRESET_TIMEOUT_S = 1
+_NO_SLEEP_ROUTES = (
+    "under Ray, a request reaches one replica, and none reaches a replica that is closed: "
+    "lower the number of replicas, or set sleep.idle_s"
+)
 
 
 class Replica:
@@ -46,7 +50,8 @@ class Replica:
                 "or server.allow_unauthenticated if something else guards the cluster"
             )
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray set it, and the stages would inherit it
-        self._gateway = Gateway(replace(config, server=server), Commons.create(SharedPresets()))
+        config, commons = replace(config, server=server), Commons.create(SharedPresets())
+        self._gateway = Gateway(config, commons, no_sleep_routes=_NO_SLEEP_ROUTES)
         take_over_ingress(self._gateway)
         self._began_at = time.monotonic()
         self._start_s: float | None = None

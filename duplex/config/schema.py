@@ -302,6 +302,17 @@ class HttpConfig(Table, frozen=True, kw_only=True):
     stall_timeout_s: Seconds = 120.0
 
 
+class SleepConfig(Table, frozen=True, kw_only=True):
+    """`[sleep]` says when the stages give their memory back without being asked."""
+
+    # They sleep once nobody has called for this long, and wake for the next caller.
+    idle_s: Seconds | None = None
+    # Level 1 keeps the weights in host memory, so that the caller waits less than at level 2.
+    level: Literal[1, 2] = 1
+    # A process that takes longer than this to fall asleep or to wake is ended.
+    timeout_s: Seconds = 600.0
+
+
 class WebRtcConfig(Table, frozen=True, kw_only=True):
     """`[webrtc]` says where a WebRTC call's audio travels. Each call has a UDP port of its own."""
 
@@ -439,6 +450,7 @@ class Config(Table, frozen=True, kw_only=True):
     lead: LeadConfig = LeadConfig()
     twilio: TwilioConfig = TwilioConfig()
     http: HttpConfig = HttpConfig()
+    sleep: SleepConfig = SleepConfig()
     webrtc: WebRtcConfig = WebRtcConfig()
     pipeline: PipelineConfig
     stages: dict[str, StageConfig]

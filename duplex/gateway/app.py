@@ -38,6 +38,8 @@ from duplex.gateway.protocols.realtime.minting import mint_secret
 from duplex.gateway.protocols.realtime.session import apply_preset
 from duplex.gateway.protocols.rest import error_response, rest_route
 from duplex.gateway.protocols.twilio.routes import TwilioRoutes
+from duplex.gateway.sleep.routes import SleepRoutes
+from duplex.gateway.sleep.watch import SleepWatch
 from duplex.gateway.transport.crowd import CrowdLimit
 from duplex.gateway.transport.websocket import WebSocketTransport
 from duplex.recording.writer import Recorder, recorders
@@ -46,6 +48,7 @@ from duplex.server.agents import Agents
 from duplex.server.holds import Holds
 from duplex.server.observer import Observe, SessionLog
 from duplex.server.sessions import Sessions
+from duplex.server.sleep import WIND_UP_S, asleep
 from duplex.session.events import RefusedError
 from duplex.tools.functions import Functions
 
@@ -56,9 +59,6 @@ CODECS: dict[str, type[Codec]] = {
     "/api/chat": MoshiCodec,
 }
 """Each WebSocket route has the codec of its protocol here."""
-
-# Calls that a shutdown cuts have this long for their last words, tools and report fields.
-_WIND_UP_S = 3
 
 _NO_LIFESPAN = (
     "the app's lifespan is not running, so it has no stages; a service that mounts it must pass "
@@ -85,6 +85,7 @@ class _Running(NamedTuple):
     sessions: Sessions
     lifecycle: Lifecycle
     audio_work: AudioWork
+    watch: SleepWatch
 
 
 class _Exporters(NamedTuple):
@@ -103,7 +104,9 @@ class Gateway:
         commons: Commons | None = None,
         tools: Functions | None = None,
         peers: Peers | None = None,
+        no_sleep_routes: str | None = None,
     ) -> None:
+        """`no_sleep_routes` says why requests to sleep and to wake are refused, if they are."""
         self._functions = tools or {}
         self._config = config
         self.commons = holds, presets, refusals = commons or Commons.create()
@@ -114,6 +117,7 @@ class Gateway:
             config, refusals, presets, lambda: self.trouble, self.call, holds
         )
         self._webrtc = CallRoutes(config, self._access, self._peers, self._lifecycle)
+        self._sleep = SleepRoutes(config, self._access, self._watch, no_sleep_routes)
         self._services: Services | None = None
         self._in_lifespan = False
         self._running: _Running | None = None
@@ -129,6 +133,7 @@ class Gateway:
             *self._webrtc.routes(),
             *(WebSocketRoute(path, partial(self.call, kind)) for path, kind in CODECS.items()),
             *self._twilio.routes(),
+            *self._sleep.routes(),
             *http_routes(self._config, self._access, self._audio_work),
             WebSocketRoute("/{path:path}", _no_such_route),
             Route("/v1/{path:path}", _unknown_url),
@@ -172,6 +177,9 @@ class Gateway:
             run_hub(self._config, self._functions, self.commons.holds) as hub,
             self._carrying(hub.services, exporters),
         ):
+            # Not at once, since a call that is being admitted may be what has changed it.
+            call_soon = asyncio.get_running_loop().call_soon
+            hub.services.sleep.on_change.append(partial(call_soon, self.follow_sleep))
             yield
 
     @asynccontextmanager
@@ -210,26 +218,37 @@ class Gateway:
 
     @asynccontextmanager
     async def _carrying(self, services: Services, exporters: _Exporters) -> AsyncIterator[None]:
-        self._services = client, admission, metrics, audio_counts, drafts, tools = services
+        self._services = client, admission, metrics, audio_counts, drafts, sleep, tools = services
         config, counted = self._config, CallMetrics(metrics)
         observe: list[Observe] = [SessionLog, lambda *_: counted, *exporters.recorders]
         observe += [*call_reporters(config, drafts, client.seat.gateway), *exporters.tracers]
         back_pressure = [recorder.make_room for recorder in exporters.recorders]
         sessions = Sessions(config, client, admission, observe, metrics.count_lags, back_pressure)
-        agents = Agents(config, tools.__getitem__)
-        lifecycle = Lifecycle(config, self._access, sessions, apply_preset, agents, self._peers)
-        audio_work = AudioWork(config, client, self._peers, audio_counts)
+        agents, watch = Agents(config, tools.__getitem__), SleepWatch(sleep)
+        lifecycle = Lifecycle(
+            config, self._access, sessions, apply_preset, agents, self._peers, watch
+        )
+        audio_work = AudioWork(config, client, self._peers, audio_counts, watch)
         with closing(sessions):
-            self._running = _Running(services, sessions, lifecycle, audio_work)
+            self._running = _Running(services, sessions, lifecycle, audio_work, watch)
             try:
                 yield
             finally:
                 self._running = None
+                watch.close()
                 lifecycle.close()
                 await audio_work.close()
                 await self._webrtc.close()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(sessions.drain(), _WIND_UP_S)
+                    await asyncio.wait_for(sessions.drain(), WIND_UP_S)
+
+    def follow_sleep(self) -> None:
+        """Let waiting callers go on, or end the calls that have outlasted a drain for sleep."""
+        if running := self._running:
+            running.watch.note_change()
+            if running.services.sleep.must_end_calls():
+                running.lifecycle.cut(asleep())
+                running.audio_work.cut()
 
     async def drain(self) -> None:
         """Take no new calls, and return when the others have ended or `server.drain_s` is up."""
@@ -237,6 +256,7 @@ class Gateway:
             log, drain_s = structlog.get_logger(), self._config.server.drain_s
             log.info("draining", sessions=len(running.sessions), deadline_s=drain_s)
             running.audio_work.refuse_more()
+            running.watch.close()
             with suppress(TimeoutError):
                 async with asyncio.timeout(drain_s):
                     await running.sessions.drain()
@@ -248,11 +268,12 @@ class Gateway:
     async def health(self, _: Request) -> JSONResponse:
         if not self._running:
             return self._not_running()
-        sessions, trouble = self._running.services.admission.status()
+        sessions, trouble, state = self._running.services.admission.status()
+        sleep = {} if state == "awake" else {"sleep": state}
         if trouble:
-            return _unavailable(trouble)
+            return _unavailable(trouble, **sleep)
         places = self._config.server.max_sessions
-        return JSONResponse({"status": "ok", "sessions": sessions, "max_sessions": places})
+        return JSONResponse({"status": "ok", "sessions": sessions, "max_sessions": places, **sleep})
 
     async def metrics(self, request: Request) -> Response:
         if self._config.server.api_key and not self._config.server.open_metrics:
@@ -275,6 +296,9 @@ class Gateway:
 
     def _audio_work(self) -> AudioWork | None:
         return self._running.audio_work if self._running else None
+
+    def _watch(self) -> SleepWatch | None:
+        return self._running.watch if self._running else None
 
     def _lifecycle(self) -> Lifecycle | None:
         return self._running.lifecycle if self._running else None
@@ -316,8 +340,8 @@ async def _no_such_route(socket: WebSocket) -> None:
     await socket.send_denial_response(JSONResponse(body, 404))
 
 
-def _unavailable(reason: str) -> JSONResponse:
-    return JSONResponse({"status": "unavailable", "reason": reason}, 503)
+def _unavailable(reason: str, **more: str) -> JSONResponse:
+    return JSONResponse({"status": "unavailable", "reason": reason, **more}, 503)
 
 
 def create_app(config: Config, *, tools: Functions | None = None) -> Starlette:

@@ -14,6 +14,7 @@ from duplex.reports.observer import Drafts
 from duplex.server.admission import Admission
 from duplex.server.agents import Agents
 from duplex.server.holds import Holds
+from duplex.server.sleep import Sleep
 from duplex.session.languages.stock_phrases import cached_greetings, cached_phrases
 from duplex.stage.payloads import Tool
 from duplex.tools.functions import Functions
@@ -28,6 +29,7 @@ class Services(NamedTuple):
     metrics: Metrics
     audio_counts: AudioCounts
     drafts: Drafts
+    sleep: Sleep
     tools: Mapping[str, tuple[Tool, ...]]
     """The definitions of each agent's tools."""
 
@@ -51,9 +53,13 @@ async def run_hub(
         open_tools(config, functions) as tool_stage,
         run_pipeline(config, phrases, [tool_stage], seats) as pipeline,
     ):
-        admission, counts = Admission(config, pipeline), AudioCounts(holds)
+        sleep = Sleep(config.sleep, pipeline.supervisors)
+        admission, counts = Admission(config, pipeline, sleep), AudioCounts(holds)
         metrics = Metrics(pipeline, admission, counts, reports)
         tools = {name: tool_stage.definitions(name) for name in config.agents}
         await Agents(config, tools.__getitem__).prepare(pipeline.client)
-        services = Services(pipeline.client, admission, metrics, counts, reports.drafts, tools)
-        yield Hub(pipeline, tool_stage, services)
+        services = Services(
+            pipeline.client, admission, metrics, counts, reports.drafts, sleep, tools
+        )
+        async with sleep.running(lambda: len(admission) + counts.running()):
+            yield Hub(pipeline, tool_stage, services)

@@ -8,8 +8,10 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 
+import structlog
 from msgspec.structs import replace
 from starlette.requests import HTTPConnection
 from websockets.frames import CloseCode
@@ -18,6 +20,9 @@ from duplex.config.schema import Config, Settings
 from duplex.gateway.auth.access import Access
 from duplex.gateway.auth.client_secrets import binding_of
 from duplex.gateway.peers import Peers
+from duplex.gateway.reader import AUDIO_PIECE_BYTES, Reader
+from duplex.gateway.sleep.backlog import Backlog
+from duplex.gateway.sleep.watch import SleepWatch
 from duplex.gateway.transport.interface import Frame, Transport
 from duplex.server.actor import SessionActor
 from duplex.server.agents import Agents
@@ -26,12 +31,6 @@ from duplex.server.sessions import Sessions
 from duplex.session.assignment import Assignment
 from duplex.session.core import Link, Open
 from duplex.session.events import AppendAudio, Command, Ended, Event, RefusedError
-
-AUDIO_PIECE_BYTES = 16 << 10
-_WORK_SLICE_S = 0.005
-_MAX_REST_S = 0.1
-# After this much by the shortcut, a message goes the long way, where observers can hold it back.
-_MAX_SHORTCUT_BYTES = 128 << 10
 
 
 def audio_commands(audio: bytes) -> Iterator[Command]:
@@ -101,6 +100,9 @@ class Codec(ABC):
         """The agent has ended the call, and the codec has been told."""
         self._lifecycle.release(self, CloseCode.NORMAL_CLOSURE, event.reason)
 
+    def on_waking(self) -> None:  # noqa: B027
+        """The call waits for the stages, with no session yet. This is called every second."""
+
     def on_attach(self) -> None:  # noqa: B027
         """Start anything that needs both the session and a connection."""
 
@@ -110,7 +112,7 @@ class Codec(ABC):
     def refuse(self, refusal: RefusedError) -> None:
         """Tell the client why it is not served, and hang up."""
         self.tell(refusal.event())
-        passing = refusal.code in ("server_full", "server_draining")
+        passing = refusal.code in ("server_full", "server_draining", "server_asleep")
         code = CloseCode.TRY_AGAIN_LATER if passing else CloseCode.POLICY_VIOLATION
         self.transport.end(code, refusal.code)
 
@@ -169,6 +171,7 @@ class Lifecycle:
         apply_preset: Callable[[Settings, bytes], Settings],
         agents: Agents | None = None,
         peers: Peers | None = None,
+        watch: SleepWatch | None = None,
     ) -> None:
         self.config = config
         self.access = access
@@ -179,6 +182,8 @@ class Lifecycle:
         self.calls: dict[str, Codec] = {}
         """The open calls, by their tokens."""
         self._sessions = sessions
+        self._watch = watch
+        self._places: dict[Codec, int] = {}  # of the calls that have no session yet
         self._expiries: dict[Codec, asyncio.TimerHandle] = {}
 
     async def serve(self, kind: CodecFactory, client: HTTPConnection, transport: Transport) -> None:
@@ -188,9 +193,7 @@ class Lifecycle:
             if isinstance(opening := await codec.negotiate(), Codec):
                 codec = opening
             else:
-                on_event, on_crash = partial(_pass_on, codec), partial(self.release, codec)
-                codec.session = self._sessions.admit(on_event, on_crash, codec.guest)
-                self.calls[codec.token] = codec
+                self._places[codec] = self._sessions.reserve(codec.guest)
                 for name in codec.names:
                     self.peers.hold(name)
         except HandedOver:
@@ -200,11 +203,17 @@ class Lifecycle:
             codec.refuse(refusal)
         else:
             try:
-                if isinstance(opening, Open):
-                    codec.on_attach()
-                    codec.session.post(replace(opening, agent=codec.agent))
+                must_wait = (
+                    isinstance(opening, Open) and self._watch and not self._watch.sleep.welcome()
+                )
+                if isinstance(opening, Open) and not must_wait:
+                    self._open(codec, opening)
                 async with asyncio.TaskGroup() as group:
-                    reader = group.create_task(_Reader(codec, transport, self._sessions).run())
+                    if isinstance(opening, Open) and must_wait:
+                        reading = self._open_when_awake(codec, opening, client, group)
+                    else:
+                        reading = Reader(codec, transport, self._sessions).run()
+                    reader = group.create_task(reading)
                     await transport.run(self.config.server.max_idle_s)
                     reader.cancel()
             except Exception:
@@ -214,6 +223,36 @@ class Lifecycle:
                 if codec.transport is transport:
                     self._detach(codec)
         await transport.close()
+
+    def _open(self, codec: Codec, opening: Open) -> None:
+        on_event, on_crash = partial(_pass_on, codec), partial(self.release, codec)
+        codec.session = self._sessions.admit(self._places[codec], on_event, on_crash, codec.guest)
+        del self._places[codec]
+        self.calls[codec.token] = codec
+        codec.on_attach()
+        codec.session.post(replace(opening, agent=codec.agent))
+
+    async def _open_when_awake(
+        self, codec: Codec, opening: Open, client: HTTPConnection, group: asyncio.TaskGroup
+    ) -> None:
+        """The call has its place, but no session until the stages can serve one."""
+        assert self._watch
+        transport = codec.transport
+
+        def refuse(refusal: RefusedError) -> None:
+            self.access.refusals.note(client, refusal)
+            codec.refuse(refusal)
+
+        with closing(Backlog(transport, group, refuse)) as backlog:
+            try:
+                await self._watch.until_awake(codec.on_waking)
+            except RefusedError as refusal:
+                refuse(refusal)
+            if not transport.has_ended:
+                if codec.guest:
+                    codec.guest.spoke_at = time.monotonic()  # nobody was listening until now
+                self._open(codec, replace(opening, has_backlog=bool(backlog)))
+                await Reader(codec, transport, self._sessions).run(backlog)
 
     def resume(self, codec: Codec, transport: Transport, missed: Iterable[Frame]) -> Codec:
         """Move an open call to a new connection, and send again what its client has missed."""
@@ -237,17 +276,29 @@ class Lifecycle:
         codec.transport.end(code, reason)
         codec.on_detach()
         self._cancel_expiry(codec)
-        if self.calls.pop(codec.token, None):
+        if codec in self._places or codec.token in self.calls:
             for name in codec.names:
                 self.peers.give_back(name)
+        if codec in self._places:
+            structlog.get_logger().info(
+                "call ended unheard, before it had a session", reason=reason
+            )
+            self._sessions.give_up(self._places.pop(codec))
+        elif self.calls.pop(codec.token, None):
             self._sessions.release(codec.session, reason)
+
+    def cut(self, refusal: RefusedError) -> None:
+        """End every call, with the code at which a native client restores its own elsewhere."""
+        for codec in list(self.calls.values()):
+            codec.tell(refusal.event())
+            self.release(codec, CloseCode.SERVICE_RESTART, refusal.code)
 
     def close(self) -> None:
         for codec in list(self.calls.values()):
             self.release(codec, CloseCode.SERVICE_RESTART, "server_shutdown")
 
     def _detach(self, codec: Codec) -> None:
-        if codec.resumable and codec.transport.dropped:
+        if codec.resumable and codec.transport.dropped and codec not in self._places:
             codec.on_detach()
             loop, grace_s = asyncio.get_running_loop(), self.config.server.resume_grace_s
             lose = partial(self.release, codec, reason=codec.transport.end_reason)
@@ -267,58 +318,3 @@ def _pass_on(codec: Codec, event: Event) -> None:
     codec.on_event(event)
     if type(event) is Ended:
         codec.on_ended(event)
-
-
-class _Reader:
-    """A reader posts one connection's commands, and lets other sessions in between them."""
-
-    def __init__(self, codec: Codec, transport: Transport, sessions: Sessions) -> None:
-        self._codec = codec
-        self._transport = transport
-        self._sessions = sessions
-        self._began_at = 0.0  # of the current step
-        self._worked_s = 0.0  # since it last gave way
-        self._shortcut_bytes = 0
-
-    async def run(self) -> None:
-        codec, transport = self._codec, self._transport
-        if refusal := await codec.session.settled():
-            transport.end(CloseCode.POLICY_VIOLATION, refusal)
-            return
-        self._began_at = time.monotonic()
-        await self._post(codec.unposted, is_large=True)
-        while (frame := await transport.receive(self._shortcut)) is not None:
-            self._shortcut_bytes = 0
-            await self._sessions.make_room(codec.session, len(frame))
-            self._began_at = time.monotonic()
-            if not self._shortcut(frame):
-                if isinstance(commands := codec.decode(frame), Awaitable):
-                    commands = await commands
-                await self._post(commands, is_large=len(frame) > AUDIO_PIECE_BYTES)
-            await self._give_way()  # a message that was refused took time too
-
-    def _shortcut(self, frame: Frame) -> bool:
-        self._shortcut_bytes += len(frame)
-        if len(frame) > AUDIO_PIECE_BYTES or self._shortcut_bytes > _MAX_SHORTCUT_BYTES:
-            return False
-        if (command := self._codec.decode_routine(frame)) is None:
-            return False
-        self._codec.session.post(command)
-        return True
-
-    async def _post(self, commands: Iterable[Command], *, is_large: bool) -> None:
-        session = self._codec.session
-        for command in commands:
-            session.post(command)
-            await self._give_way(always=is_large)
-            await self._sessions.make_room(session, 0)
-            await session.settled()
-            self._began_at = time.monotonic()
-
-    async def _give_way(self, *, always: bool = False) -> None:
-        """Serving another caller takes several turns of the loop, so a long step earns a rest."""
-        step_s = time.monotonic() - self._began_at
-        self._worked_s += step_s
-        if always or self._worked_s > _WORK_SLICE_S:
-            self._worked_s = 0.0
-            await asyncio.sleep(min(step_s, _MAX_REST_S) if step_s > _WORK_SLICE_S else 0)

@@ -84,23 +84,25 @@ class Metrics(Collector):
         yield GaugeMetricFamily("duplex_headroom", "What is to spare, 0 to 1", sessions.headroom())
         yield GaugeMetricFamily("duplex_places", "The calls there is time for", sessions.places())
         refusals = CounterMetricFamily("duplex_refusals", "Callers turned away", labels=["limit"])
-        for limit in ("sessions", "headroom", "draining", "secret"):
+        for limit in ("sessions", "headroom", "draining", "secret", "asleep"):
             refusals.add_metric([limit], sessions.refusals[limit])
         rings = GaugeMetricFamily("duplex_ring_bytes", "Unread data", labels=["from", "to"])
         for edge, ring in pipeline.rings.items():
             rings.add_metric(edge, ring.unread_bytes())
         up = GaugeMetricFamily("duplex_stage_up", "Whether it is warm", labels=["stage"])
         deaths = CounterMetricFamily("duplex_stage_deaths", "Deaths and hangs", labels=["stage"])
+        asleep = GaugeMetricFamily("duplex_stage_sleep_level", "0 if awake", labels=["stage"])
         for supervisor in pipeline.supervisors:
             for stage in supervisor.stages:
                 up.add_metric([stage], supervisor.is_warm)
+                asleep.add_metric([stage], supervisor.level)
                 deaths.add_metric([stage], supervisor.deaths)
         sizes = HistogramMetricFamily("duplex_batch_size", "Jobs in a step", labels=["stage"])
         steps = HistogramMetricFamily("duplex_step_seconds", "A step's time", labels=["stage"])
         for stage, meter in pipeline.meters.items():
             sizes.add_metric([stage], *_buckets(meter.batch_sizes))
             steps.add_metric([stage], *_buckets(meter.step_seconds))
-        yield from (refusals, rings, up, deaths, sizes, steps)
+        yield from (refusals, rings, up, asleep, deaths, sizes, steps)
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)

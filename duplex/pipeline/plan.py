@@ -8,8 +8,10 @@ from duplex.config.schema import LogLevel
 from duplex.ipc.ring import Ring
 from duplex.stage.payloads import Prompt
 
-PULSE_S = 0.5
-"""After its report, a process that is not stuck writes a byte this often."""
+PULSE, PULSE_S = b".", 0.5
+"""After its report, a process that is not stuck writes this byte, this often."""
+SLEEP, WAKE = b"s", b"w"
+"""A stage process answers each of these orders with a report, and gives no pulse between them."""
 
 
 class Wiring(msgspec.Struct, frozen=True):

@@ -9,6 +9,7 @@ from duplex.config.schema import Config
 from duplex.pipeline.host.pipeline import Pipeline
 from duplex.server.capacity import Capacity
 from duplex.server.headroom import Headroom
+from duplex.server.sleep import Sleep, State, asleep
 from duplex.session.events import RefusedError
 
 
@@ -18,14 +19,16 @@ class Status(NamedTuple):
     sessions: int
     trouble: str | None
     """Why new callers had better go elsewhere, or None."""
+    sleep: State
 
 
 class Admission:
     """`Admission` gives each session a numbered place, or refuses it. A server has one."""
 
-    def __init__(self, config: Config, pipeline: Pipeline) -> None:
+    def __init__(self, config: Config, pipeline: Pipeline, sleep: Sleep) -> None:
         self._config = config.server
         self._pipeline = pipeline
+        self._sleep = sleep
         self._numbers = itertools.count()
         self.gateways: dict[int, int] = {}
         """By its place, the gateway of each session."""
@@ -50,6 +53,9 @@ class Admission:
         if self._is_draining:
             self.refusals["draining"] += 1
             raise RefusedError("server_draining", "the server is shutting down; call again")
+        if self._sleep.is_closed():
+            self.refusals["asleep"] += 1
+            raise asleep()
         if secret_id and [*self._calls.values()].count(secret_id) >= server.secret_share:
             self.refusals["secret"] += 1
             cause = f"one client secret may hold {server.secret_share} of the sessions at once"
@@ -87,8 +93,9 @@ class Admission:
         self.places()
 
     def status(self) -> Status:
-        trouble = "the server is shutting down" if self._is_draining else self._pipeline.trouble
-        return Status(len(self), trouble)
+        trouble = self._sleep.trouble() or self._pipeline.trouble
+        trouble = "the server is shutting down" if self._is_draining else trouble
+        return Status(len(self), trouble, self._sleep.state())
 
     def load(self) -> float:
         """The share of the places that are taken, or 1 if there is no time for another call."""

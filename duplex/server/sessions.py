@@ -64,22 +64,25 @@ class Sessions:
     def __len__(self) -> int:
         return len(self._sessions)
 
+    def reserve(self, guest: Guest | None = None) -> int:
+        """Take a place, to `admit` a session to or else to `give_up`. Raises `RefusedError`."""
+        return self._admission.admit(self._client.seat.gateway, guest.secret_id if guest else None)
+
+    def give_up(self, place: int) -> None:
+        self._admission.leave(place)
+
     def admit(
         self,
+        place: int,
         on_event: Callable[[Event], None],
         on_crash: Callable[[], None],
         guest: Guest | None = None,
     ) -> SessionActor:
-        """Make a session, which the caller must `Open` and `release`. Raises `RefusedError`."""
-        place = self._admission.admit(self._client.seat.gateway, guest.secret_id if guest else None)
+        """Make a session, which the caller must `Open` and `release`."""
         observe: Sequence[Observe] = [*self._observe, lambda *_: guest] if guest else self._observe
-        try:
-            session = SessionActor(
-                self._config, self._client, observe, on_event, on_crash, self._forget
-            )
-        except BaseException:
-            self._admission.leave(place)
-            raise
+        session = SessionActor(
+            self._config, self._client, observe, on_event, on_crash, self._forget
+        )
         self._sessions[session] = place
         self._is_empty.clear()
         if len(self) == 1:

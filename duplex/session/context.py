@@ -35,6 +35,8 @@ class Context:
         self.voice_clip = b""
         self.client_acks = False
         self.link_up = True
+        self.has_backlog = False
+        """The call begins with what the caller sent while the stages woke."""
         self.spoken_language: str | None = None
         """The code of the language that the caller was last heard to speak."""
         self.is_flooding = False

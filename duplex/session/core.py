@@ -57,6 +57,8 @@ class Open(msgspec.Struct, frozen=True):
     By default a client is taken to do so if it cannot pause, since nothing else stops its player.
     """
     agent: Assignment | None = None
+    has_backlog: bool = False
+    """What the caller sent while the stages woke comes first, and a `Link` marks its end."""
 
 
 class Close(msgspec.Struct, frozen=True):
@@ -250,6 +252,8 @@ class Core:
             not given.client_can_pause if cancels is None else cancels
         )
         context.agent = given.agent
+        if given.has_backlog:
+            context.has_backlog, context.link_up = True, False
         settings = given.settings or context.settings
 
         def refuse(refusal: RefusedError) -> None:

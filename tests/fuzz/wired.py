@@ -36,7 +36,10 @@ class Session(rig.Rig):
         with mock.patch.object(rig, "load_config", return_value=config):
             super().__init__()
 
-    def admit(self, on_event, on_crash, guest):
+    def reserve(self, guest):
+        return 0
+
+    def admit(self, place, on_event, on_crash, guest):
         self._on_event = on_event
         return self
 

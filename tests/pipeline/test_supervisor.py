@@ -8,6 +8,7 @@ import pytest
 import structlog.testing
 
 from duplex.pipeline.host import supervisor
+from duplex.pipeline.host.stage_supervisor import StageSupervisor
 from duplex.pipeline.plan import ProcessPlan
 from duplex.stage.payloads import Prompt
 
@@ -36,7 +37,7 @@ async def test_the_back_off_doubles_and_a_minute_of_service_ends_it_and_the_cras
     for name, fake in {"asyncio": loop, "time": clock, "end_of": live}.items():
         monkeypatch.setattr(supervisor, name, fake)
     monkeypatch.setattr(supervisor.os, "killpg", mock.Mock())
-    watcher = supervisor.StageSupervisor(ProcessPlan(0, 0, 1, Prompt([]), 0.6, []), 1, mock.Mock())
+    watcher = StageSupervisor(ProcessPlan(0, 0, 1, Prompt([]), 0.6, []), 1, mock.Mock())
     await watcher.start()
     with pytest.raises(asyncio.CancelledError):
         await watcher.watch()
@@ -46,7 +47,7 @@ async def test_the_back_off_doubles_and_a_minute_of_service_ends_it_and_the_cras
 
 
 async def test_why_a_restart_failed_is_logged_and_not_shown_to_strangers(monkeypatch):
-    watcher = supervisor.StageSupervisor(ProcessPlan(0, 0, 1, Prompt([]), 0.6, []), 1, mock.Mock())
+    watcher = StageSupervisor(ProcessPlan(0, 0, 1, Prompt([]), 0.6, []), 1, mock.Mock())
     cause = "llm.internal refused the key in DUPLEX_LLM_API_KEY"
     watcher.start = mock.AsyncMock(side_effect=[supervisor.StartError(cause), KeyError])
     monkeypatch.setattr(supervisor, "_FIRST_BACKOFF_S", 0)

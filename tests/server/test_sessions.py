@@ -17,7 +17,7 @@ def test_sessions_have_slack_only_while_the_loop_keeps_being_late(lead_ms, slack
         mock.patch("time.monotonic", return_value=100.0) as clock,
         mock.patch("asyncio.get_running_loop") as loop,
     ):
-        session = sessions.admit(mock.Mock(), mock.Mock())
+        session = sessions.admit(0, mock.Mock(), mock.Mock())
 
         def slack_after(lags_s):
             for lag_s in lags_s:

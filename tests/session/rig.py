@@ -48,6 +48,7 @@ class Rig:
         config=SCRIPTED[1],
         settings=None,
         agent=None,
+        has_backlog=False,
         **overrides,
     ):
         self.config = load_config(config, overrides)
@@ -74,7 +75,9 @@ class Rig:
         self._room = np.zeros(48000, np.float32)  # the last 2 s of the speaker, gaps and all
         self._player = Player(24000)
         self.tool_runs, self.tool_result = [], payloads.ToolResult("noon")
-        self.send(Open(settings, client_can_pause, continuous, agent=agent))
+        self.send(
+            Open(settings, client_can_pause, continuous, agent=agent, has_backlog=has_backlog)
+        )
 
     def send(self, given):
         for effect in self.core.handle(given, self.now):

@@ -9,6 +9,8 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 import duplex
+from tests.support import tones
+from tests.support.drowsy import serving_drowsily
 from tests.support.serving import SCRIPTED, hosting, serving
 from tests.web.browsing import REMOTE_NAME, find_chromium, until, visiting
 from tests.web.relay import relaying
@@ -144,3 +146,23 @@ async def test_a_connection_that_stays_down_is_explained_and_gives_text_back(
         await expect(visit.turns).to_have_count(0)
         await visit.button("Start talking").click()
         await expect(visit.notice).to_contain_text("The server cannot be reached")
+
+
+@pytest.mark.slow
+async def test_the_page_says_that_the_server_wakes_or_sleeps_and_loses_no_word(browser):
+    with serving_drowsily("sleep.idle_s=0.1") as server:
+        await server.switch.until("asleep")
+        async with visiting(browser, server.address) as visit:
+            with server.switch.waking("held"):
+                await visit.start_talking()
+                await expect(visit.notice).to_contain_text("The server is waking up")
+                await expect(visit.status).to_have_text("Waking up")
+                await visit.play(tones.speak("red green"))
+                await until(lambda: len(visit.received("waking")) > 6)  # past the page's patience
+            await expect(visit.replies).to_have_text(["you said red green"])
+            await expect(visit.notice).to_be_hidden()
+            assert len(visit.sent("hello")) == 1
+            await visit.page.reload()
+            await server.switch.sleep(level=1)
+            await visit.type("hello")
+            await expect(visit.notice).to_contain_text("The server is asleep")

@@ -4,6 +4,7 @@ const CONNECTION_LABELS = {
   idle: "Ready",
   connecting: "Connecting",
   starting: "Waiting for the server",
+  waking: "Waking up",
   reconnecting: "Reconnecting",
   restarting: "Reconnecting",
   ending: "Hanging up",

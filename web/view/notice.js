@@ -25,6 +25,8 @@ const NOTICES = {
     "The server is shutting down",
     "It takes no new calls. Try again in a moment.",
   ],
+  server_asleep: ["The server is asleep", "It takes no calls until whoever runs it wakes it."],
+  waking: ["The server is waking up", "You can begin. It will answer as soon as its models are ready."],
   missing_key: ["This server needs an API key", "Enter it in the settings and start again."],
   model_not_found: ["This server has no such agent", "Check its name in the settings, or clear it."],
   wrong_key: ["The API key is wrong", "Check it in the settings and start again."],
@@ -87,13 +89,14 @@ const NOTICES = {
   rejected: ["The server refused a request", ""],
 };
 const OUTAGES = new Set(["reconnecting", "restarting"]);
-const PASSING = new Set([...OUTAGES, "starting", "restored", "restarted", "lagging"]);
+const PASSING = new Set([...OUTAGES, "starting", "waking", "restored", "restarted", "lagging"]);
 const EXPECTED = new Set(["hung_up", "transferred"]);
 const VOICELESS = new Set(["microphone_denied", "microphone_missing", "microphone_lost", "plain_http"]);
 const LAG_OVER_MS = 8000; // while it lasts, the server reports it every 5 s
 // The server's own words would add nothing to these.
 const SELF_EXPLAINED = new Set([
   "origin_not_allowed",
+  "server_asleep",
   "server_draining",
   "server_full",
   "session_expired",

@@ -17,8 +17,9 @@ const MAX_LOADING_MS = 15 * 60_000;
 
 /**
  * Calls `onEvent` once for each of the server's events, in order, and for each `welcome`.
- * Calls `onState` with "starting", "open", "reconnecting" or, once the session is known to be gone,
- * "restarting". Calls `onFailure` with a code and a message if the call ends without `close`.
+ * Calls `onState` with "starting", "waking", "open", "reconnecting" or, once the session is known
+ * to be gone, "restarting". Calls `onFailure` with a code and a message if the call ends without
+ * `close`.
  */
 export class Link {
   #hello;
@@ -32,6 +33,7 @@ export class Link {
   /** The code to fail with if the grace period runs out. */
   #outage = null;
   #isRestarting = false;
+  #isWaking = false;
   #loadingSinceMs = null;
   #unconfirmed = [];
   #sentSeq = 0;
@@ -98,9 +100,16 @@ export class Link {
     this.#unconfirmed.splice(0, firstKept < 0 ? Infinity : firstKept);
     if (message.type === "welcome") {
       this.#resume(message);
-    } else if (!this.#isWelcomed) {
+    } else if (message.code === "server_asleep") {
+      // Behind a balancer, another server may carry the call on.
+      if (this.#restorePoint.snapshot) this.#recover(message.code);
+      else this.#fail(message.code);
+    } else if (!this.#isWelcomed || (this.#isWaking && message.type === "rejected")) {
       if (this.#welcome && PASSING_REFUSALS.has(message.code)) this.#recover(message.code);
       else this.#fail(message.code, message.message);
+    } else if (message.type === "waking") {
+      this.#isWaking = true;
+      this.#listener.onState("waking");
     } else if (message.type === "snapshot") {
       this.#restorePoint.noteReceived(message);
     } else if (message.seq > this.#receivedSeq) {
@@ -112,6 +121,8 @@ export class Link {
       if (isAckDue) this.#socket.send(this.#stamp({ type: "ack" }));
       this.#restorePoint.noteReceived(message);
       this.#listener.onEvent(message);
+      if (this.#isWaking) this.#listener.onState("open");
+      this.#isWaking = false;
     }
   }
 
@@ -158,7 +169,7 @@ export class Link {
   #waitThrough(cause, atLeastMs = 0) {
     const graceMs = Math.max(atLeastMs, this.#welcome.resume_grace_s * 1000);
     this.#outage = cause ?? this.#outage ?? "connection_lost";
-    this.#isRestarting ||= cause === "shut_down" || cause === "restart_unfinished";
+    this.#isRestarting ||= ["shut_down", "restart_unfinished", "server_asleep"].includes(cause);
     this.#graceTimer ??= setTimeout(() => this.#fail(this.#outage), graceMs);
     this.#listener.onState(this.#isRestarting ? "restarting" : "reconnecting");
   }

@@ -14,7 +14,7 @@ _PERIOD_S = 60
 _MAX_FIELD_CHARS = 100
 # The messages of other refusals may quote what the client sent, which could hold a credential.
 _SAFE_TO_QUOTE = {"invalid_api_key", "secret_in_use", "server_draining", "server_full"}
-_SAFE_TO_QUOTE |= {"server_unavailable", "twilio_off", "invalid_ticket"}
+_SAFE_TO_QUOTE |= {"server_unavailable", "twilio_off", "invalid_ticket", "server_asleep"}
 
 
 class RefusalLog:

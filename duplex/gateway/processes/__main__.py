@@ -24,7 +24,15 @@ from duplex.gateway.hub import Services
 from duplex.gateway.metrics import Metrics
 from duplex.gateway.peers import Peers, serve_relayed
 from duplex.gateway.processes.acceptor import Acceptor
-from duplex.gateway.processes.plan import DRAINING, Drain, GatewayPlan, Order, StagesDied, Stop
+from duplex.gateway.processes.plan import (
+    DRAINING,
+    Drain,
+    GatewayPlan,
+    Order,
+    SleepChanged,
+    StagesDied,
+    Stop,
+)
 from duplex.gateway.processes.remote_tools import RemoteTools
 from duplex.gateway.protocols.http.work import AudioCounts
 from duplex.gateway.transport.http_server import HttpServer
@@ -35,6 +43,7 @@ from duplex.pipeline.plan import PULSE_S
 from duplex.reports.observer import Drafts
 from duplex.server.admission import Admission
 from duplex.server.holds import Holds
+from duplex.server.sleep import Sleep
 
 
 def _take_orders(obey: Callable[[Order], object]) -> NoReturn:
@@ -56,7 +65,7 @@ async def _serve(plan: GatewayPlan, report_fd: int) -> None:
 
     config, number, proxy = plan.config, plan.pipeline.seat.gateway, Link(plan.link).proxy
     client = plan.pipeline.open(config, [RemoteTools(plan.doors[0])])
-    in_hub = proxy(Admission), proxy(Metrics), proxy(AudioCounts), proxy(Drafts)
+    in_hub = proxy(Admission), proxy(Metrics), proxy(AudioCounts), proxy(Drafts), proxy(Sleep)
     services = Services(client, *in_hub, plan.tools)
     commons = Commons(proxy(Holds), proxy(PresetStore), RefusalLog(proxy(RefusalLog)))
     peers = Peers(commons.holds, number, plan.doors)
@@ -88,6 +97,8 @@ async def _serve(plan: GatewayPlan, report_fd: int) -> None:
             match order:
                 case StagesDied(stages, cause):
                     client.fail_jobs_at(stages, cause)
+                case SleepChanged():
+                    gateway.follow_sleep()
                 case Drain():
                     tasks.append(asyncio.create_task(drain()))
         acceptor.close()

@@ -37,6 +37,10 @@ class StagesDied(NamedTuple):
     cause: str
 
 
+class SleepChanged:
+    """`SleepChanged` has a gateway ask the hub how things stand with sleep."""
+
+
 class Drain:
     """`Drain` has a gateway let its calls end. It goes on answering requests."""
 
@@ -45,4 +49,4 @@ class Stop:
     """`Stop` has a gateway end its calls, finish its recordings and exit."""
 
 
-Order = StagesDied | Drain | Stop
+Order = StagesDied | SleepChanged | Drain | Stop

@@ -17,7 +17,15 @@ from duplex.config.schema import Config
 from duplex.gateway.app import Commons
 from duplex.gateway.hub import Hub
 from duplex.gateway.processes.acceptor import create_loads
-from duplex.gateway.processes.plan import DRAINING, Drain, GatewayPlan, Order, StagesDied, Stop
+from duplex.gateway.processes.plan import (
+    DRAINING,
+    Drain,
+    GatewayPlan,
+    Order,
+    SleepChanged,
+    StagesDied,
+    Stop,
+)
 from duplex.gateway.processes.remote_tools import serve_tool
 from duplex.ipc.proxy import answer_proxies
 from duplex.ipc.streams import Door, open_stream
@@ -92,6 +100,7 @@ class Gateways(Collector):
         self._holds = commons.holds
         hub.services.metrics.register(self)
         hub.pipeline.on_death.append(self._tell_of_death)
+        hub.services.sleep.on_change.append(self._tell_of_sleep)
 
     async def drain(self) -> None:
         """Return when each has drained, which it does within a deadline, or has died."""
@@ -114,6 +123,10 @@ class Gateways(Collector):
             deaths.add_metric([str(number)], supervisor.deaths)
             carried.add_metric([str(number)], sessions[number])
         yield from (up, deaths, carried)
+
+    def _tell_of_sleep(self) -> None:
+        for supervisor in self._supervisors:
+            supervisor.order(SleepChanged())
 
     def _tell_of_death(self, stages: list[str], cause: str) -> None:
         for supervisor in self._supervisors:

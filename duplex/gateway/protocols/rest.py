@@ -34,16 +34,20 @@ _STATUS = {
     "unknown_model": 404,
     "stage_not_found": 404,
     "request_timeout": 408,
+    "superseded": 409,
     "request_too_large": 413,
     "audio_too_long": 413,
     "unsupported_media_type": 415,
     "secret_in_use": 429,
     "rate_limit_exceeded": 429,
     "webrtc_not_installed": 501,
+    "sleep_not_supported": 501,
     "server_full": 503,
     "server_starting": 503,
     "server_error": 503,
     "server_draining": 503,
+    "server_asleep": 503,
+    "wake_failed": 503,
 }
 
 

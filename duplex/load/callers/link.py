@@ -19,6 +19,7 @@ from duplex.session import events
 
 _BUSY_STATUSES = {429, 503}
 _BUSY_CODES = {"server_full", "server_draining", "session_limit_reached", "rate_limit_exceeded"}
+_BUSY_CODES |= {"server_asleep"}
 
 
 class BusyError(CallError):

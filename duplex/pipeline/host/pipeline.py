@@ -17,7 +17,8 @@ from duplex.ipc.ring import Ring
 from duplex.pipeline.chunks import Failed, Outcome
 from duplex.pipeline.host.client import PipelineClient
 from duplex.pipeline.host.occupancy import Occupancy
-from duplex.pipeline.host.supervisor import StageSupervisor, supervising
+from duplex.pipeline.host.stage_supervisor import StageSupervisor
+from duplex.pipeline.host.supervisor import supervising
 from duplex.pipeline.meter import Meter
 from duplex.pipeline.plan import ProcessPlan, StagePlan, Wiring
 from duplex.pipeline.seat import Seat

@@ -8,12 +8,12 @@ import signal
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Collection
 
 import msgspec
 import structlog
 
-from duplex.pipeline.plan import PULSE_S, ProcessPlan
+from duplex.pipeline.plan import PULSE_S
 
 _FIRST_BACKOFF_S = 0.1
 _MAX_BACKOFF_S = 30.0
@@ -43,6 +43,7 @@ class Supervisor(ABC):
         self._process: asyncio.subprocess.Process | None = None
         self._outage: str | None = f"{self._label} is starting"
         self._warm_at = math.inf
+        self._watching: asyncio.Task[None] | None = None
         self._deaths_in_a_row = 0
         self._last_death = ""
         self.deaths = 0
@@ -95,6 +96,15 @@ class Supervisor(ABC):
         took_s = round(self._warm_at - began, 1)
         self._log.info(f"{self.kind} warm", pid=process.pid, s=took_s)
 
+    def begin_watching(self) -> None:
+        self._watching = asyncio.create_task(self.watch())
+
+    async def stop_watching(self) -> None:
+        """From now on, a process that ends or falls silent has not died, and is not restarted."""
+        if watching := self._watching:
+            watching.cancel()
+            await asyncio.wait([watching])
+
     async def watch(self) -> None:
         """Restart the process each time it dies or hangs, until cancelled."""
         backoff_s = _FIRST_BACKOFF_S
@@ -136,32 +146,6 @@ class Supervisor(ABC):
         return self.is_warm and time.monotonic() - self._warm_at > _STEADY_S
 
 
-class StageSupervisor(Supervisor):
-    """A `StageSupervisor` keeps a process of stages alive. They hold nothing that needs saving."""
-
-    kind = "stage"
-    module = "duplex.pipeline.worker"
-
-    def __init__(
-        self, plan: ProcessPlan, hang_timeout_s: float, on_death: Callable[[list[str], str], None]
-    ) -> None:
-        self.stages = [stage.name for stage in plan.stages]
-        super().__init__("+".join(self.stages), hang_timeout_s, stages=self.stages)
-        self._process_plan = plan
-        self._on_death = on_death
-
-    def _plan(self) -> contextlib.AbstractContextManager[tuple[bytes, Collection[int]]]:
-        plan = self._process_plan
-        fds = {plan.board}
-        for wiring in (stage.wiring for stage in plan.stages):
-            rings = (*wiring.inbound.values(), *wiring.outbound.values())
-            fds |= {wiring.meter, *(fd for ring in rings for fd in ring.fds)}
-        return contextlib.nullcontext((msgspec.json.encode(plan) + b"\n", fds))
-
-    async def _bury(self, death: str) -> None:
-        self._on_death(self.stages, death)
-
-
 @contextlib.asynccontextmanager
 async def supervising(supervisors: Collection[Supervisor]) -> AsyncIterator[None]:
     """Start the processes together, keep them alive, and then end them. Raises `StartError`."""
@@ -169,12 +153,14 @@ async def supervising(supervisors: Collection[Supervisor]) -> AsyncIterator[None
     tasks = [asyncio.create_task(supervisor.start()) for supervisor in supervisors]
     try:
         await asyncio.gather(*tasks)
-        tasks += [asyncio.create_task(supervisor.watch()) for supervisor in supervisors]
+        for supervisor in supervisors:
+            supervisor.begin_watching()
         yield
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(supervisor.stop_watching() for supervisor in supervisors))
         await asyncio.gather(*(supervisor.finish() for supervisor in supervisors))
 
 

@@ -6,6 +6,8 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -16,7 +18,7 @@ from duplex.config.kinds import find_kind
 from duplex.ipc.board import Board
 from duplex.logs import configure_logs
 from duplex.memory import give_back_memory
-from duplex.pipeline.plan import PULSE_S, ProcessPlan, StagePlan
+from duplex.pipeline.plan import PULSE, PULSE_S, SLEEP, ProcessPlan, StagePlan
 from duplex.pipeline.worker.batch_actor import BatchActor
 from duplex.pipeline.worker.scheduler import Scheduler
 from duplex.pipeline.worker.stage_actor import StageActor
@@ -24,10 +26,10 @@ from duplex.pipeline.worker.stream_actor import StreamActor
 from duplex.stage.contract import BatchStage, StageError, StreamStage
 
 
-def _exit_with_server() -> None:
+def _take_orders(obey: Callable[[bytes], object]) -> None:
     """Standard input ends when the server does, however it ends and whatever we are busy with."""
-    while os.read(sys.stdin.fileno(), 1):
-        pass
+    while order := os.read(sys.stdin.fileno(), 1):
+        obey(order)
     # The supervisor made this process a group's leader. An engine's processes are in the group.
     os.killpg(os.getpid(), signal.SIGKILL)
 
@@ -56,11 +58,30 @@ async def _start(
     return StreamActor(own.name, stage, own.wiring, board)
 
 
+async def _change(
+    actors: list[StageActor], change: Callable[[StageActor], Awaitable[None]]
+) -> str | None:
+    """Put each stage to sleep, or wake it. Return why one cannot, and the process is then ended."""
+    for actor in actors:
+        try:
+            await change(actor)
+        except StageError as error:
+            return f"stage {actor.name}: {error}"
+        except Exception as error:
+            structlog.get_logger().exception("stage raised", stage=actor.name)
+            return f"stage {actor.name} raised {error!r}"
+    give_back_memory()
+    return None
+
+
 async def _serve(plan: ProcessPlan, report_fd: int) -> None:
     def report(error: str | None = None) -> None:
         os.write(report_fd, msgspec.json.encode(error) + b"\n")
 
-    asyncio.get_running_loop().set_exception_handler(_crash)
+    loop, orders = asyncio.get_running_loop(), asyncio.Queue[bytes]()
+    obey = partial(loop.call_soon_threadsafe, orders.put_nowait)
+    threading.Thread(target=_take_orders, args=[obey], daemon=True).start()
+    loop.set_exception_handler(_crash)
     board = Board(plan.board)
     scheduler, actors = Scheduler(plan.lanes), []
     for stage in plan.stages:
@@ -78,9 +99,17 @@ async def _serve(plan: ProcessPlan, report_fd: int) -> None:
     report()
     while True:
         busy_since = scheduler.busy_since
-        await asyncio.sleep(PULSE_S)  # a step that is stuck outside the lanes holds this loop too
-        if scheduler.busy_since != busy_since:
-            os.write(report_fd, b".")
+        try:  # a step that is stuck outside the lanes holds this loop too
+            async with asyncio.timeout(PULSE_S):
+                order = await orders.get()
+        except TimeoutError:
+            if scheduler.busy_since != busy_since:
+                os.write(report_fd, PULSE)
+            continue
+        assert order == SLEEP
+        report(await _change(actors, StageActor.sleep))
+        await orders.get()
+        report(await _change(actors, StageActor.wake))
 
 
 def main() -> None:
@@ -88,7 +117,6 @@ def main() -> None:
     report_fd = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     plan = msgspec.json.decode(sys.stdin.buffer.readline(), type=ProcessPlan)
-    threading.Thread(target=_exit_with_server, daemon=True).start()
     os.nice(plan.nice)
     configure_logs(plan.log_level)
     uvloop.run(_serve(plan, report_fd))

@@ -137,6 +137,9 @@ class BatchActor(StageActor):
             self._arrived = []
             self._take(arrived)
 
+    def _is_stepping(self) -> bool:
+        return bool(self._batch)
+
     def _take(self, batch: list[Chunk[Payload | Signal]]) -> None:
         if self._batch:
             self._arrived += batch

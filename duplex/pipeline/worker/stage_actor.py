@@ -1,5 +1,6 @@
 """An actor is the loop around a stage: it takes chunks, consults the board and sends chunks."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, deque
@@ -20,6 +21,8 @@ from duplex.pipeline.plan import Wiring
 from duplex.pipeline.seat import home_of
 from duplex.stage.contract import ContextError, EndReason, InputError, Stage, StageError
 from duplex.stage.payloads import Payload, Prompt
+
+_POLL_S = 0.01
 
 
 @dataclass(eq=False)
@@ -80,9 +83,11 @@ class StageActor(ABC):
     """A `StageActor` owns a stage and its jobs. It drains its rings even when it cannot run."""
 
     def __init__(self, name: str, stage: Stage, wiring: Wiring, board: Board) -> None:
-        self._name = name
+        self.name = name
         self._leave = stage.leave
         self._expect = stage.expect
+        self._sleep_stage, self._wake_stage = stage.sleep, stage.wake
+        self._unread: list[Chunk[Payload | Signal]] | None = None  # a list while the stage sleeps
         self._board = board
         self._routes = wiring.routes
         self._jobs: dict[int, RunningJob] = {}
@@ -91,6 +96,25 @@ class StageActor(ABC):
         self._senders = {to: Sender(ring, self._wake) for to, ring in wiring.outbound.items()}
         decoder = chunks.decoder(stage.takes)
         self._receivers = [Receiver(ring, decoder, self._take) for ring in wiring.inbound.values()]
+
+    async def sleep(self) -> None:
+        """End whatever is left of the sessions, and leave the stage untouched until `wake`."""
+        while self._is_stepping():  # noqa: ASYNC110 - it is the last step of a cancelled job
+            await asyncio.sleep(_POLL_S)
+        self._unread = []
+        for job in self._jobs.values():
+            job.fail("the server has gone to sleep")
+        self._part_with(list(self._sessions))
+        await asyncio.sleep(0)  # for a stream stage's tasks to see that they are cancelled
+        await self._sleep_stage()
+
+    async def wake(self) -> None:
+        await self._wake_stage()
+        unread, self._unread = self._unread or [], None
+        self._take(unread)
+
+    def _is_stepping(self) -> bool:
+        return False
 
     @abstractmethod
     def _open(self, job: RunningJob) -> None: ...
@@ -103,6 +127,9 @@ class StageActor(ABC):
         """A chunk, some credit or some room has arrived."""
 
     def _take(self, batch: list[Chunk[Payload | Signal]]) -> None:
+        if self._unread is not None:
+            self._unread += batch
+            return
         # Cancelled jobs go first, so that a successor finds what they have left behind.
         self._drop_cancelled()
         for chunk in batch:
@@ -145,7 +172,7 @@ class StageActor(ABC):
         if job.done:
             return
         if seq != job.received:
-            job.fail(f"stage {self._name}: {chunks.gap(seq, job.received)}")
+            job.fail(f"stage {self.name}: {chunks.gap(seq, job.received)}")
             return
         job.received += 1
         if isinstance(body, Resend):
@@ -184,9 +211,9 @@ class StageActor(ABC):
         """Callers are told only what was written for them: an exception may quote anyone."""
         if not isinstance(error, StageError):
             sessions = [job.session for job in jobs]
-            log = structlog.get_logger(stage=self._name, sessions=sessions)
+            log = structlog.get_logger(stage=self.name, sessions=sessions)
             log.error("stage raised", exc_info=error)
-            failure = Failed(f"stage {self._name} raised an error, which is in the server's log")
+            failure = Failed(f"stage {self.name} raised an error, which is in the server's log")
         elif len(jobs) == 1:
             share = error.share_that_fits if isinstance(error, ContextError) else None
             failure = Failed(str(error), isinstance(error, InputError), share)

@@ -35,6 +35,7 @@ class Feed:
         self._input_at = -math.inf
         self._held_since = math.inf
         self._owed_s = 0.0
+        self._has_caught_up = False
 
     @property
     def next_at(self) -> float:
@@ -74,8 +75,9 @@ class Feed:
             self._owed_s += self._tick_s
         pcm = self._pop()
         while self._can_catch_up and not is_louder(pcm, _SKIPPABLE_DBFS):
-            self._owed_s -= self._tick_s
+            self._owed_s -= self._tick_s if self._is_owed else 0
             pcm = self._pop()
+        self._has_caught_up |= not self._ticks_waiting
         # Time lost to a slow client or a busy loop is not made up in a burst.
         self._due_at = max(self._due_at, now - self._starve_s - self._tick_s)
         self._due_at += self._tick_s * (_HURRY if self._ticks_waiting else 1)
@@ -87,7 +89,13 @@ class Feed:
 
     @property
     def _can_catch_up(self) -> bool:
-        return self._ticks_waiting > 0 and self._owed_s > self._tick_s * _HURRY
+        """The backlog of a call that woke the stages is no file, so its quiet is skipped too."""
+        is_in_backlog = self._context.has_backlog and not self._has_caught_up
+        return self._ticks_waiting > 0 and (self._is_owed or is_in_backlog)
+
+    @property
+    def _is_owed(self) -> bool:
+        return self._owed_s > self._tick_s * _HURRY
 
     def _pop(self) -> bytes:
         buffer = self.buffer

@@ -51,10 +51,13 @@ class ServerFloor:
         self._silent_until = 0
         self._idle_since = 0
         self._input_at = 0.0
+        # With a leading model and no detector, this floor never advances.
+        self._has_caught_up = not context.config.abilities.detects_speech
 
     @property
     def is_free(self) -> bool:
-        return self._turn is None
+        """The agent does not speak over what the caller has said, though it be still unheard."""
+        return self._turn is None and (self._has_caught_up or not self._context.has_backlog)
 
     @property
     def is_taken(self) -> bool:
@@ -153,6 +156,7 @@ class ServerFloor:
             self._take_answers()
         if is_manual:
             self._restart_at(self._buffer.start)
+            self._has_caught_up |= self._context.link_up
             return
         self._review()
         while self._vad.frames and not self._must_wait():
@@ -161,6 +165,8 @@ class ServerFloor:
         if self._turn:
             self._turn.report_partials()
         self._vad.keep_up()
+        is_live = self._buffer.end - self._position < _BACKLOG // 4
+        self._has_caught_up |= is_live and self._context.link_up
 
     def _on_frame(self, end: int, probability: float) -> None:
         context = self._context

@@ -46,6 +46,8 @@ class Graphs(Sleeper, Generic[Size]):
     @torch.inference_mode()
     def wake(self) -> None:
         """A capture runs nothing, so the model's state stays as it was."""
+        if self._eager:
+            return
         with torch.cuda.device(self._stream.device):
             self._capture(is_first=False)
 

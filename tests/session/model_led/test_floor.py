@@ -252,3 +252,12 @@ def test_with_only_a_detector_long_speech_interrupts_and_short_does_not(said, st
     assert rig.all(events.ResponseEnded)[0].status == status
     assert (payloads.Hush() in rig.fed) == (status == "cancelled")
     assert not rig.all(events.Transcribed | events.TranscriptionFailed)
+
+
+def test_a_model_that_was_woken_hears_every_word_of_the_backlog_and_skips_its_quiet():
+    rig = led(has_backlog=True)
+    backlog = np.concatenate([tones.silence(10_000), tones.speak("hello"), tones.silence(10_000)])
+    rig.send(events.AppendAudio(to_pcm16(backlog)))
+    rig.send(Link(up=True))
+    rig.play(1000, "red", 500)
+    assert heard(rig) == "hello red"

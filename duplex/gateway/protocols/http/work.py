@@ -21,9 +21,11 @@ from duplex.gateway.protocols.http.exchange import Exchange
 from duplex.gateway.protocols.http.jobs import Jobs
 from duplex.gateway.protocols.http.speech import speak
 from duplex.gateway.protocols.http.transcription import transcribe
+from duplex.gateway.sleep.watch import SleepWatch
 from duplex.gateway.transport.crowd import lift_time_limit
 from duplex.pipeline.host.client import PipelineClient
 from duplex.server.holds import Holds
+from duplex.server.sleep import asleep
 from duplex.session.events import RefusedError
 
 Kind = Literal["speech", "transcriptions"]
@@ -37,6 +39,7 @@ _RESULTS = "completed", "refused", "busy", "failed", "abandoned"
 _RESULT_OF_CODE = {
     "rate_limit_exceeded": "busy",
     "server_draining": "busy",
+    "server_asleep": "busy",
     "server_error": "failed",
 }
 
@@ -58,6 +61,9 @@ class AudioCounts(Collector):
         self._results[kind, result] += 1
         self._audio_s[kind] += audio_s
 
+    def running(self) -> int:
+        return self._holds.count(_HELD)
+
     def collect(self) -> Iterator[Metric]:
         ended = CounterMetricFamily(
             "duplex_audio_requests", "Requests that have ended", labels=["route", "result"]
@@ -70,17 +76,21 @@ class AudioCounts(Collector):
             for result in _RESULTS:
                 ended.add_metric([kind, result], self._results[kind, result])
         yield from (ended, audio)
-        yield GaugeMetricFamily(
-            "duplex_audio_requests_open", "Those running", self._holds.count(_HELD)
-        )
+        yield GaugeMetricFamily("duplex_audio_requests_open", "Those running", self.running())
 
 
 class AudioWork:
     """`AudioWork` holds the requests that are running. They take no places from calls."""
 
     def __init__(
-        self, config: Config, client: PipelineClient, peers: Peers, counts: AudioCounts
+        self,
+        config: Config,
+        client: PipelineClient,
+        peers: Peers,
+        counts: AudioCounts,
+        watch: SleepWatch,
     ) -> None:
+        self._watch = watch
         self._counts = counts
         self._peers = peers
         self._config = config
@@ -126,9 +136,12 @@ class AudioWork:
     async def close(self) -> None:
         """Fail the requests that are still running."""
         self.refuse_more()
+        self.cut()
+        await self.drain()
+
+    def cut(self) -> None:
         for task in self._running:
             task.cancel()
-        await self.drain()
 
     def _admit(self, kind: Kind) -> None:
         if kind not in self._served:
@@ -136,6 +149,8 @@ class AudioWork:
             raise RefusedError("stage_not_found", cause)
         if self._is_draining:
             raise RefusedError("server_draining", "the server is shutting down; try again")
+        if self._watch.sleep.is_closed():
+            raise asleep()
         if not self._peers.take(_HELD, limit := self._config.http.max_requests):
             cause = f"{limit} audio requests are running (http.max_requests); try again later"
             raise RefusedError("rate_limit_exceeded", cause)
@@ -152,6 +167,8 @@ class AudioWork:
         except asyncio.CancelledError:
             if leaving.done():
                 raise ClientDisconnect from None
+            if not self._is_draining and self._watch.sleep.is_closed():
+                raise asleep() from None
             raise RefusedError("server_error", "the server has shut down; try again") from None
         finally:
             leaving.cancel()
@@ -161,6 +178,8 @@ class AudioWork:
         self._peers.give_back(_HELD)
 
     async def _answer(self, kind: Kind, exchange: Exchange) -> Response | None:
+        if not self._watch.sleep.welcome():
+            await self._watch.until_awake()
         with closing(Jobs(self._client, self._config)) as jobs:
             try:
                 return await self._answers[kind](exchange, jobs)

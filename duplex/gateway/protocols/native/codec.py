@@ -12,11 +12,12 @@ from websockets.frames import CloseCode
 
 from duplex.config.errors import nearest
 from duplex.gateway.auth.client_secrets import binding_of
-from duplex.gateway.lifecycle import AUDIO_PIECE_BYTES, Codec, HandedOver, Lifecycle, audio_commands
+from duplex.gateway.lifecycle import Codec, HandedOver, Lifecycle, audio_commands
 from duplex.gateway.protocols.native.seal import Origin, unseal
 from duplex.gateway.protocols.native.snapshot_sender import SnapshotSender
 from duplex.gateway.protocols.pictures import check_pictures, items_with_pictures
 from duplex.gateway.protocols.shape import check_msgpack
+from duplex.gateway.reader import AUDIO_PIECE_BYTES
 from duplex.gateway.transport.interface import MAX_UNSENT_BYTES, Frame, Transport
 from duplex.session.core import Open, Past, changed_settings
 from duplex.session.events import (
@@ -28,7 +29,7 @@ from duplex.session.events import (
     RefusedError,
     Rejected,
 )
-from duplex.wire import FROM_CLIENT, Ack, Envelope, Hello, Stream, Welcome
+from duplex.wire import FROM_CLIENT, Ack, Envelope, Hello, Stream, Waking, Welcome
 
 _HELLO_TIMEOUT_S = 10
 _ACK_EVERY = 50
@@ -52,7 +53,8 @@ class NativeCodec(Codec):
         self._stream = Stream(MAX_UNSENT_BYTES // 2)
         self._origin = Origin("", 0)
         self._snapshots: SnapshotSender | None = None
-        self._wants_snapshots = self._is_restored = self._is_welcomed = False
+        self._wants_snapshots = self._is_restored = False
+        self._welcomed_on: Transport | None = None
         self._turn = self._epoch = 0
         self._default_instructions: str | None = None
 
@@ -114,7 +116,7 @@ class NativeCodec(Codec):
 
     def tell(self, event: CallMessage) -> None:
         """Send a message of the gateway's own. The refusal of a hello is not numbered."""
-        if self._is_welcomed:
+        if self._welcomed_on:
             event.turn, event.epoch = self._turn, self._epoch
             self.transport.send(self._stream.encode(event))
         else:
@@ -126,11 +128,14 @@ class NativeCodec(Codec):
         if self._snapshots:
             self._snapshots.note(event)
 
+    def on_waking(self) -> None:
+        self._welcome()
+        self.tell(Waking())
+
     def on_attach(self) -> None:
-        grace_s, voices = self._config.server.resume_grace_s, self._config.voice_names()
-        restored, self._is_welcomed = self._is_restored and not self._is_welcomed, True
-        self.tell(Welcome(self.token, grace_s, voices, restored, self._default_instructions))
+        self._welcome()
         if self._wants_snapshots:
+            grace_s = self._config.server.resume_grace_s
             signer = self._lifecycle.access.snapshot_signer
             self._snapshots = self._snapshots or SnapshotSender(
                 self.session.core, signer, self._origin, grace_s, self.tell, self.guest
@@ -140,6 +145,16 @@ class NativeCodec(Codec):
     def on_detach(self) -> None:
         if self._snapshots:
             self._snapshots.stop()
+
+    def _welcome(self) -> None:
+        """Each connection is welcomed once."""
+        if self._welcomed_on is not self.transport:
+            grace_s, voices = self._config.server.resume_grace_s, self._config.voice_names()
+            restored, self._welcomed_on = (
+                self._is_restored and not self._welcomed_on,
+                self.transport,
+            )
+            self.tell(Welcome(self.token, grace_s, voices, restored, self._default_instructions))
 
     async def _await_hello(self) -> Hello:
         try:

@@ -73,6 +73,10 @@ class CallCodec(RealtimeCodec):
     def decode_routine(self, frame: Frame) -> Command | None:
         return events.AppendAudio(frame) if isinstance(frame, bytes) else None
 
+    def on_waking(self) -> None:
+        """The offer is answered now, since nothing that the caller says can reach us until then."""
+        self._settle(None)
+
     def on_attach(self) -> None:
         self._peer.log = self._peer.log.bind(session=self.session.id)
         self._peer.on_connected = lambda: self.session.post(Link(up=True))
@@ -83,7 +87,8 @@ class CallCodec(RealtimeCodec):
             self.tell(event)
         self._perform(self._buffer.take(event))
         if isinstance(event, events.Opened):
-            self.session.post(Link(up=False))  # or a greeting would be spoken to nobody
+            if not self._peer.is_connected:  # or a greeting would be spoken to nobody
+                self.session.post(Link(up=False))
             self._settle(None)
 
     def tell(self, event: Event) -> None:

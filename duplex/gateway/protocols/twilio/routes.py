@@ -101,7 +101,7 @@ class TwilioRoutes:
                 return twiml.dial(to, self._config.transfer_timeout_s, f"{base}dialed")
             case Ending("hung_up"):
                 return twiml.hang_up()
-            case Ending("server_full" | "server_draining"):
+            case Ending("server_full" | "server_draining" | "server_asleep"):
                 return self._say(self._config.busy_message)
             case _:
                 return self._say(self._config.failure_message)

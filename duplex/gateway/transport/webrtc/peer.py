@@ -70,6 +70,10 @@ class Peer:
         return self._channel.max_message_bytes if self._channel else None
 
     @property
+    def is_connected(self) -> bool:
+        return self._track is not None
+
+    @property
     def has_ended(self) -> bool:
         return self._ended.is_set()
 
