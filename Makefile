@@ -113,6 +113,7 @@ bench: .venv/.references .venv/.ray
 	$(BIN)/python -m benchmarks.rooms
 	$(BIN)/python -m benchmarks.runtime
 	$(BIN)/python -m benchmarks.fairness
+	$(BIN)/python -m benchmarks.sleep
 	$(BIN)/python -m benchmarks.race
 	tests/ray/loopback-only $(BIN)/python -m benchmarks.ray_hop
 	tests/support/loopback-only $(BIN)/python -m benchmarks.webrtc

@@ -102,7 +102,7 @@ export class Link {
       this.#resume(message);
     } else if (message.code === "server_asleep") {
       // Behind a balancer, another server may carry the call on.
-      if (this.#restorePoint.snapshot) this.#recover(message.code);
+      if (this.#restorePoint.snapshot?.length) this.#recover(message.code);
       else this.#fail(message.code);
     } else if (!this.#isWelcomed || (this.#isWaking && message.type === "rejected")) {
       if (this.#welcome && PASSING_REFUSALS.has(message.code)) this.#recover(message.code);
