@@ -19,7 +19,7 @@ import torch
 from duplex_stages.hub import ModelFiles
 from duplex_stages.minicpmo.code2wav.features import Features
 from duplex_stages.minicpmo.code2wav.loading import read_vocoder
-from duplex_stages.minicpmo.code2wav.vocoder import finish
+from duplex_stages.minicpmo.code2wav.padding import finish
 from duplex_stages.nn.layers.linear import place
 from tests.parity.code2wav_reference import Reference
 from tests.stages.minicpmo.token2wav_files import published, write_token2wav
@@ -57,11 +57,12 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         files = ModelFiles(str(write_token2wav(Path(folder), published())))
         vocoder = read_vocoder(files, place(args.device, "float32", blocked=True), 10)
+        vocoder.capture_graphs(max(args.rows), len(CODES), voice_frames=300)
         reference = Reference(files, args.device)
 
     def ours(streams):
         seeds = [(1, row) for row in range(len(streams))]
-        return vocoder(streams, [CODES] * len(streams), seeds, is_last=False)[1]
+        return vocoder(streams, [CODES] * len(streams), seeds, [False] * len(streams))[1]
 
     def theirs(rows):
         for _ in range(rows):

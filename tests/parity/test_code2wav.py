@@ -15,7 +15,7 @@ from duplex_stages.mel import log_mel
 from duplex_stages.minicpmo.code2wav.config import Code2WavConfig
 from duplex_stages.minicpmo.code2wav.features import Features, fbank, flow_mel
 from duplex_stages.minicpmo.code2wav.loading import load, read_vocoder
-from duplex_stages.minicpmo.code2wav.vocoder import finish
+from duplex_stages.minicpmo.code2wav.padding import finish
 from duplex_stages.nn.layers.linear import place
 from tests.parity.code2wav_reference import Reference, module
 from tests.stages.minicpmo.token2wav_files import published, write_token2wav
@@ -45,7 +45,7 @@ def compare(vocoder, reference, voice, counts, codes=None):
     for index, count in enumerate(counts):
         chunk, seed, is_last = codes[: count + 3], (1, index), index == len(counts) - 1
         del codes[:count]
-        (sound,), (stream,) = vocoder([stream], [chunk], [seed], is_last=is_last)
+        (sound,), (stream,) = vocoder([stream], [chunk], [seed], [is_last])
         expected = reference.speak_with_our_noise(chunk, seed, is_last)
         mel_error = error(stream.overlap.mel.cpu().numpy(), reference.last_mel.cpu().numpy())
         print(f"chunk {index}: mel {mel_error:.1e}, sound {error(sound, expected):.1e}")

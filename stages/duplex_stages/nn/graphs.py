@@ -3,13 +3,16 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from duplex.stage.checking import is_eager
 from duplex_stages.sleep.parts import Sleeper
 
 Size = TypeVar("Size", bound=Hashable)
+Inputs = TypeVar("Inputs", bound=tuple[Tensor, ...])
 
 _MIN_LENGTH = 128
 _DEVICE_TYPES = ("cuda",)
@@ -67,6 +70,32 @@ class Graphs(Sleeper, Generic[Size]):
         graph, result = self._graphs[size]
         graph.replay()
         return result
+
+
+class RowGraphs(Generic[Inputs]):
+    """`RowGraphs` captures a step for the first 1, 2, 4... rows of its inputs, and for all.
+
+    `inputs` is a named tuple of tensors [rows, ...], which the caller fills before each call. The
+    rows that only pad a batch keep what they had, so the step must not mix rows.
+    """
+
+    def __init__(self, step: Callable[[Inputs], Tensor], inputs: Inputs) -> None:
+        self.inputs, self._most = inputs, len(inputs[0])
+        sizes = {min(bucket(rows + 1), self._most) for rows in range(self._most)}
+        self._graphs = Graphs(
+            lambda rows: step(type(inputs)(*(each[:rows] for each in inputs))),  # type: ignore[arg-type]
+            sorted(sizes, reverse=True),
+        )
+
+    def __call__(self, rows: int) -> Tensor:
+        """The result has `rows` rows, and lasts until the next call."""
+        return self._graphs(min(bucket(rows), self._most))[:rows]
+
+
+def upload(into: Tensor, rows: ArrayLike) -> None:
+    """Fill a tensor's first rows from the host, without waiting for the device's earlier work."""
+    values = torch.from_numpy(np.asarray(rows)).to(into.dtype)
+    into[: len(values)].copy_(values.pin_memory() if into.is_cuda else values, non_blocking=True)
 
 
 def bucket(size: int) -> int:

@@ -21,7 +21,7 @@ def test_streamed_sound_has_no_seams(monkeypatch):
         end = 480 * (made + frames)
         return np.zeros((frames, 80), np.float32), hiss[end - samples : end]
 
-    def solver(start, conditions, pasts, voice_frames):
+    def solver(start, conditions, frames, pasts, voice_frames, graphs):
         nonlocal made
         made += start.shape[1]
         yield
@@ -32,8 +32,9 @@ def test_streamed_sound_has_no_seams(monkeypatch):
     job = rig.open(codes(80, last=True))
     rig.run()
 
-    hift = rig.stage._vocoder._hift
-    whole = hift.filter(mel[None], hift.excite(mel[None], torch.from_numpy(hiss)[None]))[0].numpy()
+    hift, frames = rig.stage._vocoder._hift, torch.tensor([len(mel)])
+    source = hift.excite(mel[None], torch.from_numpy(hiss)[None], frames)
+    whole = hift.filter(mel[None], source, frames)[0].numpy()
     assert len(job.given) == 4
     assert job.sound.shape == whole.shape
     # The makers' Hamming fade is 8% too loud, and lets in 8% of each chunk's edge.

@@ -25,7 +25,7 @@ class Watched:
 
     def __init__(self, stage):
         self._vocoder, self.shape, self.rows = stage._vocoder, stage._vocoder.shape, []
-        self.spoil = lambda sounds: None
+        self.pads, self.spoil = self._vocoder.pads, lambda sounds: None
         stage._vocoder = self
 
     def __call__(self, streams, *args, **keys):

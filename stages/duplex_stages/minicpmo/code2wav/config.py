@@ -83,6 +83,8 @@ class HiftShape(msgspec.Struct, frozen=True):
 class Code2WavConfig(MiniCPMConfig, frozen=True, kw_only=True):
     """A `Code2WavConfig` sets the solver's steps, the chunk sizes and the room for voices."""
 
+    # Off, a GPU runs each step as it is written, which is slower but starts sooner.
+    cuda_graphs: bool = True
     # Each step of the solver is a pass of the DiT, and those are most of the stage's work.
     solver_steps: Annotated[int, Meta(ge=1, le=50)] = 10
     chunk_codes: ChunkCodes = 25

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import leaky_relu, pad, scaled_dot_product_attention, silu
+from torch.nn.functional import leaky_relu, scaled_dot_product_attention, silu
 
 from duplex_stages.minicpmo.code2wav.config import (
     MEL_BINS,
@@ -14,6 +15,8 @@ from duplex_stages.minicpmo.code2wav.config import (
     FlowEncoderShape,
     FlowShape,
 )
+from duplex_stages.minicpmo.code2wav.padding import Extent, continued, padded, tail_places, within
+from duplex_stages.nn.graphs import RowGraphs, upload
 from duplex_stages.nn.layers.biased import Layers
 from duplex_stages.nn.layers.linear import Linear
 
@@ -25,6 +28,20 @@ class EncoderPast(NamedTuple):
     code_keys: Tensor
     frame_tail: Tensor
     frame_keys: Tensor
+
+
+class EncoderInputs(NamedTuple):
+    """`EncoderInputs` are padded rows. Their KV is the past and then room for the new positions.
+
+    A past is padded at its start, so that its distance from the new positions stays true.
+    """
+
+    code_tail: Tensor
+    code_keys: Tensor
+    frame_tail: Tensor
+    frame_keys: Tensor
+    codes: Tensor
+    counts: Tensor  # [rows, 3]: the codes that are given, that are used up, and that came before
 
 
 class Encoder:
@@ -45,37 +62,79 @@ class Encoder:
         self._project = layers.linear("encoder_proj", MEL_BINS, width)
 
     def blank(self) -> EncoderPast:
-        shape, zeros = self._shape, self._table.new_zeros
-        width, heads = shape.output_size, shape.attention_heads
-        return EncoderPast(
-            zeros(2, width),
-            zeros(shape.num_blocks, 2, heads, 0, width // heads),
-            zeros(2 * shape.up_stride, width),
-            zeros(shape.num_up_blocks, 2, heads, 0, width // heads),
-        )
+        return EncoderPast(*(each[0] for each in self._inputs(Extent(1, 0, 0))[:4]))
+
+    def capture(self, extent: Extent) -> RowGraphs[EncoderInputs]:
+        return RowGraphs(self._step, self._inputs(extent))
 
     def __call__(
-        self, codes: Tensor, pasts: Sequence[EncoderPast], voice_frames: int, *, is_last: bool
+        self,
+        codes: Sequence[Sequence[int]],
+        frames: Sequence[int],
+        pasts: Sequence[EncoderPast],
+        voice_frames: int,
+        graphs: RowGraphs[EncoderInputs] | None = None,
     ) -> tuple[Tensor, list[EncoderPast]]:
-        """codes [rows, time] -> [rows, frames, bins]. Unless last, the final few are only read."""
-        ahead, stride = self._shape.pre_lookahead_len, self._shape.up_stride
-        past = EncoderPast(*(torch.stack(parts) for parts in zip(*pasts, strict=True)))
-        x = self._embed(self._table[codes])
-        if is_last:
-            x = pad(x, (0, 0, 0, ahead))
-        seen = torch.cat((past.code_tail, leaky_relu(self._look_ahead(x))), 1)
-        x, code_keys = self._code_blocks(x[:, :-ahead] + self._look_back(seen), past.code_keys)
-        frames = torch.cat((past.frame_tail, x.repeat_interleave(stride, 1)), 1)
-        x, frame_keys = self._frame_blocks(self._up_embed(self._smooth(frames)), past.frame_keys)
+        """-> [rows, padded frames, bins]. Codes beyond a row's `frames` are only looked at."""
+        stride, rows = self._shape.up_stride, len(codes)
+        before = [past.frame_keys.shape[-2] for past in pasts]
+        inputs = graphs.inputs if graphs else self._inputs(Extent(rows, max(frames), max(before)))
+        upload(inputs.codes, padded([np.array(row) for row in codes], inputs.codes.shape[1]))
+        counts = np.array([[*map(len, codes)], frames, before]).T // [1, stride, stride]
+        upload(inputs.counts, counts)
+        start = inputs.code_keys.shape[-2] - inputs.codes.shape[1] + self._shape.pre_lookahead_len
+        for keys in inputs.code_keys, inputs.frame_keys:
+            keys[:rows].zero_()  # a mask does not hide a NaN that another stream left here
+        spans = []
+        for row, (past, (_, new, old)) in enumerate(zip(pasts, counts.tolist(), strict=True)):
+            first, stop = start - old, start + new
+            span = EncoderPast(
+                inputs.code_tail[row],
+                inputs.code_keys[row, ..., first:stop, :],
+                inputs.frame_tail[row],
+                inputs.frame_keys[row, ..., stride * first : stride * stop, :],
+            )
+            for into, kept in zip(span, past, strict=True):
+                into[..., : kept.shape[-2], :] = kept
+            spans.append(span)
+        rough = graphs(rows) if graphs else self._step(inputs)
+        return rough, [self._shortened(span, voice_frames) for span in spans]
 
-        # As in the makers' code, only the frames' window slides: the codes' keeps its oldest.
-        code_keys = code_keys[..., : (voice_frames + RECENT_FRAMES) // stride, :]
+    def _inputs(self, extent: Extent) -> EncoderInputs:
+        shape, zeros, rows = self._shape, self._table.new_zeros, extent.rows
+        width, heads, stride = shape.output_size, shape.attention_heads, shape.up_stride
+        total = (extent.past + extent.frames) // stride
+        return EncoderInputs(
+            zeros(rows, 2, width),
+            zeros(rows, shape.num_blocks, 2, heads, total, width // heads),
+            zeros(rows, 2 * stride, width),
+            zeros(rows, shape.num_up_blocks, 2, heads, total * stride, width // heads),
+            zeros(rows, extent.frames // stride + shape.pre_lookahead_len, dtype=torch.int64),
+            self._table.new_ones(rows, 3, dtype=torch.int64),
+        )
+
+    def _step(self, inputs: EncoderInputs) -> Tensor:
+        """The tails and the KV are updated in place."""
+        ahead, stride = self._shape.pre_lookahead_len, self._shape.up_stride
+        code_tail, code_keys, frame_tail, frame_keys, codes, counts = inputs
+        given, new, old = counts.unbind(1)
+        x = self._embed(self._table[codes]) * within(given, codes.shape[1])[:, :, None]
+        seen = continued(code_tail, leaky_relu(self._look_ahead(x)), tail_places(new, code_tail))
+        x = self._code_blocks(x[:, :-ahead] + self._look_back(seen), code_keys, new, old)
+        new, old = new * stride, old * stride
+        x = continued(frame_tail, x.repeat_interleave(stride, 1), tail_places(new, frame_tail))
+        x = self._frame_blocks(self._up_embed(self._smooth(x)), frame_keys, new, old)
+        return self._project(self._norm(x))
+
+    def _shortened(self, past: EncoderPast, voice_frames: int) -> EncoderPast:
+        """As in the makers' code, only the frames' window slides: the codes' keeps its oldest."""
+        code_tail, code_keys, frame_tail, frame_keys = past
+        code_keys = code_keys[..., : (voice_frames + RECENT_FRAMES) // self._shape.up_stride, :]
         if frame_keys.shape[-2] > voice_frames + RECENT_FRAMES:
             kept = frame_keys[..., :voice_frames, :], frame_keys[..., -RECENT_FRAMES:, :]
             frame_keys = torch.cat(kept, -2)
-        rows = zip(seen[:, -2:], code_keys, frames[:, -2 * stride :], frame_keys, strict=True)
-        # Copies, or one row would keep the whole batch alive.
-        return self._project(self._norm(x)), [EncoderPast(*map(torch.clone, row)) for row in rows]
+        # Copies, since the next batch may use the same inputs.
+        return EncoderPast(*map(torch.clone, (code_tail, code_keys, frame_tail, frame_keys)))
 
 
 def _embedding(layers: Layers, width: int, inputs: int) -> Linear:
@@ -92,17 +151,17 @@ class _EncoderStack:
         rates = torch.exp(torch.arange(0, width, 2) * (-math.log(10000) / width))
         self._rates = layers.placement.tensor(rates)
 
-    def __call__(self, x: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        new, total = x.shape[1], x.shape[1] + keys.shape[-2]
-        angles = torch.arange(1 - new, total, device=x.device)[:, None] * self._rates
+    def __call__(self, x: Tensor, keys: Tensor, new: Tensor, old: Tensor) -> Tensor:
+        """Each row has `new` true positions in x, and `old` before them in `keys`."""
+        room, total = x.shape[1], keys.shape[-2]
+        angles = torch.arange(1 - room, total, device=x.device)[:, None] * self._rates
         distances = torch.stack((angles.sin(), angles.cos()), -1).flatten(1)
-        positions = torch.arange(total, device=x.device)
-        which = positions[-new:, None] - positions + (new - 1)
-        grown = []
+        positions = torch.arange(room - total, room, device=x.device)
+        which = positions[-room:, None] - positions + (room - 1)
+        unseen = ((positions < -old[:, None]) | (positions >= new[:, None]))[:, None, None]
         for block, own in zip(self._blocks, keys.unbind(1), strict=True):
-            x, own = block(x, own, distances, which)
-            grown.append(own)
-        return x, torch.stack(grown, 1)
+            x = block(x, own, distances, which, unseen)
+        return x
 
 
 class _EncoderBlock:
@@ -122,16 +181,17 @@ class _EncoderBlock:
         self._down = layers.linear("feed_forward.w_2", width, shape.linear_units)
 
     def __call__(
-        self, x: Tensor, keys: Tensor, distances: Tensor, which: Tensor
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Tensor, keys: Tensor, distances: Tensor, which: Tensor, unseen: Tensor
+    ) -> Tensor:
         """`which` [new, total] says which of `distances` lies between a query and a key."""
         qkv = self._qkv(self._attention_norm(x)).unflatten(-1, (3, self._heads, -1))
         qkv = qkv.permute(0, 2, 3, 1, 4)
-        query, keys = qkv[:, 0], torch.cat((keys, qkv[:, 1:]), -2)
+        query, keys[..., -x.shape[1] :, :] = qkv[:, 0], qkv[:, 1:]
         by_head = self._distance(distances).unflatten(-1, (self._heads, -1)).permute(1, 2, 0)
         scores = (query + self._distance_bias) / math.sqrt(query.shape[-1]) @ by_head
         scores = scores.gather(-1, which.expand(*query.shape[:2], -1, -1))
+        scores.masked_fill_(unseen, -torch.inf)
         query = query + self._content_bias
         mixed = scaled_dot_product_attention(query, keys[:, 0], keys[:, 1], scores)
         x = x + self._out(mixed.transpose(1, 2).flatten(2))
-        return x + self._down(silu(self._up(self._mlp_norm(x)))), keys
+        return x + self._down(silu(self._up(self._mlp_norm(x))))

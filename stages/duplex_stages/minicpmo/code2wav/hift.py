@@ -1,6 +1,7 @@
 """In HiFT, a mel's pitch drives a bank of sines, which a network filters into a spectrum.
 
 Signals are [rows, channels, 1, time], since only 2-D convolutions take their channels last.
+A convolution reaches past the end of its row, so the padding is set to zero after each.
 """
 
 import math
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import conv2d, conv_transpose2d, elu, interpolate, leaky_relu, linear
 
 from duplex_stages.minicpmo.code2wav.config import FRAME_SAMPLES, MEL_BINS, RATE_HZ, HiftShape
+from duplex_stages.minicpmo.code2wav.padding import within
 from duplex_stages.nn.layers.biased import Layers
 from duplex_stages.nn.layers.linear import Linear
 
@@ -38,17 +40,21 @@ class Hift:
         self._pitch = layers.affine("f0_predictor.classifier", 1, shape.pitch_width)
         self._mix, self._mix_bias = layers.affine("m_source.l_linear", 1, _HARMONICS)
         self._overtones = layers.placement.tensor(torch.arange(1, _HARMONICS + 1)[:, None])
-        self._window = layers.placement.tensor(torch.hann_window(_FFT))
+        self._fourier = _Fourier(layers)
         self._in = _conv(layers, "conv_pre", shape.width, MEL_BINS, 7)
         self._levels = [_Level(layers, i, shape.width >> (i + 1)) for i in range(len(_LEVELS))]
         self._out = _conv(layers, "conv_post", _SPECTRUM, shape.width >> len(_LEVELS), 7)
 
-    def excite(self, mel: Tensor, noise: Tensor) -> Tensor:
-        """mel [rows, frames, bins] and unit noise [rows, samples] -> the source [rows, samples]."""
+    def excite(self, mel: Tensor, noise: Tensor, frames: Tensor) -> Tensor:
+        """mel [rows, time, bins] and unit noise [rows, samples] -> the source [rows, samples].
+
+        The mel is zero after each row's `frames`.
+        """
         x = _signal(mel)
+        mask = _mask(frames, x)
         for conv in self._pitch_convs:
-            x = elu(conv(x))
-        pitch_hz = linear(x[:, :, 0].mT, *self._pitch).abs().mT
+            x = elu(conv(x)).mul_(mask)
+        pitch_hz = linear(x[:, :, 0].mT, *self._pitch).abs().mT * mask[:, 0]
         turns = (pitch_hz * self._overtones / RATE_HZ % 1).cumsum(-1)
         phases = turns * (2 * math.pi) * FRAME_SAMPLES
         sines = interpolate(phases, scale_factor=FRAME_SAMPLES, mode="linear").sin_()
@@ -58,17 +64,47 @@ class Hift:
         is_voiced = (pitch_hz[:, 0] > _VOICED_HZ).repeat_interleave(FRAME_SAMPLES, -1)
         return torch.tanh(voiced.where(is_voiced, _UNVOICED_NOISE * noise) + self._mix_bias)
 
-    def filter(self, mel: Tensor, source: Tensor) -> Tensor:
+    def filter(self, mel: Tensor, source: Tensor, frames: Tensor) -> Tensor:
         """-> [rows, samples]"""
-        spectrum = torch.stft(source, _FFT, _HOP, window=self._window, return_complex=True).mT
-        spectrum = _signal(torch.cat((spectrum.real, spectrum.imag), -1))
+        samples = frames * FRAME_SAMPLES
+        spectrum = _signal(self._fourier.analyse(source, samples))
+        mask = _mask(samples // _HOP + 1, spectrum)
+        spectrum *= mask
         x = self._in(_signal(mel))
+        x, counts = x.mul_(_mask(frames, x)), frames
         for level in self._levels:
-            x = level(x, spectrum)
-        log_magnitude, phase = self._out(leaky_relu(x))[:, :, 0].contiguous().chunk(2, 1)
-        magnitude, phase = log_magnitude.exp().clamp(max=100), phase.sin()
-        spectrum = torch.complex(magnitude * phase.cos(), magnitude * phase.sin())
-        return torch.istft(spectrum, _FFT, _HOP, window=self._window).clamp(-_PEAK, _PEAK)
+            x, counts = level(x, spectrum, counts)
+        log_magnitude, phase = self._out(leaky_relu(x)).contiguous().chunk(2, 1)
+        magnitude, phase = log_magnitude.exp().clamp(max=100) * mask, phase.sin()
+        spectrum = torch.cat((magnitude * phase.cos(), magnitude * phase.sin()), 1)
+        return self._fourier.synthesise(spectrum, mask).clamp(-_PEAK, _PEAK)
+
+
+class _Fourier:
+    """`_Fourier` is a centred STFT and its inverse, as products with the real and imaginary parts.
+
+    torch's own know nothing of padded rows, and its inverse waits for the device.
+    """
+
+    def __init__(self, layers: Layers) -> None:
+        window, bins, place = torch.hann_window(_FFT), torch.eye(_FFT // 2 + 1), layers.placement
+        forward = torch.fft.rfft(window.diag())
+        self._forward = place.tensor(torch.cat((forward.real, forward.imag), 1))
+        inverse = torch.fft.irfft(torch.cat((bins, 1j * bins))) * window
+        self._inverse = place.tensor(inverse[:, None, None])
+        self._weights = place.tensor(window.square()[None, None, None])
+
+    def analyse(self, sound: Tensor, samples: Tensor) -> Tensor:
+        """[rows, time] -> [rows, hops, parts]. Each row is mirrored at its own two ends."""
+        at = torch.arange(-_FFT // 2, sound.shape[1] + _FFT // 2, device=sound.device).abs()
+        at = torch.minimum(at, 2 * (samples[:, None] - 1) - at).clamp(min=0)
+        return sound.gather(1, at).unfold(1, _FFT, _HOP) @ self._forward
+
+    def synthesise(self, spectrum: Tensor, mask: Tensor) -> Tensor:
+        """[rows, parts, 1, hops] -> [rows, time]"""
+        overlap_add = partial(conv_transpose2d, stride=(1, _HOP), padding=(0, _FFT // 2))
+        weights = overlap_add(mask, self._weights).clamp(min=1e-6)
+        return (overlap_add(spectrum, self._inverse) / weights).flatten(1)
 
 
 class _Level:
@@ -76,7 +112,7 @@ class _Level:
 
     def __init__(self, layers: Layers, index: int, width: int) -> None:
         stride, kernel, source_stride, source_kernel = _LEVELS[index]
-        self._is_last = index == len(_LEVELS) - 1
+        self._stride, self._is_last = stride, index == len(_LEVELS) - 1
         self._up = partial(
             conv_transpose2d,
             weight=_kernel(layers.tensor(f"ups.{index}.weight", 2 * width, width, kernel)),
@@ -94,15 +130,17 @@ class _Level:
             for at, kernel in enumerate(_KERNELS, index * len(_KERNELS))
         ]
 
-    def __call__(self, x: Tensor, spectrum: Tensor) -> Tensor:
-        x = self._up(leaky_relu(x, 0.1))
+    def __call__(self, x: Tensor, spectrum: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """`counts` are the rows' true lengths, and the new ones are returned too."""
+        x, counts = self._up(leaky_relu(x, 0.1)), counts * self._stride
         if self._is_last:  # a centred spectrum has one frame more
-            x = torch.cat((x[..., 1:2], x), -1)
-        x = self._source_block(self._source(spectrum)).add_(x)
-        total = self._blocks[0](x)
+            x, counts = torch.cat((x[..., 1:2], x), -1), counts + 1
+        mask = _mask(counts, x)
+        x = self._source_block(self._source(spectrum).mul_(mask), mask).addcmul_(x, mask)
+        total = self._blocks[0](x, mask)
         for block in self._blocks[1:]:
-            total += block(x)
-        return total.div_(len(self._blocks))
+            total += block(x, mask)
+        return total.div_(len(self._blocks)), counts
 
 
 class _ResidualBlock:
@@ -119,9 +157,9 @@ class _ResidualBlock:
             for index, dilation in enumerate(_DILATIONS)
         ]
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, mask: Tensor) -> Tensor:
         for first_snake, first, second_snake, second in self._branches:
-            x = second(second_snake(first(first_snake(x)))).add_(x)
+            x = torch.addcmul(x, second(second_snake(first(first_snake(x)).mul_(mask))), mask)
         return x
 
 
@@ -147,6 +185,10 @@ def _conv(layers: Layers, name: str, *shape: int, stride: int = 1, dilation: int
         padding=(0, dilation * (shape[2] - stride) // 2),
         dilation=(1, dilation),
     )
+
+
+def _mask(counts: Tensor, signal: Tensor) -> Tensor:
+    return within(counts, signal.shape[-1])[:, None, None].to(signal.dtype)
 
 
 def _kernel(weight: Tensor) -> Tensor:

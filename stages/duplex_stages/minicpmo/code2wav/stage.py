@@ -65,8 +65,11 @@ class Code2WavStage(SleepingStage[Code2WavState]):
         default.prime(until=math.inf)
         if not default.stream:
             raise default.error or AssertionError()
+        if config.cuda_graphs:
+            most_codes = config.chunk_codes + self._sizes.ahead
+            self._vocoder.capture_graphs(config.batch_size, most_codes, default.stream.voice_frames)
         silence = [SILENCE] * (least + self._sizes.ahead)
-        self._vocoder([default.stream], [silence], [(0,)], is_last=False)
+        self._vocoder([default.stream], [silence], [(0,)], [False])
         self._calls: set[Code2WavState] = set()
         self._priming_owed_s = 0.0
 
@@ -100,7 +103,8 @@ class Code2WavStage(SleepingStage[Code2WavState]):
             self._priming_owed_s -= time.monotonic() - began_at
         elif speaking:
             first, *_ = speaking.values()
-            self._speak([job for job, shape in speaking.items() if shape == first])
+            alike = [job for job, shape in speaking.items() if self._vocoder.pads or shape == first]
+            self._speak(alike[: self._config.batch_size])
             self._priming_owed_s = _PRIMING_SHARE * (time.monotonic() - began_at)
 
     def close(self, job: Job[Code2WavState]) -> None:
@@ -125,7 +129,7 @@ class Code2WavStage(SleepingStage[Code2WavState]):
         chunks = [job.state.chunk for job in jobs if job.state.chunk]
         streams, codes, seeds, is_last = zip(*chunks, strict=True)
         try:
-            sounds, after = self._vocoder(streams, codes, seeds, is_last=is_last[0])
+            sounds, after = self._vocoder(streams, codes, seeds, is_last)
         except Exception as error:  # raised, it would also fail the step's other jobs
             structlog.get_logger().error("Code2Wav failed", exc_info=error)
             for job in jobs:

@@ -34,7 +34,7 @@ class CodeChunk(NamedTuple):
 
     @property
     def shape(self) -> object:
-        """Chunks that agree in this can be made in one batch."""
+        """Chunks that agree in this can be made in one batch with no padding."""
         return self.stream.shape, len(self.codes), self.is_last
 
 

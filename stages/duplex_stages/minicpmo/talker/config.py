@@ -29,6 +29,8 @@ class TalkerConfig(MiniCPMConfig, frozen=True, kw_only=True):
     """A `TalkerConfig` sets the sampling, and the limits on how many codes a text gets."""
 
     dtype: DType = "float32"
+    # Off, a GPU runs each step as it is written, which is slower but starts sooner.
+    cuda_graphs: bool = True
     sampling: CodeSampling = CodeSampling()
     # Codes leave this many at a time, so that Code2Wav need not wait for a whole unit.
     piece_codes: Count = 5
