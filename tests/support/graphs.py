@@ -84,9 +84,15 @@ class Graph:
 
 
 @contextmanager
-def graphs_on_cpu():
-    """Models that are built and run in here take their CUDA path. Gives the list of graphs."""
+def graphs_on_cpu(device="cpu"):
+    """Models that are built and run in here take their CUDA path. Gives the list of graphs.
+
+    For a test that is also run with a `device` of "cuda", it then does nothing.
+    """
     captured = []
+    if device == "cuda":
+        yield captured
+        return
 
     def new_graph():
         captured.append(Graph())

@@ -32,11 +32,10 @@ def test_a_step_that_a_graph_cannot_hold_is_refused(fault, mode):
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
-def test_a_replay_sees_new_tensors_and_keeps_old_numbers(device, request):
-    if device == "cpu":
-        request.getfixturevalue("captured")
+def test_a_replay_sees_new_tensors_and_keeps_old_numbers(device):
     given, total, scale = torch.ones(4, device=device), torch.zeros(4, device=device), [2]
-    graphs = Graphs(lambda size: total.add_(given)[:size] * scale[0], [4, 2])
+    with graphs_on_cpu(device):
+        graphs = Graphs(lambda size: total.add_(given)[:size] * scale[0], [4, 2])
     assert total.tolist() == [2] * 4  # each size was really run once
     given.fill_(10)
     scale[0] = 3
@@ -44,9 +43,10 @@ def test_a_replay_sees_new_tensors_and_keeps_old_numbers(device, request):
     assert graphs(4).tolist() == [44] * 4
 
 
-def test_a_result_lasts_only_until_the_next_replay(captured):
+def test_a_result_lasts_only_until_the_next_replay():
     given = torch.ones(4)
-    graphs = Graphs(lambda size: given[:size] + 1, [4, 2])
+    with graphs_on_cpu():
+        graphs = Graphs(lambda size: given[:size] + 1, [4, 2])
     first = graphs(4)
     assert graphs(2).tolist() == [2, 2]
     assert first.isnan().all()
@@ -58,9 +58,3 @@ def test_the_strict_device_takes_copies_and_indices_from_the_host_and_nothing_el
         assert there.copy_(here)[here.long()].tolist() == [0] * 4
         with pytest.raises(UnfitError):
             there.gather(0, here.long())
-
-
-@pytest.fixture
-def captured():
-    with graphs_on_cpu() as captured:
-        yield captured

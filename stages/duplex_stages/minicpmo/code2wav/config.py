@@ -18,6 +18,7 @@ OVERLAP_FRAMES = 8
 RECENT_FRAMES = 100
 """Attention looks back over as many frames as the voice's clip has, and this many more."""
 _WEIGHTS_BYTES, _CACHE_BYTES_PER_S = 700_000_000, 66_000_000
+_CODES_PER_S = 25
 ChunkCodes = Annotated[int, Meta(ge=5, le=250)]
 
 
@@ -103,4 +104,10 @@ class Code2WavConfig(MiniCPMConfig, frozen=True, kw_only=True):
             return None
         seconds = self.voice_s + RECENT_FRAMES * FRAME_SAMPLES // RATE_HZ
         voice_bytes = self.voice_s * _CACHE_BYTES_PER_S
-        return Footprint(self.device, _WEIGHTS_BYTES + voice_bytes, seconds * _CACHE_BYTES_PER_S)
+        # A row of the DiT's inputs holds one of the ten steps' keys, for the past and the chunk.
+        padded_s = seconds + self.chunk_codes / _CODES_PER_S
+        caller_bytes = round((seconds + padded_s / 10) * _CACHE_BYTES_PER_S)
+        return Footprint(self.device, _WEIGHTS_BYTES + voice_bytes, caller_bytes)
+
+    def captures_graphs(self) -> bool:
+        return self.cuda_graphs and self.device != "cpu"

@@ -51,7 +51,7 @@ class TalkerConfig(MiniCPMConfig, frozen=True, kw_only=True):
         return Footprint(self.device, _PARAMETERS * size, tokens * _KV_VALUES_PER_TOKEN * size)
 
     def captures_graphs(self) -> bool:
-        return self.device != "cpu"
+        return self.cuda_graphs and self.device != "cpu"
 
     def tolerance(self) -> float:
         return dtype_tolerance(self.dtype)

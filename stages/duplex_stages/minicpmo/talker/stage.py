@@ -81,10 +81,11 @@ class TalkerStage(SleepingStage[TalkerState]):
         ]
         if speaking:
             use_torch_threads(self._config, alone=self.alone)
-            logits = self.batch.read([turn for _, turn in speaking])
-            for (job, turn), row in zip(speaking, logits, strict=True):
-                with _failing_alone(job):
-                    self._hand_on(job, turn, is_over=turn.advance(row))
+            codes = self.batch.step([turn for _, turn in speaking])
+            for job, turn in speaking:
+                if turn in codes:
+                    with _failing_alone(job):
+                        self._hand_on(job, turn, is_over=turn.advance(codes[turn]))
         for job in jobs:
             if job.input_ended and not (job.inbox or job.state.thought or job.state.has_failed):
                 job.finish()

@@ -4,16 +4,17 @@ import random
 from collections import deque
 from collections.abc import Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from msgspec.structs import replace
 from torch import Tensor
 
 from duplex.stage.contract import StageError
 from duplex_stages.minicpmo.checkpoint import TALKER, CheckpointPart
 from duplex_stages.minicpmo.payloads import Cast, Thought
-from duplex_stages.minicpmo.talker.config import CodeSampling, TalkerConfig
+from duplex_stages.minicpmo.talker.config import TalkerConfig
 from duplex_stages.minicpmo.talker.model import Talker
+from duplex_stages.minicpmo.talker.sampler import NOT_FINITE, CodeSampler, Draw
+from duplex_stages.nn.graphs import can_capture
 from duplex_stages.nn.layers.linear import fitting, place
 from duplex_stages.nn.paged.batcher import Batcher
 from duplex_stages.nn.paged.slots import Row
@@ -22,7 +23,9 @@ from duplex_stages.threads import use_torch_threads
 
 # The model is used to stopping as a unit is full, which in a turn's last would clip a word.
 _CODES_PAST_A_UNIT = 5
-_MIN_CANDIDATES = 3
+# A graph takes one position a row, and is several times as fast as a step that takes more. So
+# text of up to this length is read a position at a time, beside the rows that are drawing.
+_MAX_STEPPED = 16
 
 
 class TalkerTurn:
@@ -68,16 +71,15 @@ class TalkerTurn:
         if self._is_duplex:
             self._recent.clear()
 
-    def advance(self, logits: NDArray[np.float32]) -> bool:
-        """Draw from what followed `unread`, and return whether the block is over."""
-        if not self._may_end():
-            logits[self._talker.end_code] = -np.inf
-        for code in self._recent:
-            penalty = self._sampling.repetition_penalty
-            logits[code] = min(logits[code] / penalty, logits[code] * penalty)
-        code = _draw(logits, self._sampling, self._random)
+    def next_draw(self) -> Draw:
+        sampling, chance = self._sampling, self._random.random()
+        return Draw(sampling.temperature, sampling.top_k, chance, self._may_end(), self._recent)
+
+    def advance(self, code: int) -> bool:
+        """Take the code that followed `unread`, and return whether the block is over."""
+        if code == NOT_FINITE:
+            raise StageError("the Talker's logits are not finite: is its dtype too narrow?")
         if code == self._talker.end_code:
-            self.unread = self.unread[:0]
             return True
         self.codes.append(code)
         self._recent.append(code)
@@ -99,7 +101,6 @@ class TalkerBatch:
 
     def __init__(self, config: TalkerConfig) -> None:
         use_torch_threads(config)
-        self._config = config
         self._turns: set[TalkerTurn] = set()
         with fitting(config, "the Talker", "turns", "context_tokens"):
             placement = place(config.device, config.dtype, blocked=True)
@@ -107,10 +108,19 @@ class TalkerBatch:
             trained = self.talker.backbone.shape.max_position_embeddings
             self._context = min(config.context_tokens or trained, trained)
             self.batcher = Batcher(self.talker.backbone, config.batch_size * self._context)
-            self.batcher.capture_graphs(config.batch_size, self._context)
+            # A graph has room for the whole window, so it cannot be endless.
+            window = min(config.sampling.repetition_window, self._context)
+            sampling = replace(config.sampling, repetition_window=window)
+            self._config = replace(config, sampling=sampling)
+            self.sampler = CodeSampler(self.talker, sampling)
+            self._has_graphs = config.cuda_graphs and can_capture(placement.device)
+            if self._has_graphs:
+                self.batcher.capture_graphs(config.batch_size, self._context)
+                self.sampler.capture_graphs(config.batch_size)
         row = Row(self.batcher.pool)
         for codes in ([0, 1], [2]):  # to warm up
-            self.talker.logits(self.batcher.step([row], [self.talker.embed(codes)])[0])
+            (hidden,) = self.batcher.step([row], [self.talker.embed(codes)])
+            self.sampler([hidden[-1]], [Draw(1, sampling.top_k, 0, True, codes[:1])])
         row.truncate(0)
 
     @property
@@ -130,26 +140,18 @@ class TalkerBatch:
         self._turns.remove(turn)
 
     @torch.inference_mode()
-    def read(self, turns: Sequence[TalkerTurn]) -> NDArray[np.float32]:
-        """Feed each turn what it has unread, and return the logits that follow: [turns, codes]."""
-        hidden = self.batcher.step([turn.row for turn in turns], [turn.unread for turn in turns])
-        return self.talker.logits(torch.stack([each[-1] for each in hidden])).float().cpu().numpy()
-
-
-def _draw(logits: NDArray[np.float32], sampling: CodeSampling, generator: random.Random) -> int:
-    """The nucleus is measured on all codes, before the cut to `top_k`, as the makers do."""
-    if not np.isfinite(best := logits.max()):
-        raise StageError("the Talker's logits are not finite: is its dtype too narrow?")
-    if sampling.temperature == 0:
-        return int(logits.argmax())
-    odds = np.exp((logits - best).astype(np.float64) / sampling.temperature)
-    codes = np.arange(len(odds))
-    if 0 < sampling.top_k < len(odds):
-        codes = np.argpartition(-odds, sampling.top_k)[: sampling.top_k]
-    if sampling.top_p < 1:
-        codes = codes[np.argsort(-odds[codes])]
-        nucleus = 1 + int(odds[codes].cumsum().searchsorted(sampling.top_p * odds.sum()))
-        codes = codes[: max(nucleus, _MIN_CANDIDATES)]
-    codes.sort()  # so that rounding, which differs with the batch, cannot reorder near ties
-    cumulative = odds[codes].cumsum()
-    return int(codes[cumulative.searchsorted(generator.random() * cumulative[-1], "right")])
+    def step(self, turns: Sequence[TalkerTurn]) -> dict[TalkerTurn, int]:
+        """Feed the turns, and return the next code of each that has then read all that it had."""
+        counts = [len(turn.unread) for turn in turns]
+        if self._has_graphs and max(counts) <= _MAX_STEPPED:
+            counts = [1] * len(turns)
+        fed = [turn.unread[:count] for turn, count in zip(turns, counts, strict=True)]
+        hidden, drawing = self.batcher.step([turn.row for turn in turns], fed), {}
+        for turn, states in zip(turns, hidden, strict=True):
+            turn.unread = turn.unread[len(states) :]
+            if not len(turn.unread):
+                drawing[turn] = states[-1]
+        if not drawing:
+            return {}
+        codes = self.sampler([*drawing.values()], [turn.next_draw() for turn in drawing])
+        return dict(zip(drawing, codes, strict=True))

@@ -15,7 +15,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from duplex_stages.nn.layers import rope
 from duplex_stages.nn.shape import rope_frequencies
-from duplex_stages.nn.streaming.rows import Batch, Rows
+from duplex_stages.nn.streaming import int8
+from duplex_stages.nn.streaming.rows import Batch, Rows, Run
 
 
 class KvRing:
@@ -29,11 +30,15 @@ class KvRing:
         dim: int,
         dtype: torch.dtype = torch.float32,
         rope_base: float = 10_000.0,
+        *,
+        in_8_bits: bool = False,
     ) -> None:
-        self.capacity, self.heads, self.dim = rows.capacity, heads, dim
+        self.capacity, self.heads, self.dim, self.dtype = rows.capacity, heads, dim, dtype
         size = layers, rows.slots, 2 * heads, self.capacity + 1, dim
-        self.store = torch.zeros(size, dtype=dtype, device=rows.device)
+        self.store = torch.zeros(size, dtype=torch.int8 if in_8_bits else dtype, device=rows.device)
         """Keys, then values. The last column is never read: idle rows write there."""
+        self.scales = self.store.new_zeros(*size[:-1], 1, dtype=dtype) if in_8_bits else None
+        """In 8 bits, what the numbers of each key and value are to be multiplied by."""
         self.pinned = rows.state(dtype=torch.int64)
         """How many of a row's first positions stay while the rest of its ring turns."""
         self.frequencies = torch.from_numpy(rope_frequencies(dim, rope_base, {})).to(rows.device)
@@ -41,20 +46,36 @@ class KvRing:
         rows.on_reset(self._clear)
 
     def save(self, slot: int) -> Tensor:
-        """A copy of all that a row has had, before its ring wraps: [layers, 2 * heads, n, dim]."""
-        return self.store[:, slot, :, : self._rows.counts[slot]].clone()
+        """A copy of all that a row has had, before its ring wraps: [layers, 2 * heads, n, ...]."""
+        had = slice(None), slot, slice(None), slice(self._rows.counts[slot])
+        if self.scales is None:
+            return self.store[had].clone()
+        return int8.pack(self.store[had], self.scales[had])
 
     def restore(self, slot: int, saved: Tensor, shift: int = 0) -> None:
         """Put what was saved at the head of a ring, as if it had come `shift` positions later."""
-        head = self.store[:, slot, :, : saved.shape[2]].copy_(saved)
+        head = self.store[:, slot, :, : saved.shape[2]]
+        if self.scales is None:
+            head.copy_(saved)
+            if shift:
+                self._turn(head[:, : self.heads], shift)
+            return
+        scales = self.scales[:, slot, :, : saved.shape[2]]
+        head[:], scales[:] = int8.unpack(saved, self.dim, self.dtype)
         if shift:
-            by = torch.full((1,), shift, device=saved.device)
-            rope.Rotation(head[:, : self.heads], by, self.frequencies)()
+            keys, key_scales = head[:, : self.heads], scales[:, : self.heads]
+            keys[:], key_scales[:] = int8.quantize(self._turn(keys * key_scales, shift))
+
+    def _turn(self, keys: Tensor, shift: int) -> Tensor:
+        rope.Rotation(keys, torch.full((1,), shift, device=keys.device), self.frequencies)()
+        return keys
 
     def _clear(self, slot: int) -> None:
         # Masking is not enough: a NaN times a weight of zero is a NaN. A step that failed may have
         # written without counting, so this goes by the ring and not by the counter.
         self.store[:, slot].zero_()
+        if self.scales is not None:
+            self.scales[:, slot].zero_()
 
 
 class RingAttention:
@@ -62,7 +83,6 @@ class RingAttention:
 
     def __init__(self, ring: KvRing, batch: Batch) -> None:
         store, heads, new = ring.store, ring.heads, batch.new
-        self._store = store
         positions = batch.positions[:, None] + torch.arange(new, device=store.device)
         pinned = batch.read(ring.pinned)[:, None]
         turning = ring.capacity - pinned
@@ -73,43 +93,66 @@ class RingAttention:
             columns = torch.where(batch.active[:, None], columns, ring.capacity)
         self._written = batch.slots[:, None], columns
         self._by_column = store.transpose(2, 3)
+        self._scales = None if ring.scales is None else ring.scales.transpose(2, 3)
 
-        qkv = store.new_empty(positions.numel(), 3 * heads, ring.dim)
+        qkv = store.new_empty(positions.numel(), 3 * heads, ring.dim, dtype=ring.dtype)
         self.qkv = qkv.flatten(1)
         """Each layer puts its projections here: [rows * new, 3 * heads * dim]."""
         self._rotate = rope.Rotation(qkv[:, : 2 * heads], positions.flatten(), ring.frequencies)
         by_row = qkv.unflatten(0, (-1, new))
         self._kv, queries = by_row[:, :, heads:], by_row[:, :, :heads].transpose(1, 2)
 
-        self._ragged = _Ragged(ring, batch, queries) if _Ragged.suits(store, new) else None
-        if not self._ragged:
-            sizes = [run.rows for run in batch.runs]
+        self._attend: _Masked | _Ragged
+        if _Ragged.suits(ring, new):
+            self._attend = _Ragged(ring, batch, queries)
+        else:
             longest = max(run.length for run in batch.runs)
-            masks = _mask(positions, pinned, turning, longest, store.dtype).split(sizes)
-            self._parts = [
-                (
-                    run_queries,
-                    store[:, run.slots, :heads, : run.length],
-                    store[:, run.slots, heads:, : run.length],
-                    mask[..., : run.length],
-                )
-                for run, run_queries, mask in zip(
-                    batch.runs, queries.split(sizes), masks, strict=True
-                )
-            ]
+            masks = _mask(positions, pinned, turning, longest, ring.dtype)
+            self._attend = _Masked(ring, batch, queries, masks)
 
     def __call__(self, layer: int) -> Tensor:
         """Rotate `qkv`, store its keys and values, and attend: [rows * new, heads * dim]."""
         self._rotate()
-        self._by_column[layer].index_put_(self._written, self._kv)
-        if self._ragged:
-            return self._ragged(self._store[layer])
-        outputs = [
-            scaled_dot_product_attention(queries, keys[layer], values[layer], mask)
-            for queries, keys, values, mask in self._parts
+        kv = self._kv
+        if self._scales is not None:
+            kv, scales = int8.quantize(kv)
+            self._scales[layer].index_put_(self._written, scales)
+        self._by_column[layer].index_put_(self._written, kv)
+        return self._attend(layer).reshape(len(self.qkv), -1)
+
+
+class _Masked:
+    """`_Masked` attends over each run's rings as far as its longest is filled."""
+
+    def __init__(self, ring: KvRing, batch: Batch, queries: Tensor, masks: Tensor) -> None:
+        """queries [rows, heads, new, dim]"""
+        runs, store, scales, heads = batch.runs, ring.store, ring.scales, ring.heads
+        if scales is not None:  # so that only one row's ring, of one layer, is widened at a time
+            runs = tuple(
+                Run(run.first + at, 1, run.length) for run in runs for at in range(run.rows)
+            )
+        sizes = [run.rows for run in runs]
+        self._parts = [
+            (
+                run_queries,
+                *store[:, run.slots, :, : run.length].split(heads, 2),
+                None if scales is None else scales[:, run.slots, :, : run.length].split(heads, 2),
+                mask[..., : run.length],
+            )
+            for run, run_queries, mask in zip(
+                runs, queries.split(sizes), masks.split(sizes), strict=True
+            )
         ]
-        out = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return out.transpose(1, 2).reshape(len(self.qkv), -1)
+
+    def __call__(self, layer: int) -> Tensor:
+        outputs = []
+        for queries, all_keys, all_values, scales, mask in self._parts:
+            keys, values = all_keys[layer], all_values[layer]
+            if scales:
+                keys = keys.to(queries.dtype).mul_(scales[0][layer])
+                values = values.to(queries.dtype).mul_(scales[1][layer])
+            outputs.append(scaled_dot_product_attention(queries, keys, values, mask))
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).transpose(1, 2)
 
 
 def _mask(
@@ -126,18 +169,21 @@ def _mask(
 
 
 class _Ragged:
-    """`_Ragged` tells FlashAttention where each head's ring starts and how much is filled.
+    """`_Ragged` tells a CUDA kernel where each head's ring starts and how much is filled.
 
     A mask would have it read every row of the bucket to the length of the longest. One new position
     needs none, as it sees all that is filled.
     """
 
     @staticmethod
-    def suits(store: Tensor, new: int) -> bool:
+    def suits(ring: KvRing, new: int) -> bool:
+        store = ring.store
+        if not store.is_cuda or new > 1:
+            return False
+        if ring.scales is not None:
+            return ring.dim.bit_count() == 1
         return (
-            store.is_cuda
-            and new == 1
-            and store.dtype != torch.float32
+            store.dtype != torch.float32
             and store.shape[-1] % 8 == 0
             and torch.backends.cuda.is_flash_attention_available()
             and torch.cuda.get_device_capability(store.device) >= (8, 0)
@@ -146,7 +192,7 @@ class _Ragged:
     def __init__(self, ring: KvRing, batch: Batch, queries: Tensor) -> None:
         """queries [rows, heads, 1, dim]"""
         (run,), columns = batch.runs, ring.capacity + 1
-        self._queries, self._length = queries, run.length
+        self._ring, self._queries, self._length = ring, queries, run.length
         self._values_at = ring.heads * columns
         filled = (batch.positions + 1).clamp(max=ring.capacity)
         if batch.active is not None:
@@ -156,8 +202,13 @@ class _Ragged:
         slots, heads = run.first + self._each // ring.heads, self._each % ring.heads
         self._starts = (slots * 2 * ring.heads + heads) * columns
 
-    def __call__(self, store: Tensor) -> Tensor:
-        rows, _, _, dim = self._queries.shape
+    def __call__(self, layer: int) -> Tensor:
+        store, scales, dim = self._ring.store[layer], self._ring.scales, self._ring.dim
+        if scales is not None:
+            from duplex_stages.nn.streaming.int8_kernel import attend  # a CPU has no Triton
+
+            queries = self._queries.contiguous().view(-1, dim)
+            return attend(queries, store, scales[layer], self._starts, self._filled)
         entries = store.view(-1, 1, dim)
         out: Tensor = torch.ops.aten._flash_attention_forward(
             self._queries.reshape(-1, 1, dim),
@@ -172,4 +223,4 @@ class _Ragged:
             return_debug_mask=False,
             seqused_k=self._filled,
         )[0]
-        return out.reshape(rows, -1)
+        return out

@@ -44,11 +44,17 @@ class Agents(Sleeper):
 
     @torch.inference_mode()
     def __init__(
-        self, model: LanguageModel, rows: Rows, cache_frames: int = 0, *, pin_prompt: bool = False
+        self,
+        model: LanguageModel,
+        rows: Rows,
+        cache_frames: int = 0,
+        *,
+        pin_prompt: bool = False,
+        kv_in_8_bits: bool = False,
     ) -> None:
         self._model, self._rows, self._pin_prompt = model, rows, pin_prompt
         self._prompt_kvs = LRUCache[Hashable, Tensor](cache_frames, lambda kv: kv.shape[2])
-        self._ring = model.temporal.new_ring(rows)
+        self._ring = model.temporal.new_ring(rows, in_8_bits=kv_in_8_bits)
         # The agent's tokens that the last pass chose, then the caller's frame that it heard.
         self._last = rows.state(len(DELAYS), dtype=torch.int64)
         self._prompted = rows.state(model.shape.width, dtype=model.placement.dtype)

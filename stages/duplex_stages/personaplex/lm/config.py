@@ -1,7 +1,7 @@
 """The `moshi` stage has these config keys."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
@@ -12,6 +12,7 @@ from duplex.stage.payloads import Temperature, TopK
 from duplex_stages.options import DType, SeededConfig, dtype_bytes, dtype_tolerance
 
 _PARAMETERS, _KV_VALUES_PER_FRAME = 7_700_000_000, 32 * 2 * 4096
+_VALUES_PER_SCALE = 128
 _PRESETS = tuple(
     f"{group}{number}"
     for group, size in {"NATF": 4, "NATM": 4, "VARF": 5, "VARM": 5}.items()
@@ -36,6 +37,8 @@ class MoshiConfig(SeededConfig, frozen=True, kw_only=True):
     sampling: MoshiSampling = MoshiSampling()
     # What a call remembers. The model was trained on 3000; at full size each takes 512 KiB a row.
     context_frames: Annotated[int, Meta(ge=2, le=3000)] = 3000
+    # "int8" keeps that in half the memory, at a small cost in precision.
+    kv_quantization: Literal["none", "int8"] = "none"
     # Moshi's checkpoints were not trained on prompts: turn this off for them.
     takes_prompt: bool = True
     # The presets on offer. The first is the default.
@@ -63,6 +66,8 @@ class MoshiConfig(SeededConfig, frozen=True, kw_only=True):
             return None
         size = dtype_bytes(self.dtype)
         frame_bytes = _KV_VALUES_PER_FRAME * size
+        if self.kv_quantization == "int8":
+            frame_bytes = _KV_VALUES_PER_FRAME + frame_bytes // _VALUES_PER_SCALE
         fixed_bytes = _PARAMETERS * size + self.prompt_cache_frames * frame_bytes
         return Footprint(self.device, fixed_bytes, self.context_frames * frame_bytes)
 

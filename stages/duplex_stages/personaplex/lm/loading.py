@@ -53,7 +53,13 @@ def load(config: MoshiConfig) -> Loaded:
         vocabulary = MoshiVocabulary.stand_in(shape.text_tokens)
         presets = {name: stand_in_preset(name) for name in config.voice_names()}
     rows = Rows(config.batch_size, placement.device, config.context_frames)
-    agents = Agents(model, rows, config.prompt_cache_frames, pin_prompt=config.pin_prompt)
+    agents = Agents(
+        model,
+        rows,
+        config.prompt_cache_frames,
+        pin_prompt=config.pin_prompt,
+        kv_in_8_bits=config.kv_quantization == "int8",
+    )
     if not config.takes_prompt:
         return agents, vocabulary, None, {}
     build_prompt = PromptBuilder(vocabulary, presets, config.max_prompt_frames)

@@ -98,8 +98,8 @@ class Temporal:
             self._layers.append(MoshiLayer(norms, matrices, placement))
         self._norm = _norm(weights, "out_norm", width, placement)
 
-    def new_ring(self, rows: Rows) -> KvRing:
-        return KvRing(rows, *self._sizes)
+    def new_ring(self, rows: Rows, *, in_8_bits: bool = False) -> KvRing:
+        return KvRing(rows, *self._sizes, in_8_bits=in_8_bits)
 
     def embed(self, frames: Tensor, before: Tensor, passes: Tensor) -> Tensor:
         """The inputs [n, width] of passes [n], from their frames [n, 17] and the ones before."""

@@ -92,7 +92,7 @@ class MoshiStage(SleepingStage[MoshiState]):
         from duplex_stages.personaplex.lm.loading import load
 
         self._config = config
-        with fitting(config, "the model", "calls", "context_frames"):
+        with fitting(config, "the model", "calls", "context_frames, or set kv_quantization"):
             self._agents, self._vocabulary, self._build_prompt, slice_costs_s = load(config)
         self._slack = Slack(slice_costs_s)
         self._jobs: list[Job[MoshiState]] = []

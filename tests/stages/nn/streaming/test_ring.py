@@ -17,9 +17,11 @@ BATCHES = pytest.mark.parametrize(
 class Model:
     """One layer of attention, and a running total of its input."""
 
-    def __init__(self, device="cpu", padded=None, capacity=10, new=1, dtype=torch.float32):
+    def __init__(
+        self, device="cpu", padded=None, capacity=10, new=1, dtype=torch.float32, **options
+    ):
         self.rows = Rows(4, torch.device(device), capacity, padded=padded)
-        self.ring = KvRing(self.rows, 1, HEADS, DIM, dtype)
+        self.ring = KvRing(self.rows, 1, HEADS, DIM, dtype, **options)
         self.total = self.rows.state()
         self.tick = Ticker(self.rows, self._step, torch.zeros(new, 3 * HEADS * DIM), new)
 
