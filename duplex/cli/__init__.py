@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-_NAMES = "serve", "pull", "call", "load", "replay"
+_NAMES = "serve", "pull", "check", "call", "load", "replay"
 
 
 class _Commands(Mapping[str, Any]):

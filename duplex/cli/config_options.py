@@ -1,4 +1,4 @@
-"""`serve` and `pull` share the options that choose a config and its models."""
+"""`serve`, `pull` and `check` share the options that choose a config and its models."""
 
 from collections.abc import Iterable, Mapping
 from typing import Annotated

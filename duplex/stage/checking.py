@@ -18,6 +18,8 @@ class Sample(NamedTuple):
     """The length of a call in which a caller makes this much work."""
     opening: Sequence[Payload] = ()
     """These go first, and the time that they take is not counted."""
+    ends: bool = True
+    """If not, the job is cancelled once the stage has taken it all, as when a caller hangs up."""
 
 
 class Footprint(NamedTuple):

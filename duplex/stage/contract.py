@@ -92,6 +92,10 @@ class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         """
         return None
 
+    def has_random_weights(self) -> bool:
+        """Whether, with these keys, the stage's output is noise, which nobody need listen to."""
+        return False
+
     def footprint(self) -> Footprint | None:
         """The memory that the stage will take, if that can be told with no download."""
         return None

@@ -37,6 +37,9 @@ class SeededConfig(ModelConfig, frozen=True, kw_only=True):
     def with_random_weights(self, folder: Path) -> Self:
         return replace(self, random_weights_seed=self.random_weights_seed or 0, random_size="full")
 
+    def has_random_weights(self) -> bool:
+        return self.random_weights_seed is not None
+
     def has_published_size(self) -> bool:
         """A folder may hold a model of any size."""
         if self.random_weights_seed is None:

@@ -157,7 +157,7 @@ async def run_pipeline(
         yield Pipeline(client, supervisors, rings, meters, board.fd, occupancy, seats, on_death)
 
 
-def _opening(settings: Settings) -> Prompt:
+def opening_prompt(settings: Settings) -> Prompt:
     messages = [Message("system", settings.instructions)] if settings.instructions else []
     return Prompt(messages, max_tokens=0, tools=settings.offered_tools)
 
@@ -184,7 +184,7 @@ def _plans(
     meters: Mapping[str, Meter],
     board: int,
 ) -> Iterator[ProcessPlan]:
-    opening, reserve_s = _opening(config.session), config.playback.reserve_ms / 1000
+    opening, reserve_s = opening_prompt(config.session), config.playback.reserve_ms / 1000
     plans: dict[str, ProcessPlan] = {}
     # Those nearest the listener first: their work is heard sooner.
     for stop in sorted(replicas, key=lambda stop: len(downstream(routes, stop))):
