@@ -66,13 +66,22 @@ def quantize(graph: GraphBuilder, x: Value) -> Quantized:
     return Quantized(graph.op("QuantizeLinear", graph.op("Div", x, peaks), _STEP, _ZERO), peaks)
 
 
-def linear(graph: GraphBuilder, x: Quantized, weight: Floats, bias: Floats | None = None) -> Value:
-    """weight [outputs, width] -> [rows, outputs]"""
+def linear(
+    graph: GraphBuilder,
+    x: Quantized,
+    weight: Floats,
+    bias: Floats | None = None,
+    onto: Value | None = None,
+) -> Value:
+    """weight [outputs, width] -> [rows, outputs], which is added to `onto` if that is given."""
     values, scales = quantize_weight(weight)
     product = graph.op(
         "com.microsoft.MatMulIntegerToFloat", x.values, values.T, _STEP, scales, _ZERO
     )
-    result = graph.op("Mul", product, x.peaks)
+    if onto is None:
+        result = graph.op("Mul", product, x.peaks)
+    else:
+        result = graph.op("com.microsoft.GatedAdd", onto, product, x.peaks)
     return result if bias is None else graph.op("Add", result, bias)
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from duplex_stages.nn.int8.graph import Levels
     from duplex_stages.ort.int8 import Floats
 
-_FORM = "decoder-int8-1"
+_FORM = "decoder-int8-2"
 _GRAPH = "decoder.onnx"
 _SAMPLE_TOKENS = 256
 _HEAD_SIZE_STEP = 16  # ONNX Runtime's attention takes no other heads

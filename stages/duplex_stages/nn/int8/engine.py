@@ -87,7 +87,7 @@ def step_inputs(
     return {
         "tokens": np.concatenate(pieces, dtype=np.int64),
         "padded": padded,
-        "packed": packed,
+        "packed": packed @ (padded.shape[1], 1),
         "counts": counts,
         "lasts": lasts,
         "longest": np.array(max(lengths), np.int32),

@@ -36,7 +36,7 @@ class _DecoderGraph:
         self._tokens = graph.input("tokens", np.int64, "tokens")
         self._wanted = graph.input("wanted", np.int64, "wanted")
         self._padded = graph.input("padded", np.int64, "strips", "longest_new")
-        self._packed = graph.input("packed", np.int64, "tokens", 2)
+        self._packed = graph.input("packed", np.int64, "tokens")
         self._counts = graph.input("counts", np.int32, "strips")
         self._lasts = graph.input("lasts", np.int32, "strips")
         self._longest = graph.input("longest", np.int32)
@@ -53,12 +53,11 @@ class _DecoderGraph:
         # The table is mapped, so only the rows that are looked up take any memory.
         x = graph.op("Gather", embeddings, self._tokens)
         for layer in range(shape.num_hidden_layers):
-            x = graph.op("Add", x, self._attention(x, layer))
-            x = graph.op("Add", x, self._mlp(x, f"model.layers.{layer}"))
+            x = self._add_mlp(self._add_attention(x, layer), f"model.layers.{layer}")
         x, head = self._normed(graph.op("Gather", x, self._wanted), "model.norm", head)
         graph.output("logits", int8.linear(graph, int8.quantize(graph, x), head))
 
-    def _attention(self, x: Value, layer: int) -> Value:
+    def _add_attention(self, stream: Value, layer: int) -> Value:
         graph, shape, at = self._graph, self._shape, f"model.layers.{layer}"
         width, dim = shape.hidden_size, shape.head_size
         heads, kv_heads = shape.num_attention_heads, shape.kv_heads
@@ -70,9 +69,9 @@ class _DecoderGraph:
         rotation = int8.block_rotation(dim)
         v, v_bias = int8.rotated(v.T, rotation).T, int8.rotated(v_bias, rotation)
 
-        x, weight = self._normed(x, f"{at}.input_layernorm", np.concatenate((q, k, v)))
+        x, weight = self._normed(stream, f"{at}.input_layernorm", np.concatenate((q, k, v)))
         bias = np.concatenate((q_bias, k_bias, v_bias))
-        qkv = self._linear(int8.quantize(graph, x), weight, bias)
+        qkv = self._linear(x, weight, bias)
         if shape.model_type == "qwen3":
             qkv = self._norm_heads(qkv, f"{at}.self_attn")
         size = "strips", kv_heads, "positions", dim
@@ -88,8 +87,8 @@ class _DecoderGraph:
         )
         for name, value in zip(past, present, strict=True):
             graph.output(f"new.{name}", value)
-        attended = graph.op("GatherND", attended, self._packed)
-        return self._linear(int8.quantize(graph, attended), int8.rotated(out, rotation), out_bias)
+        attended = graph.op("Gather", graph.reshape(attended, -1, heads * dim), self._packed)
+        return self._linear(attended, int8.rotated(out, rotation), out_bias, stream)
 
     def _norm_heads(self, qkv: Value, at: str) -> Value:
         graph, shape, dim = self._graph, self._shape, self._shape.head_size
@@ -101,18 +100,20 @@ class _DecoderGraph:
             parts[index] = graph.reshape(normed, -1, sizes[index])
         return graph.op("Concat", *parts, axis=1)
 
-    def _mlp(self, x: Value, at: str) -> Value:
+    def _add_mlp(self, stream: Value, at: str) -> Value:
         graph, width, inner = self._graph, self._shape.hidden_size, self._shape.intermediate_size
         gate, gate_bias = self._take(f"{at}.mlp.gate_proj", inner, width)
         up, up_bias = self._take(f"{at}.mlp.up_proj", inner, width)
         down, down_bias = self._take(f"{at}.mlp.down_proj", width, inner)
-        x, weight = self._normed(x, f"{at}.post_attention_layernorm", np.concatenate((gate, up)))
-        shift, quantized = self._shift(f"{at}.mlp", down), int8.quantize(graph, x)
-        gated = self._linear(quantized, weight[:inner], gate_bias)
-        raised = self._linear(quantized, weight[inner:] / shift[:, None], up_bias / shift)
+        both = np.concatenate((gate, up))
+        x, both = self._normed(stream, f"{at}.post_attention_layernorm", both)
+        shift = self._shift(f"{at}.mlp", down)
+        both[inner:] /= shift[:, None]
+        x = self._linear(x, both, np.concatenate((gate_bias, up_bias / shift)))
+        gated, raised = graph.ops(2, "Split", x, axis=1, num_outputs=2)
         x = graph.op("Mul", graph.op("com.microsoft.QuickGelu", gated, alpha=1.0), raised)  # SiLU
         x, down = self._rotate(x, f"{at}.mlp", down * shift)
-        return self._linear(int8.quantize(graph, x), down, down_bias)
+        return self._linear(x, down, down_bias, stream)
 
     def _normed(self, x: Value, name: str, weight: Floats) -> tuple[Value, Floats]:
         """Apply the norm before a product, and make both sides of that product fit for 8 bits."""
@@ -140,8 +141,9 @@ class _DecoderGraph:
         epsilon = self._shape.rms_norm_eps
         return self._graph.op("SimplifiedLayerNormalization", x, gains, epsilon=epsilon)
 
-    def _linear(self, x: int8.Quantized, weight: Floats, bias: Floats) -> Value:
-        return int8.linear(self._graph, x, weight, bias if bias.any() else None)
+    def _linear(self, x: Value, weight: Floats, bias: Floats, onto: Value | None = None) -> Value:
+        quantized = int8.quantize(self._graph, x)
+        return int8.linear(self._graph, quantized, weight, bias if bias.any() else None, onto)
 
     def _take(self, name: str, outputs: int, inputs: int) -> tuple[Floats, Floats]:
         """A projection's weight and bias."""

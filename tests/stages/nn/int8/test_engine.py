@@ -58,8 +58,9 @@ def error(engine, reference):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_but_for_its_rounding_the_graph_equals_transformers(load, monkeypatch, architecture):
-    def linear(graph, x, weight, bias=None):
-        return graph.op("Gemm", x, weight, bias, transB=1)
+    def linear(graph, x, weight, bias=None, onto=None):
+        product = graph.op("Gemm", x, weight, bias, transB=1)
+        return graph.op("Add", onto, product) if onto else product
 
     monkeypatch.setattr(int8, "quantize", lambda _, x: x)
     monkeypatch.setattr(int8, "linear", linear)
