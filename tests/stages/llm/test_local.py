@@ -12,6 +12,7 @@ from duplex.stage.payloads import Message, Prompt, Text
 from duplex_stages.hub import ModelFiles
 from duplex_stages.llm.chat.template import Chat
 from duplex_stages.llm.local.config import DecoderConfig
+from duplex_stages.llm.local.draft import Draft
 from duplex_stages.llm.local.writer import Writer
 from duplex_stages.options import ChatSampling
 
@@ -38,6 +39,11 @@ def writer():
 
 
 @pytest.fixture(scope="module")
+def exact():
+    return Writer(msgspec.structs.replace(CONFIG, quantization="none", lookup_tokens=3))
+
+
+@pytest.fixture(scope="module")
 def chat():
     return Chat(ModelFiles(CONFIG.model))
 
@@ -60,11 +66,10 @@ def write(writer, prompts, seeds=None):
     return [texts[draft] for draft in drafts]
 
 
-def test_in_fp32_and_in_a_changing_batch_greedy_replies_equal_those_of_transformers():
-    writer = Writer(msgspec.structs.replace(CONFIG, quantization="none"))
+def test_in_fp32_and_in_a_changing_batch_greedy_replies_equal_those_of_transformers(exact):
     tokenizer = transformers.AutoTokenizer.from_pretrained(CONFIG.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(CONFIG.model, dtype="float32")
-    for question, text in zip(QUESTIONS, write(writer, map(prompt, QUESTIONS)), strict=True):
+    for question, text in zip(QUESTIONS, write(exact, map(prompt, QUESTIONS)), strict=True):
         turns = [{"role": m.role, "content": m.text} for m in prompt(question).messages]
         inputs = tokenizer.apply_chat_template(
             turns, add_generation_prompt=True, return_tensors="pt"
@@ -82,6 +87,47 @@ def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_neighbours():
     [alone] = write(writer, [story], seeds=[5])
     _, among, other_seed = write(writer, [prompt("Hi"), story, story], seeds=[1, 5, 6])
     assert alone == among != other_seed
+
+
+def test_right_guesses_save_steps_and_wrong_ones_change_no_word(exact, monkeypatch):
+    def run():
+        draft, steps = exact.begin(1, prompt("Say it.", "Bus 12 is late.", "Again."), 0), 0
+        while not draft.ended:
+            exact.step([draft])
+            steps += 1
+            assert len(draft.row) <= len(draft.tokens)
+        exact.release(1, draft)
+        return draft.tokens, steps
+
+    monkeypatch.setattr(Draft, "guesses", lambda *_: [])
+    tokens, steps = run()
+    monkeypatch.setattr(Draft, "guesses", lambda own, _: [*tokens[len(own.tokens) :][:2], 99])
+    guessed, fewer = run()
+    assert guessed == tokens
+    assert fewer < steps / 2
+
+
+def test_the_guess_is_what_last_followed_the_same_tokens_within_the_replys_room(writer):
+    draft = writer.begin(1, prompt("Hi"), 0)
+    draft.tokens += [7, 8, 9, 10, 7, 8, 9, 11]
+    assert draft.guesses(3) == []
+    draft.tokens += [7, 8, 9]
+    assert draft.guesses(3) == []  # only one more token may be written
+    draft.max_tokens += 9
+    assert draft.guesses(2) == [11, 7]
+    draft.row.truncate(0)
+    writer.release(1, draft)
+
+
+def test_a_reply_does_not_end_before_min_tokens(writer, monkeypatch):
+    def written():
+        draft = writer._run(prompt("Say only: hello"))
+        draft.row.truncate(0)
+        return draft.written
+
+    assert written() < 12
+    monkeypatch.setattr(writer, "_config", msgspec.structs.replace(CONFIG, min_tokens=12))
+    assert written() == 12
 
 
 def test_the_next_turn_reads_only_what_is_new_even_after_a_truncation(writer):

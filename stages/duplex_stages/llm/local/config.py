@@ -1,6 +1,8 @@
 """The `decoder` stage has these config keys."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from duplex.stage.contract import Count
 from duplex_stages.options import ChatSampling, DType, ModelConfig, Ranks
@@ -14,6 +16,8 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
     # "auto" is "int8" on one rank of a CPU, or "fp16" if that cannot run. Elsewhere it is "none".
     quantization: Literal["none", "fp16", "int8", "auto"] = "none"
     sampling: ChatSampling = ChatSampling()
+    # An empty reply would be silence. A load test can ask for more, to give replies one length.
+    min_tokens: Count = 1
     # One conversation's share, reply included. By default it is all that the model can read.
     context_tokens: Count | None = None
     # Turns drop out beyond this too. On a CPU every token of context slows every step.
@@ -22,6 +26,8 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
     cache_tokens: Count = 16384
     # Prompt tokens read in one step. Running replies wait that long for their next token.
     prefill_tokens: Count = 64
+    # Tokens guessed from the conversation and checked in one step. A right guess saves a step.
+    lookup_tokens: Annotated[int, Meta(ge=0, le=16)] | None = None
     context_parallel: Ranks = 1
 
     def __post_init__(self) -> None:
@@ -41,6 +47,11 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
     def is_int8(self) -> bool:
         can_run = self._is_on_cpu and self.context_parallel == 1
         return can_run and self.quantization in ("int8", "auto")
+
+    @property
+    def max_guesses(self) -> int:
+        """By default only the 8-bit engine guesses. A GPU's captured graphs take one token."""
+        return 3 * self.is_int8 if self.lookup_tokens is None else self.lookup_tokens
 
     @property
     def _is_on_cpu(self) -> bool:

@@ -12,6 +12,7 @@ from duplex_stages.nn.prefix_cache import KVRow
 from duplex_stages.options import TokenSampling
 
 _PROGRESS_TOKENS = 512  # a long prompt is reported as it is read, or its job would count as stalled
+_LOOKUP_TOKENS = 3  # after a match this long, about two guesses in three are right
 
 
 @dataclass(eq=False)
@@ -54,6 +55,18 @@ class Draft:
     @property
     def written(self) -> int:
         return len(self.tokens) - self.reply_start
+
+    def guesses(self, most: int) -> list[int]:
+        """Return the tokens that followed the last few where they last stood together.
+
+        This is prompt lookup. It looks at this draft alone, so neighbours change no rounding.
+        """
+        tokens, tail = self.tokens, self.tokens[-_LOOKUP_TOKENS:]
+        if self.written and not self.guide:
+            for end in range(len(tokens) - 1, _LOOKUP_TOKENS - 1, -1):
+                if tokens[end - 1] == tail[-1] and tokens[end - _LOOKUP_TOKENS : end] == tail:
+                    return tokens[end : end + min(most, self.room - 1)]
+        return []
 
     def take_outbox(self) -> list[Payload]:
         """What is new, with the usage as the prompt is read, and as the reply begins and ends."""

@@ -34,7 +34,7 @@ class Engine(Protocol):
 
 def load_engine(config: DecoderConfig, shape: DecoderShape, context_tokens: int) -> Engine:
     if config.is_int8:
-        positions = context_tokens + config.prefill_tokens + 2
+        positions = context_tokens + max(config.prefill_tokens, config.max_guesses) + 2
         try:
             graph = converted(config.model)
             return Int8Engine(graph, shape, config, config.cache_tokens, positions)

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -143,11 +144,8 @@ class Writer:
             for draft, logits in last_words.items():
                 draft.outbox.append(self._ending.completeness(logits))
                 draft.last_word = None
-            for draft, logits in next_tokens.items():
-                try:
-                    self._append(draft, self._choose(draft, logits))
-                except StageError as error:
-                    draft.error = str(error)
+            for draft, rows in next_tokens.items():
+                self._write(draft, rows, pieces[draft][1:] if len(rows) > 1 else [])
         for draft in running:
             if not (draft.unread or draft.max_tokens or draft.error):
                 draft.ended = "complete"
@@ -167,35 +165,51 @@ class Writer:
         self._prefix_cache.forget(session)
 
     def _plan(self, drafts: Sequence[Draft]) -> dict[Draft, list[int]]:
-        """The tokens that each draft reads in this step: its last, or a share of its prompt."""
+        """The tokens that each draft reads in this step: its last and guesses, or some prompt."""
         unread: dict[Draft, list[int]] = {}
         prefill, slots = self._config.prefill_tokens, 0
         for draft in drafts:
-            count = draft.unread
-            if count > 1:
-                count = _piece_length(count, prefill)
-                prefill -= count
-            while not (draft.error or self._prefix_cache.make_room(slots + count)):
+            piece = draft.tokens[len(draft.row) :]
+            if len(piece) > 1:
+                piece = piece[: _piece_length(len(piece), prefill)]
+                prefill -= len(piece)
+            elif piece:
+                piece += draft.guesses(self._config.max_guesses)
+            while not (draft.error or self._prefix_cache.make_room(slots + len(piece))):
                 slots -= len(unread.pop(self._evict(), ()))
-            if count and not draft.error:
-                unread[draft] = draft.tokens[len(draft.row) :][:count]
-                slots += count
+            if piece and not draft.error:
+                unread[draft] = piece
+                slots += len(piece)
         return unread
 
     def _read(
         self, pieces: dict[Draft, list[int]]
-    ) -> tuple[dict[Draft, Logits], dict[Draft, Logits]]:
-        """Return the logits after callers' last words, and after the drafts that are all read."""
+    ) -> tuple[dict[Draft, Logits], dict[Draft, list[Logits]]]:
+        """Return the logits after callers' last words, and after drafts' ends and their guesses."""
         last_words, ends, start = {}, {}, 0
         for draft, piece in pieces.items():
             if draft.last_word is not None and draft.last_word < len(draft.row) + len(piece):
                 last_words[draft] = start + draft.last_word - len(draft.row)
+            if len(piece) >= draft.unread and draft.max_tokens:
+                ends[draft] = range(start + draft.unread - 1, start + len(piece))
             start += len(piece)
-            if len(piece) == draft.unread and draft.max_tokens:
-                ends[draft] = start - 1
-        rows, wanted = [draft.row for draft in pieces], [*last_words.values(), *ends.values()]
-        logits = iter(self.engine.step(rows, [*pieces.values()], wanted))
-        return {each: next(logits) for each in last_words}, {each: next(logits) for each in ends}
+        wanted = [*last_words.values(), *chain(*ends.values())]
+        logits = iter(self.engine.step([draft.row for draft in pieces], [*pieces.values()], wanted))
+        after_words = {draft: next(logits) for draft in last_words}
+        return after_words, {draft: [next(logits) for _ in at] for draft, at in ends.items()}
+
+    def _write(self, draft: Draft, rows: Sequence[Logits], guesses: Sequence[int]) -> None:
+        """Draw a token as ever. If it was guessed, the logits for the next are at hand already."""
+        try:
+            for logits, guess in zip_longest(rows, guesses):
+                read = len(draft.tokens)
+                self._append(draft, self._choose(draft, logits))
+                if draft.ended or draft.guide or draft.tokens[read:] != [guess]:
+                    break
+        except StageError as error:
+            draft.error = str(error)
+        finally:
+            draft.row.truncate(min(len(draft.row), read))
 
     def _evict(self) -> Draft:
         """Fail the newest draft of the session that holds the most KV, and free what it holds."""
@@ -214,7 +228,7 @@ class Writer:
         penalise_(logits, draft.tokens[draft.reply_start :], sampling.repetition_penalty)
         if self._must_speak(draft):
             logits[self._guides.openers] = -np.inf
-        if not draft.written:  # an empty reply would be silence
+        if draft.written < self._config.min_tokens:
             logits[self._chat.stop_tokens] = -np.inf
         return sample(logits, draft.generator, sampling)
 
