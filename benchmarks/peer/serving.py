@@ -16,9 +16,10 @@ import psutil
 from benchmarks.peer import install
 from tests.support.serving import wait_until
 
-# Our default config samples with these. Its penalty on repetition is left out, because llama.cpp's
-# also falls on the prompt's end-of-turn tokens, and so would make its replies longer than ours.
-_SAMPLING = "--temp 0.2 --top-k 50 --top-p 0.9 --min-p 0 --repeat-penalty 1"
+# Ours samples with these, in this order. Neither side has a penalty on repetition, because
+# llama.cpp's also falls on the prompt, and neither may end a reply before the race's limit.
+_SAMPLING = "--samplers top_k;temperature;top_p --top-k 50 --temp 0.2 --top-p 0.9 --ignore-eos"
+_LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # or NumPy's threads would spin after each spectrogram
     "HF_HUB_OFFLINE": "1",
@@ -40,7 +41,8 @@ class Peer(NamedTuple):
 def serving_peer(*, tuned: bool, callers: int, context_tokens: int) -> Iterator[Peer]:
     """Serve with the threads that are best on two cores, and a slot for each caller's context.
 
-    The tuned peer has a short Whisper window, short first clauses and a lead in sending.
+    The tuned peer has a short Whisper window, short first clauses, a lead in sending, and the same
+    prompt lookup as ours.
     """
     install.install()
     llm_port, port = _free_ports(2)
@@ -48,6 +50,7 @@ def serving_peer(*, tuned: bool, callers: int, context_tokens: int) -> Iterator[
         *(install.llama_program("llama-server"), "--model", install.LLM, "--offline"),
         *("--host", "127.0.0.1", "--port", llm_port, "--threads", 1, "--cache-ram", 0),
         *("--parallel", callers, "--ctx-size", callers * context_tokens, *_SAMPLING.split()),
+        *(_LOOKUP.split() if tuned else []),
     ]
     bot = [
         *(install.PYTHON, "-P", Path(__file__).with_name("bot.py"), "--port", port),

@@ -59,9 +59,10 @@ def main() -> None:
     chosen, peers, earlier = set(options.parts), [], None
     print(f"Processor: {tables.processor()}\nQuestions: {calls.questions()[1]}", flush=True)
     with contextlib.ExitStack() as stack:
-        if not options.alone and chosen & {"delay", "semantic"}:
-            install()
+        if not options.alone:
             peers = [Pipecat(tuned=name == "tuned") for name in options.peers]
+        if peers and chosen & {"delay", "semantic"}:
+            install()
         if not options.alone and chosen & {"start", "held"}:
             earlier = stack.enter_context(release(options.against))
         ours = Duplex(" ".join(["duplex", *options.serve]), tuple(options.serve))

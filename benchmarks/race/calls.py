@@ -9,9 +9,15 @@ from duplex.load.scenario import REALTIME_RATE_HZ, Scenario
 from tests.support import people
 
 WINDOW_MS = 500
-# Replies are asked to be long and are then cut, so that every server says about as much.
+# Replies are asked to be long and are then cut.
 INSTRUCTIONS = "You are a helpful voice assistant. Explain each answer fully."
 MAX_TOKENS = 24
+# A small model copies the length of its first reply for the whole call, and one word that is heard
+# differently can decide that. So against the peer, every reply of either side runs to the limit.
+LIKE_THE_PEER = (
+    f"--set=stages.llm.min_tokens={MAX_TOKENS}",
+    "--set=stages.llm.sampling.repetition_penalty=1",
+)
 
 
 @cache

@@ -1,9 +1,10 @@
 """Each part of the race prints a table, and yields the comparisons that it has measured."""
 
+import compileall
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from benchmarks.race import calls, tables
@@ -44,6 +45,12 @@ class Race:
     runs: dict[tuple[Server, int, bool], Run] = field(default_factory=dict)
 
     @property
+    def matched(self) -> Duplex:
+        """Ours, with the peers' sampling if they take part."""
+        options = *calls.LIKE_THE_PEER, *self.ours.options
+        return replace(self.ours, options=options) if self.peers else self.ours
+
+    @property
     def run_s(self) -> float:
         return self.seconds or 60
 
@@ -60,7 +67,7 @@ class Race:
 def delay(race: Race) -> Iterator[Comparison]:
     tables.runs_heading(f"Turns that end after {calls.WINDOW_MS} ms of silence")
     for callers in race.callers:
-        ours = race.run(race.ours, callers)
+        ours = race.run(race.matched, callers)
         for peer in race.peers:
             theirs = race.run(peer, callers)
             for what, *figures, target in _against_peer(ours, theirs):
@@ -80,7 +87,7 @@ def _against_peer(*runs: Run) -> Iterator[Comparison]:
 
 def semantic(race: Race) -> Iterator[Comparison]:
     tables.runs_heading("Ours with semantic_vad, and the peer with its window of silence")
-    ours = race.run(race.ours, 1, semantic=True)
+    ours = race.run(race.matched, 1, semantic=True)
     if _TUNED in race.peers:
         what = f"Median ms to first audio with semantic_vad, against {_TUNED.name}"
         theirs = race.run(_TUNED, 1)
@@ -89,6 +96,9 @@ def semantic(race: Race) -> Iterator[Comparison]:
 
 def start(race: Race) -> Iterator[Comparison]:
     tables.heading("From the command to serving", "Server", "Seconds", "Median")
+    # Installing the release compiles it, and Python may have been told not to cache our bytecode.
+    for package in "duplex", "stages":
+        compileall.compile_dir(race.ours.folder / package, quiet=1)
     ours_s = _start_s(race.ours)
     if race.earlier:
         what = f"Seconds to start, against {race.earlier.name}"
@@ -127,7 +137,7 @@ def _held(race: Race, server: Duplex, first: int) -> int:
 
 
 def long(race: Race) -> Iterator[Comparison]:
-    late_s, short_s = _long_call(race, race.ours)
+    late_s, short_s = _long_call(race, race.matched)
     yield Comparison("Core-seconds a turn late in a long call, against a short", late_s, short_s)
 
 
