@@ -37,8 +37,8 @@ from duplex.gateway.protocols.realtime.codec import RealtimeCodec
 from duplex.gateway.protocols.realtime.minting import mint_secret
 from duplex.gateway.protocols.realtime.session import apply_preset
 from duplex.gateway.protocols.rest import error_response, rest_route
+from duplex.gateway.protocols.sleep import SleepRoutes
 from duplex.gateway.protocols.twilio.routes import TwilioRoutes
-from duplex.gateway.sleep.routes import SleepRoutes
 from duplex.gateway.sleep.watch import SleepWatch
 from duplex.gateway.transport.crowd import CrowdLimit
 from duplex.gateway.transport.websocket import WebSocketTransport

@@ -32,7 +32,7 @@ class Sleep:
     """`Sleep` decides which stage processes sleep. A server has one, and gateways may call it."""
 
     def __init__(self, config: SleepConfig, supervisors: Sequence[StageSupervisor]) -> None:
-        self.on_change: list[Callable[[], None]] = []
+        self.on_change: list[Callable[[], object]] = []
         """Each is told when a method of this object may have a new answer."""
         self._config = config
         self._wanted = dict.fromkeys(supervisors, AWAKE)

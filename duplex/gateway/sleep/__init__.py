@@ -1,1 +1,1 @@
-"""A gateway takes the requests of sleep mode, and holds its callers while the stages wake."""
+"""A gateway waits for sleeping stages, and keeps what its callers send meanwhile."""

@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -79,7 +78,10 @@ async def _serve(plan: ProcessPlan, report_fd: int) -> None:
         os.write(report_fd, msgspec.json.encode(error) + b"\n")
 
     loop, orders = asyncio.get_running_loop(), asyncio.Queue[bytes]()
-    obey = partial(loop.call_soon_threadsafe, orders.put_nowait)
+
+    def obey(order: bytes) -> None:
+        loop.call_soon_threadsafe(orders.put_nowait, order)
+
     threading.Thread(target=_take_orders, args=[obey], daemon=True).start()
     loop.set_exception_handler(_crash)
     board = Board(plan.board)

@@ -9,6 +9,7 @@ import onnxruntime
 
 from duplex.stage.contract import StageError
 from duplex_stages.options import ModelConfig, device_index
+from duplex_stages.sleep.parts import Sleeper
 from duplex_stages.threads import step_threads
 
 
@@ -25,10 +26,27 @@ def open_session(model: Path | bytes, device: str, threads: int) -> onnxruntime.
             raise StageError(f'device is "{device}": replace onnxruntime with onnxruntime-gpu')
         cuda = {"device_id": device_index(device), "cudnn_conv_algo_search": "HEURISTIC"}
         providers.insert(0, ("CUDAExecutionProvider", cuda))
+        return _CudaSession(model, options, providers)
     return onnxruntime.InferenceSession(model, options, providers=providers)
 
 
-class ElasticSession:
+class _CudaSession(onnxruntime.InferenceSession, Sleeper):  # type: ignore[misc]
+    """A `_CudaSession` sleeps by opening its model anew, on the CPU."""
+
+    def __init__(
+        self, model: Path | bytes, options: onnxruntime.SessionOptions, providers: list[object]
+    ) -> None:
+        super().__init__(model, options, providers=providers)
+        self._awake_providers = providers
+
+    def sleep(self) -> None:
+        self.set_providers(["CPUExecutionProvider"])
+
+    def wake(self) -> None:
+        self.set_providers(self._awake_providers)
+
+
+class ElasticSession(Sleeper):
     """An `ElasticSession` runs on all of its stage's threads, or on one lane's share of them.
 
     ONNX Runtime fixes a session's threads as it opens it, and a second session would hold a second
@@ -36,11 +54,17 @@ class ElasticSession:
     waits, and a run does without any thread of its pool that is busy.
     """
 
+    sleep_order = -1
+
     def __init__(self, model: Path | bytes, config: ModelConfig) -> None:
         threads = step_threads(config, alone=True)
         self.session = open_session(model, config.device, threads)
         self._spare = threads - step_threads(config, alone=False)
         self._unpark: weakref.finalize[..., ElasticSession] | None = None
+
+    def sleep(self) -> None:
+        """A session cannot be closed while its threads are parked."""
+        self.use_threads(alone=True)
 
     def use_threads(self, *, alone: bool) -> None:
         if alone and self._unpark:
