@@ -26,9 +26,10 @@ from duplex.session.history.prompting import fixed_size
 from duplex.session.history.window import size_of
 from duplex.session.model_led.floor import ModelFloor
 from duplex.session.speaking.generation import Generation
+from duplex.session.steady import Steady
 from duplex.session.turns.dialogue import Dialogue
 from duplex.session.turns.floor import ServerFloor
-from duplex.stage.payloads import LISTEN_RATE_HZ, Payload
+from duplex.stage.payloads import LISTEN_RATE_HZ, Activity, Payload
 
 _MIN_CHECKED_BYTES = 1000
 """Instructions, tools and system items that come to less than this fit any model."""
@@ -85,6 +86,7 @@ class JobOutput(msgspec.Struct, frozen=True):
 
 
 Input = Open | Close | Link | Tick | JobOutput | Command
+_ROUTINE = {events.AppendAudio, Activity, Tick, events.Played}
 
 
 def changed_settings(settings: Settings, changes: dict[str, object]) -> Settings:
@@ -146,6 +148,7 @@ class Core:
         self._turns = turns = ServerFloor(context, self._dialogue)  # with no detector, it is idle
         lead, detected = config.abilities.lead, turns if config.abilities.detects_speech else None
         self._floor = ModelFloor(context, self._dialogue, lead, detected) if lead else turns
+        self._steady = Steady(context, turns, self._dialogue)
         self._wake_at = math.inf
         self._check: FitCheck | None = None
         self._extraction: Extraction | None = None
@@ -184,15 +187,17 @@ class Core:
     def handle(self, given: Input, now: float) -> list[Effect]:
         context = self._context
         context.now = now
+        kind: type = type(given)
         match given:
             case JobOutput():
+                kind = type(given.outcome)
                 if handle := context.jobs.get(given.job):
                     handle.take(given.outcome)
             case Tick():
                 self._wake_at = math.inf
                 self._fail_stalled_jobs()
             case Command() if not context.is_closed:
-                if not isinstance(given, events.Played):
+                if self._check and kind is not events.Played:
                     self._settle()
                 if not _is_streamed(given):
                     self._dialogue.release_frames()
@@ -208,25 +213,33 @@ class Core:
                 self._close()
         if context.is_closed:
             self._wind_up()
+            self._ask_to_wake(math.inf)
         else:
-            self._advance()
-        self._ask_to_wake()
+            self._ask_to_wake(self._advance(kind))
         effects, context.effects = context.effects, []
         return effects
 
-    def _advance(self) -> None:
-        if self._check:
-            self._check = self._check.narrowed()
-            if self._check.is_decided(self._context):
-                self._settle()
-        self._floor.advance()
+    def _advance(self, kind: type) -> float:
+        """Do whatever an input of this kind has made possible, and return when to wake."""
+        steady, is_routine = self._steady, kind in _ROUTINE
+        if not (is_routine and steady.holds):
+            if self._check:
+                self._check = self._check.narrowed()
+                if self._check.is_decided(self._context):
+                    self._settle()
+            self._floor.advance()
+        elif (wake_at := steady.advance(kind)) is not None:
+            return wake_at
         self._dialogue.advance(
             floor_is_free=self._turns.is_free,
             floor_is_taken=self._turns.is_taken,
             contested=self._turns.is_contested,
         )
-        if not self._dialogue.responder.speculator.speculation:
-            self._dialogue.release_frames()
+        steady.holds = False
+        if is_routine and self._floor is self._turns and not self._check:
+            steady.review()
+        checked_at = self._check.gives_up_at if self._check else math.inf
+        return min(self._floor.wake_at, self._dialogue.wake_at, checked_at)
 
     def _close(self) -> None:
         self._context.is_closed, self._check = True, None
@@ -378,11 +391,7 @@ class Core:
                 waited_s = context.config.pipeline.stall_timeout_s
                 job.take(Failed(f"the models gave no output for {waited_s:g} s"))
 
-    def _ask_to_wake(self) -> None:
-        is_closed = self._context.is_closed
-        at = math.inf if is_closed else min(self._floor.wake_at, self._dialogue.wake_at)
-        if self._check:
-            at = min(at, self._check.gives_up_at)
+    def _ask_to_wake(self, at: float) -> None:
         for job in self._context.jobs.values():
             if job.stalls_at < at:
                 at = job.stalls_at

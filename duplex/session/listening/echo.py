@@ -69,11 +69,12 @@ class Echo:
     def masks(self, frame: Frame, now: float) -> bool:
         """Return whether a frame is only echo, and erase it if so. Every frame must be shown."""
         self._follow_clock(frame, now)
-        self._follow_replies()
+        if self._reply_number != self._speaker.reply_number:
+            self._follow_replies()
         if not self.is_possible(now):
             return False
         self._remember(frame)
-        if self._covers_latest():
+        if self._path and self._covers_latest(self._path):
             self._met_lately |= frame.is_speech
             if frame.start - self._passed_until >= _HOLD_S * LISTEN_RATE_HZ:
                 frame.buffer.erase(frame.start, frame.end)
@@ -94,16 +95,15 @@ class Echo:
         """Tie the input to the clock by the audio that arrives soonest, with least jitter."""
         began_at = now - frame.buffer.end / LISTEN_RATE_HZ
         drifted = self._input_began_at + _MAX_DRIFT * (frame.end - frame.start) / LISTEN_RATE_HZ
-        has_gap = began_at > drifted + _MAX_JITTER_S
-        self._input_began_at = began_at if has_gap else min(began_at, drifted)
+        is_jitter = drifted < began_at <= drifted + _MAX_JITTER_S
+        self._input_began_at = drifted if is_jitter else began_at
 
     def _follow_replies(self) -> None:
         """A long reply that had no echo shows that the caller has put on headphones."""
         speaker = self._speaker
-        if self._reply_number != speaker.reply_number:
-            if not self._met_lately and speaker.previous_reply_s > MAX_DELAY_S:
-                self._path = None
-            self._reply_number, self._met_lately = speaker.reply_number, False
+        if not self._met_lately and speaker.previous_reply_s > MAX_DELAY_S:
+            self._path = None
+        self._reply_number, self._met_lately = speaker.reply_number, False
 
     def _time_of(self, position: int) -> float:
         return self._input_began_at + position / LISTEN_RATE_HZ
@@ -115,15 +115,15 @@ class Echo:
         self._heard_until = frame.end
         del self._heard[:-_MEMORY_BYTES]
 
-    def _covers_latest(self) -> bool:
-        if not self._path or len(self._heard) < 2 * _FRAME:
+    def _covers_latest(self, path: EchoPath) -> bool:
+        if len(self._heard) < 2 * _FRAME:
             return False
         heard = band_powers(from_pcm16(self._heard[-2 * _FRAME :]))
-        start = self._time_of(self._heard_until - _FRAME) - self._path.delay_s
+        start = self._time_of(self._heard_until - _FRAME) - path.delay_s
         [played] = played_powers(self._speaker, start, 1)
-        self._path.follow_noise(heard)
-        if is_covered := bool(self._path.covers(heard, played)):
-            self._path.learn(heard, played)
+        path.follow_noise(heard)
+        if is_covered := bool(path.covers(heard, played)):
+            path.learn(heard, played)
         return is_covered
 
     def _is_echo(self, size: int, min_likeness: float) -> bool:

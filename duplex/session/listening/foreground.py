@@ -111,18 +111,18 @@ class Foreground:
             self.end_stretch()
         if not frame.in_turn and now_s - self._near_at_s > _PAUSE_S:
             self._turn_db, self._near_at_s = self._level_db, -math.inf
-            self._talker, self._opening_db = Talker(), []
+            if not self._talker.is_empty:
+                self._talker, self._opening_db = Talker(), []
         if is_echo:
             return False
         samples = from_pcm16(frame.pcm)
         level_db = level_of(samples)
         self._recent_db.append(level_db)
-        hold_s = _PAUSE_S if self._has_background else _HOLD_S
         if not frame.is_speech:
             self._noise_db += _NOISE_RATE * (level_db - self._noise_db)
         elif level_db >= self._gate_db():
             return self._follow(frame, samples, level_db)
-        elif frame.in_turn and now_s - self._near_at_s <= hold_s:
+        elif frame.in_turn and now_s - self._near_at_s <= self._hold_s:
             return True
         else:
             self._add_faint(frame, samples, level_db)
@@ -161,6 +161,10 @@ class Foreground:
     @property
     def _has_background(self) -> bool:
         return self._now_s < self._background_until_s
+
+    @property
+    def _hold_s(self) -> float:
+        return _PAUSE_S if self._has_background else _HOLD_S
 
     def _gate_db(self) -> float:
         gate_db = self._turn_db - _MARGIN_DB

@@ -1,6 +1,6 @@
 """The input buffer holds the caller's audio until it has become a turn, or is not needed."""
 
-from typing import NamedTuple
+import msgspec
 
 from duplex.audio.formats import AudioFormat, to_pcm16
 from duplex.audio.resample import Resampler
@@ -31,7 +31,7 @@ class InputBuffer:
         data = self._odd_bytes + data
         whole = len(data) - len(data) % self._format.sample_bytes
         self._odd_bytes = data[whole:]
-        if self._format == self._own_format:
+        if self._is_own_format:
             self._extend(data[:whole])
         else:
             self._extend(to_pcm16(self._resampler.push(self._format.decode(data[:whole]))))
@@ -53,7 +53,7 @@ class InputBuffer:
         self._extend(to_pcm16(self._resampler.flush()))
 
     def set_format(self, audio_format: AudioFormat) -> None:
-        if audio_format != self._format:
+        if audio_format is not self._format and audio_format != self._format:
             self.flush()
             self._load(audio_format)
 
@@ -76,12 +76,12 @@ class InputBuffer:
         self.end += len(pcm) // 2
 
     def _load(self, audio_format: AudioFormat) -> None:
-        self._format = audio_format
+        self._format, self._is_own_format = audio_format, audio_format == self._own_format
         self._resampler = Resampler(audio_format.rate_hz, self._own_format.rate_hz)
         self._odd_bytes = b""
 
 
-class Frame(NamedTuple):
+class Frame(msgspec.Struct, frozen=True, gc=False):
     """A `Frame` is a stretch of the input buffer, with the state of the call when it came."""
 
     buffer: InputBuffer

@@ -21,32 +21,33 @@ class Loudspeaker:
         self.said = ""
         """These are the latest words that were sent."""
         self.reply_number = 0
+        self.silent_from = -math.inf
         self.reply_s = self.previous_reply_s = 0.0
         self._runs: deque[tuple[float, bytearray]] = deque()  # each starts then, and has no gap
         self._held: bytearray | None = None  # what a paused player still has
         self._bytes_per_s = self._bytes_in(1)
-
-    @property
-    def silent_from(self) -> float:
-        return self._end_of(*self._runs[-1]) if self._runs else -math.inf
 
     def begin(self, audio_format: AudioFormat) -> None:
         if audio_format != self.format:
             self._runs.clear()
         self.format, self._held = audio_format, None
         self._bytes_per_s = self._bytes_in(1)
+        self._note_end()
         self.reply_number += 1
         self.previous_reply_s, self.reply_s = self.reply_s, 0.0
 
     def add(self, audio: bytes, text: str, now: float, played_by: float) -> None:
-        self._forget(now)
-        self.said = (self.said + text)[-_MAX_SAID_CHARS:]
+        if self._runs and self._runs[0][0] < now - _MEMORY_S - 1:
+            self._forget(now)
+        if text:
+            self.said = (self.said + text)[-_MAX_SAID_CHARS:]
         self.reply_s += (length_s := len(audio) / self._bytes_per_s)
         start = played_by - length_s
         if start < self.silent_from + _SEAM_S:
             self._runs[-1][1].extend(audio)
         else:
             self._runs.append((start, bytearray(audio)))
+        self._note_end()
 
     def pause(self, now: float) -> None:
         if self._held is None and self._runs:
@@ -54,10 +55,12 @@ class Loudspeaker:
             played = self._bytes_in(now - start)
             self._held = audio[played:]
             del audio[played:]
+            self._note_end()
 
     def resume(self, now: float) -> None:
         if self._held:
             self._runs.append((now, self._held))
+            self._note_end()
         self._held = None
 
     def read(self, start: float, size: int) -> Samples:
@@ -76,9 +79,11 @@ class Loudspeaker:
             del audio[: self._bytes_in(1)]
             if audio:
                 self._runs.appendleft((start + 1, audio))
+        self._note_end()
 
     def _bytes_in(self, seconds: float) -> int:
         return max(0, round(seconds * self.format.rate_hz)) * self.format.sample_bytes
 
-    def _end_of(self, start: float, audio: bytes | bytearray) -> float:
-        return start + len(audio) / self._bytes_per_s
+    def _note_end(self) -> None:
+        start, audio = self._runs[-1] if self._runs else (-math.inf, b"")
+        self.silent_from = start + len(audio) / self._bytes_per_s

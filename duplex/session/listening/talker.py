@@ -42,6 +42,7 @@ class Talker:
         self._vowels_db: deque[float] = deque(maxlen=MEMORY_FRAMES)
         self._pitches: deque[float] = deque(maxlen=MEMORY_FRAMES)
         self._last_pitch = math.nan
+        self.is_empty = True
 
     @property
     def level_db(self) -> float:
@@ -66,6 +67,7 @@ class Talker:
 
     def add(self, samples: Samples, level_db: float, *, is_sure: bool = True) -> None:
         """Take in a frame. Its level counts only if the detector is sure that it is speech."""
+        self.is_empty = False
         if is_sure:
             self.levels_db.append(level_db)
             self.frames.append(samples)
@@ -120,7 +122,7 @@ def loudest(levels_db: Collection[float]) -> float:
 
 
 def level_of(samples: Samples) -> float:
-    return 10 * math.log10(float(samples @ samples) / len(samples) + 1e-10)
+    return 10 * math.log10(float(samples.dot(samples)) / len(samples) + 1e-10)
 
 
 def pitches_of(frames: Sequence[Samples]) -> Iterator[float]:

@@ -37,13 +37,15 @@ class VadJob(JobHandle):
 
     def keep_up(self) -> None:
         """Send the detector what it has not had yet."""
-        if self.done:
+        if self.outcome is not None:
             self._recover()
         if self._context.now < self.retry_at < math.inf:
             return
         self.retry_at = math.inf
-        end = min(self._buffer.end, self._heard + _MAX_IN_FLIGHT)
-        if self._frames_in(end) > self._frames_in(self._fed):
+        heard, size = self._heard, self._frame_samples
+        end = min(self._buffer.end, heard + _MAX_IN_FLIGHT)
+        # Audio that completes no frame of the detector's is not worth a message.
+        if (end - heard) // size > (self._fed - heard) // size:
             audio = Audio(self._buffer.read(self._fed, end))
             samples, self._fed = range(self._fed, end), end
             if self._job is None:
@@ -70,10 +72,6 @@ class VadJob(JobHandle):
         self.frames.clear()
         self._heard = self._fed = position
         self.retry_at = math.inf
-
-    def _frames_in(self, end: int) -> int:
-        """Audio that completes no frame of the detector's is not worth a message."""
-        return (end - self._heard) // self._frame_samples
 
     def _on_output(self, payload: Payload) -> None:
         assert isinstance(payload, Activity)

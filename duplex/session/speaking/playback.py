@@ -58,9 +58,11 @@ class Playback:
         return (self._sent_bytes + len(self._unsent)) / self._bytes_per_ms
 
     def played_ms(self, now: float) -> float:
-        elapsed_ms = 0 if self._frozen else (now - self._played_at) * 1000
-        ceiling_ms = self._ceiling_ms if now < self._ceiling_until else math.inf
-        return min(self.sent_ms, ceiling_ms, self._played_ms + elapsed_ms)
+        # This is asked several times for each piece, and a comparison costs far less than `min`.
+        played_ms = self._played_ms + (0 if self._frozen else (now - self._played_at) * 1000)
+        if played_ms >= self._ceiling_ms and now < self._ceiling_until:
+            played_ms = self._ceiling_ms
+        return played_ms if played_ms < self.sent_ms else self.sent_ms
 
     def acknowledge(self, played_ms: float, now: float, expect_more_until: float) -> None:
         self._played_ms, self._played_at = min(played_ms, self.sent_ms), now
@@ -78,8 +80,10 @@ class Playback:
         if is_filler != self._adding_filler:
             self._adding_filler = is_filler
             self._switches.append(self._sent_bytes + len(self._unsent))
-        samples = from_pcm16(speech.pcm)
-        self._unsent += self._format.encode(self._resampler.push(samples))
+        if self._format == AudioFormat("pcm16", speech.rate_hz):
+            self._unsent += speech.pcm
+        else:
+            self._unsent += self._format.encode(self._resampler.push(from_pcm16(speech.pcm)))
         ms_per_sample = 1000 / speech.rate_hz
         for word in speech.words:
             start, end = (
@@ -88,7 +92,7 @@ class Playback:
             space = " " if self._needs_space and not word.text[:1].isspace() else ""
             self._unsent_words.append(TimedWord(space + word.text, start, end, is_filler))
             self._has_words, self._needs_space = True, False
-        self._source_ms += len(samples) * ms_per_sample
+        self._source_ms += len(speech.pcm) // 2 * ms_per_sample
 
     def begin_sentence(self) -> None:
         """The next word is from another source than the last, so it has no space of its own."""
@@ -167,7 +171,7 @@ class Pacer:
                 if context.client_acks:  # so that a link which is already dead holds this one too
                     self.acknowledge(0)
             text = "".join([word.text for word in piece.words]) if piece.words else ""
-            played_by = context.now + (playback.sent_ms - self.played_ms) / 1000
+            played_by = context.now + (playback.sent_ms - playback.played_ms(context.now)) / 1000
             self._speaker.add(piece.audio, text, context.now, played_by)
         return piece
 

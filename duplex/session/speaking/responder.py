@@ -54,6 +54,11 @@ class Responder:
         return bool(self.current and self.current.request.uninterruptible)
 
     @property
+    def is_steady(self) -> bool:
+        """Whether there is no response, or only one, which has the voice and has begun."""
+        return all(each is self.current and each.is_begun for each in self._queue)
+
+    @property
     def wake_at(self) -> float:
         return min([each.wake_at for each in self._queue]) if self._queue else math.inf
 

@@ -73,6 +73,8 @@ class Response:
         self.state = State.QUEUED
         self.epoch = context.epoch
         self.wake_at = math.inf
+        self.due_at = -math.inf
+        """Before this time it has nothing to do, unless it is given something."""
         self.is_aside = request.out_of_band and not self.item.spoken
         """It needs neither the voice nor the history, so nothing waits for it or interrupts it."""
         self.is_answer = not (request.out_of_band or request.say)
@@ -164,6 +166,8 @@ class Response:
             self._say("holding_phrase")
             holding_at = self._holding_at
         self.wake_at = min(pacer.latest_at, holding_at, self._calls_at, self._filler.wake_at)
+        is_watchful = pacer.is_held or self._source.calls or self._filler.is_active
+        self.due_at = now if is_watchful else min(pacer.earliest_at, self.wake_at)
 
     def cancel(self, reason: str, played_ms: int | None = None) -> None:
         """Stop at once. The history keeps what the client says it played, or else had time to."""

@@ -65,6 +65,12 @@ class Dialogue:
         """Whether every turn has its words, and every tool that the server runs its result."""
         return not (self._untranscribed or self._tools.running)
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether time alone can do nothing but play the current reply."""
+        has_timer = min(self._speak_at, self._unanswered.gives_up_at) < math.inf
+        return self.is_settled and self.responder.is_steady and not (self._owed.is_due or has_timer)
+
     def last_words(self, role: events.Role) -> str:
         """Return the text of a side's latest item that has any."""
         items = reversed(self.conversation.items)

@@ -72,6 +72,11 @@ class ServerFloor:
         return turn.over is not None and turn.wordless_ms < max_ms
 
     @property
+    def is_waiting(self) -> bool:
+        """Something other than new input may give it work."""
+        return bool(self._overheard.sounds) or self._vad.retry_at < math.inf
+
+    @property
     def wake_at(self) -> float:
         stops_at = self._input_stops_at()
         if self._turn and self._turn.deferred and not self._responder.is_uninterruptible:
