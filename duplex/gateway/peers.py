@@ -6,7 +6,8 @@ keeps it, and relays its ASGI messages to the app of the gateway that holds the 
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 
 from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse
@@ -20,7 +21,10 @@ from duplex.server.holds import Holds
 RELAYED = "duplex.relayed"
 """The scope of a request that a peer has handed over has this key."""
 
-_ANSWER_S = 1.0  # a peer that is slower than this is taken to have hung
+_ANSWER_S = 1.0  # a native call is restored from its snapshot if its gateway is slower than this
+# Only its holder can serve any other request. By this time a hung one has been replaced.
+_PATIENCE_S = 10.0
+_POLL_S = 0.01
 _SCOPE_KEYS = {"type", "asgi", "http_version", "method", "scheme", "server", "client", "headers"}
 _SCOPE_KEYS |= {"root_path", "path", "raw_path", "query_string", "subprotocols"}
 
@@ -37,6 +41,7 @@ class Peers:
         self.holds = holds or Holds()
         self._gateway = gateway
         self._doors = doors or {}
+        self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     def take(self, name: str, limit: int) -> bool:
         """Hold a name once more, unless the gateways together already hold it `limit` times."""
@@ -49,6 +54,18 @@ class Peers:
     def give_back(self, name: str) -> None:
         self.holds.give_back(self._gateway, name)
 
+    @contextlib.asynccontextmanager
+    async def lock(self, name: str) -> AsyncIterator[None]:
+        """Wait until no other task in the whole server has this lock. Gateways take turns at it."""
+        async with self._locks[name]:
+            self.hold(name)
+            try:
+                while self.holds.first_holder(name) != self._gateway:  # noqa: ASYNC110
+                    await asyncio.sleep(_POLL_S)
+                yield
+            finally:
+                self.give_back(name)
+
     async def hand_over(self, name: str, scope: Scope, receive: Receive, send: Send) -> bool:
         """Have the peer that holds `name` serve a request. Return False if it is left to us."""
 
@@ -60,7 +77,11 @@ class Peers:
             else:
                 await _cut(send)
 
-        return await self._at_holder(name, scope, carry)
+        if await self._at_holder(name, scope, carry, _PATIENCE_S):
+            return True
+        if is_stuck := self._other_holder(name, scope) is not None:
+            await PlainTextResponse("the call's gateway does not answer", 504)(scope, receive, send)
+        return is_stuck
 
     async def hand_over_socket(self, name: str, socket: WebSocket, first: str | bytes) -> bool:
         """Do the same for a WebSocket that has been accepted, and has given one message."""
@@ -77,18 +98,20 @@ class Peers:
             if not await _relay(stream, socket.receive, send):
                 await _cut(send)
 
-        return await self._at_holder(name, socket.scope, carry)
+        return await self._at_holder(name, socket.scope, carry, _ANSWER_S)
+
+    def _other_holder(self, name: str, scope: Scope) -> int | None:
+        holder = self.holds.holder(name) if self._doors and RELAYED not in scope else None
+        return None if holder == self._gateway else holder
 
     async def _at_holder(
-        self, name: str, scope: Scope, carry: Callable[[Stream], Awaitable[None]]
+        self, name: str, scope: Scope, carry: Callable[[Stream], Awaitable[None]], timeout_s: float
     ) -> bool:
-        if not self._doors or RELAYED in scope:
-            return False
-        if (holder := self.holds.holder(name)) is None or holder == self._gateway:
+        if (holder := self._other_holder(name, scope)) is None:
             return False
         async with contextlib.AsyncExitStack() as stack:
             try:
-                stream = await stack.enter_async_context(self._doors[holder].knock(_ANSWER_S))
+                stream = await stack.enter_async_context(self._doors[holder].knock(timeout_s))
                 await stream.send({key: scope[key] for key in _SCOPE_KEYS if key in scope})
             except OSError:
                 return False

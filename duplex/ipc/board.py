@@ -10,6 +10,7 @@ late, which costs a step at most; one that a sleeping stage must act on is follo
 
 import mmap
 from collections import deque
+from collections.abc import Iterable
 from typing import Self
 
 from duplex.ipc.memory import allocate
@@ -28,6 +29,11 @@ class Board:
     def is_live(self, job: int) -> bool:
         return self._words[self._at(job) + _LIVE_JOB] == job
 
+    def retired(self, jobs: Iterable[int]) -> list[int]:
+        """Return those that are not live. A stage asks this of all its jobs before every step."""
+        words, cells = self._words, self._cells
+        return [job for job in jobs if words[job % cells * _WORDS + _LIVE_JOB] != job]
+
     def deadline(self, job: int) -> float:
         """When the job's listener runs out of audio, on the clock of `time.monotonic`."""
         return self._words[self._at(job) + _DEADLINE_US] / 1e6
@@ -37,7 +43,7 @@ class Board:
 
     def credit_ms(self, job: int) -> int:
         """How much more audio the job's session has room for."""
-        return self._words[self._at(job) + _CREDIT_MS]
+        return self._words[job % self._cells * _WORDS + _CREDIT_MS]
 
     def seed(self, job: int) -> int:
         return self._words[self._at(job) + _SEED]

@@ -10,6 +10,8 @@ test before sleeping: the pipe stays readable until the position has been taken 
 
 import os
 import struct
+from functools import reduce
+from operator import or_
 
 _NOTE = struct.Struct("Q")  # position * 2 + asks; pipe writes this small are never split
 _READ_BYTES = 4096
@@ -38,4 +40,4 @@ def listen(fd: int) -> tuple[int, bool]:
         notes = memoryview(os.read(fd, _READ_BYTES)).cast("Q")
     except BlockingIOError:
         return 0, False
-    return notes[-1] >> 1 if notes else 0, any(note & 1 for note in notes)
+    return notes[-1] >> 1 if notes else 0, reduce(or_, notes, 0) & 1 == 1

@@ -55,14 +55,15 @@ class SessionActor:
         seed = secrets.randbits(32) if config.server.seed is None else config.server.seed
         self._connection = pipeline_client.connect(seed, self._take_output)
         self._mailbox: deque[Input] = deque()
-        self._is_closing = self._closed = False
+        self._is_closing = self._closed = self._is_awaited = False
         self._settled = asyncio.Event()
         self._refusal: str | None = None
         self._observers = [make(self.id, seed) for make in observe]
 
     @property
     def wake_at(self) -> float:
-        return min(self._core_wakes_at + self.slack_s, self._held_until)
+        at = self._core_wakes_at + self.slack_s
+        return at if at < self._held_until else self._held_until
 
     def wake(self) -> None:
         """The time of `wake_at` has come."""
@@ -101,10 +102,11 @@ class SessionActor:
 
     def _release_audio(self) -> None:
         held, self._held, self._held_bytes, self._held_until = self._held, [], 0, math.inf
-        last = held[-1]
+        # If the buffer is full, it is the first of these messages that has met it so.
+        first = held[0]
         if len(held) > 1:
-            last.audio = b"".join([each.audio for each in held])
-        self._run(last)
+            first.audio = b"".join([each.audio for each in held])
+        self._run(first)
         if self.core.may_end_turn:
             self._pipeline_client.hurry()
 
@@ -114,14 +116,18 @@ class SessionActor:
 
     def _run(self, given: Input) -> None:
         """An effect may post in turn. That input waits here until this one's effects are done."""
-        self._mailbox.append(given)
-        if len(self._mailbox) > 1:
+        mailbox = self._mailbox
+        mailbox.append(given)
+        if len(mailbox) > 1:
             return
         try:
-            while self._mailbox and not self._closed:
-                for effect in self._handle(self._mailbox[0]):
-                    self._perform(effect)
-                self._mailbox.popleft()
+            while mailbox and not self._closed:
+                for effect in self._handle(mailbox[0]):
+                    if type(effect) is Wake:
+                        self._core_wakes_at = effect.at
+                    else:
+                        self._perform(effect)
+                mailbox.popleft()
         except Exception:
             # Our caller may be serving other sessions, which this must not reach.
             structlog.get_logger(session=self.id).exception("session crashed")
@@ -130,15 +136,17 @@ class SessionActor:
                 observer.note(Close(CRASHED), crashed_at, ())
             self.finish()
             self._on_crash()
-        self._mailbox.clear()
+        mailbox.clear()
         if self._is_closing and self.core.is_finished:
             self.finish()
-        if not self.core.is_checking:
+        if self._is_awaited and not self.core.is_checking:
+            self._is_awaited = False
             self._settled.set()
 
     async def settled(self) -> str | None:
         """Wait until the session can take a command. Return a code if it has refused to open."""
         if self.core.is_checking and not self._closed:
+            self._is_awaited = True
             self._settled.clear()
             await self._settled.wait()
         return self._refusal
@@ -172,8 +180,6 @@ class SessionActor:
     def _perform(self, effect: Effect) -> None:
         pipeline_client, connection = self._pipeline_client, self._connection
         match effect:
-            case Wake():
-                self._core_wakes_at = effect.at
             case Event():
                 self._on_event(effect)
             case FeedJob():

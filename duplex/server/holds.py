@@ -32,6 +32,10 @@ class Holds:
         """Return the gateway that came to hold the name last, if any holds it."""
         return next(reversed(self._held.get(name, {})), None)
 
+    def first_holder(self, name: str) -> int | None:
+        """Return the gateway that has held the name for longest, if any holds it."""
+        return next(iter(self._held.get(name, {})), None)
+
     def spend(self, name: str, until: float) -> bool:
         """Return True only the first time. The name is remembered until that Unix time."""
         now = time.time()

@@ -105,8 +105,8 @@ class Context:
         return urgency
 
     def emit(self, event: Event, turn: int | None = None) -> None:
-        event.turn = self.turn if turn is None else turn
-        event.epoch = self.epoch
+        event.turn = self._turn if turn is None else turn
+        event.epoch = self._epoch
         self.effects.append(event)
 
     def set_aside(

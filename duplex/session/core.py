@@ -235,6 +235,8 @@ class Core:
             floor_is_taken=self._turns.is_taken,
             contested=self._turns.is_contested,
         )
+        if not self._dialogue.responder.speculator.speculation:
+            self._dialogue.release_frames()
         steady.holds = False
         if is_routine and self._floor is self._turns and not self._check:
             steady.review()

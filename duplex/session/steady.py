@@ -5,6 +5,8 @@ the playing of one reply. It stays so until an input or an effect is of a kind n
 effects are exactly those that advancing every part would give.
 """
 
+import math
+
 from duplex.session import events
 from duplex.session.context import Context
 from duplex.session.effects import FeedJob, SteerJob, Wake
@@ -51,7 +53,7 @@ class Steady:
             if not (is_routine and (self._is_in_turn or floor.is_free)):
                 return None
         if reply is None:
-            return floor.wake_at
+            return floor.wake_at if self._is_in_turn else math.inf
         if self._context.now >= reply.due_at or kind is events.Played:
             self._responder.advance(transcribed=True, listening=False, contested=False)
             if not _ROUTINE_EFFECTS.issuperset(map(type, effects)):

@@ -25,7 +25,7 @@ class Line:
 
     def __init__(self, audio_format, lag=0):
         self.decisions, self.inputs, self.sent = [], [], 0
-        self.heard, self.last_job = [], None
+        self.heard, self.refusals, self.last_job = [], [], None
         self._format, self._lag = audio_format, lag
         self._unheard, self._answers = b"", []
         self.client = mock.Mock(start=self._feed, feed=self._feed)
@@ -53,6 +53,8 @@ class Line:
             self.decisions.append((type(event), self.sent))
         elif isinstance(event, events.AudioDelta):
             self.heard.append(event.audio)
+        elif isinstance(event, events.Rejected):
+            self.refusals.append(event)
 
     def _feed(self, connection, job, payload, *_, **__):
         self.last_job = job
@@ -96,6 +98,17 @@ def test_held_audio_reaches_the_core_before_a_command_or_when_no_more_comes(by_c
         with mock.patch("time.monotonic", return_value=line.actor.wake_at):
             line.actor.wake()
     assert len(b"".join(line.pieces)) == 960 * line.sent
+
+
+def test_a_full_buffer_is_blamed_on_the_first_message_that_it_drops():
+    line = Line(AudioFormat("pcm16", 16000))
+    line.actor.post(events.Configure({"turn_detection": "manual"}))
+    line.actor.post(events.AppendAudio(bytes(int(CONFIG.turns.max_buffer_s * 32000) + 2)))
+    with mock.patch.object(Core, "missing_bytes", 3 * 640):
+        for name in "first", "second", "third":
+            line.actor.post(events.AppendAudio(bytes(640), id=name))
+    [refusal] = line.refusals
+    assert (refusal.code, refusal.command_id) == ("input_audio_buffer_full", "first")
 
 
 def test_slack_sends_the_same_reply_in_fewer_pieces():

@@ -1,5 +1,6 @@
 """Under `duplex serve`, most messages pass between a socket and its call with no task switch."""
 
+import struct
 from collections.abc import Callable
 
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
@@ -15,12 +16,14 @@ from duplex.gateway.transport.interface import DIRECT, Frame
 _MAX_OFFERS_PER_READ = 64
 _GOODBYE_S = 1.0  # within the time that the HTTP server gives its connections to end
 _WHOLE_TEXT, _WHOLE_BINARY, _MASKED = 0x81, 0x82, 0x80  # RFC 6455, section 5.2
+_SHORT, _MEDIUM, _LONG = (struct.Struct(head).pack for head in ("BB", "!BBH", "!BBQ"))
 
 
 class DirectWebSocket(WebSocketsSansIOProtocol):
     """A `DirectWebSocket` is uvicorn's WebSocket, with a way round its queues in each direction.
 
-    It reads only small, whole, valid messages by itself. All else is left to uvicorn.
+    It frames the messages that it sends, and reads those that are small, whole and valid. All else
+    is left to uvicorn.
     """
 
     offer: Callable[[Frame], bool] | None = None
@@ -29,14 +32,18 @@ class DirectWebSocket(WebSocketsSansIOProtocol):
 
     def try_send(self, frame: Frame) -> bool:
         """Send a message now, unless the connection is closing or the client is behind."""
-        conn, transport = self.conn, self.transport
-        if conn.state is not State.OPEN or transport.is_closing() or not self.writable.is_set():
+        transport = self.transport
+        is_open = self.conn.state is State.OPEN and not transport.is_closing()
+        if not (is_open and self.writable.is_set()):
             return False
+        kind = _WHOLE_BINARY
         if isinstance(frame, str):
-            conn.send_text(frame.encode())
+            kind, frame = _WHOLE_TEXT, frame.encode()
+        if (size := len(frame)) < 126:
+            head = _SHORT(kind, size)
         else:
-            conn.send_binary(frame)
-        transport.write(b"".join(conn.data_to_send()))
+            head = _MEDIUM(kind, 126, size) if size < 65536 else _LONG(kind, 127, size)
+        transport.write(head + frame)
         return True
 
     def handle_connect(self, event: Request) -> None:
@@ -86,23 +93,21 @@ class DirectWebSocket(WebSocketsSansIOProtocol):
 
 def _offer_frames(data: bytes, offer: Callable[[Frame], bool]) -> int:
     """Offer the first frames while each is a whole, plain message. Return the bytes taken."""
-    at = 0
-    for _ in range(_MAX_OFFERS_PER_READ):
-        if len(data) < at + 8 or (kind := data[at]) not in (_WHOLE_TEXT, _WHOLE_BINARY):
-            break
-        size, start = data[at + 1] - _MASKED, at + 6
-        if not 0 <= size <= 126:
+    at, offers, length = 0, 0, len(data)
+    while at + 8 <= length and offers < _MAX_OFFERS_PER_READ:
+        kind, size, start = data[at], data[at + 1] - _MASKED, at + 6
+        if kind not in (_WHOLE_TEXT, _WHOLE_BINARY) or not 0 <= size <= 126:
             break
         if size == 126:
             size, start = data[at + 2] << 8 | data[at + 3], at + 8
-        if len(data) < start + size:
+        if (end := start + size) > length:
             break
-        payload = apply_mask(data[start : start + size], data[start - 4 : start])
+        payload = apply_mask(data[start:end], data[start - 4 : start])
         if kind == _WHOLE_BINARY:
             is_taken = offer(payload)
         else:
             is_taken = payload.isascii() and offer(payload.decode())
         if not is_taken:
             break
-        at = start + size
+        at, offers = end, offers + 1
     return at

@@ -39,8 +39,9 @@ class WebSocketTransport:
         self._unsent: deque[Frame] = deque()
         self._unsent_bytes = 0
         self._has_unsent = asyncio.Event()
+        self.has_ended = False
         self._ended = asyncio.Event()
-        self._heard_at = time.monotonic()
+        self._heard_at = self._saved_at = time.monotonic()
         self._allowance_bytes: float = _BURST_BYTES
         self._code = 0
         self._is_idle = False
@@ -52,10 +53,6 @@ class WebSocketTransport:
         offered = socket.scope.get("subprotocols", ())
         await socket.accept(next((name for name in offered if name in _SUBPROTOCOLS), None))
         return cls(socket)
-
-    @property
-    def has_ended(self) -> bool:
-        return self._ended.is_set()
 
     @property
     def dropped(self) -> bool:
@@ -74,7 +71,7 @@ class WebSocketTransport:
         return "connection_lost" if self._code in _BROKEN else "caller_hung_up"
 
     def send(self, frame: Frame) -> None:
-        if self._ended.is_set():
+        if self.has_ended:
             return
         if self._direct and not (self._unsent or self._is_writing) and self._direct.try_send(frame):
             return
@@ -86,8 +83,8 @@ class WebSocketTransport:
             self.end(CloseCode.POLICY_VIOLATION, "the client is not reading")
 
     def end(self, code: int, reason: str | None) -> None:
-        if not self._ended.is_set():
-            self._code, self._reason = code, reason
+        if not self.has_ended:
+            self.has_ended, self._code, self._reason = True, code, reason
             self._ended.set()
 
     async def receive(self, shortcut: Callable[[Frame], bool] | None = None) -> Frame | None:
@@ -107,7 +104,7 @@ class WebSocketTransport:
             self.end(CloseCode.MESSAGE_TOO_BIG, f"a message may have {MAX_MESSAGE_BYTES} bytes")
         elif not self._can_afford(frame):
             self.end(CloseCode.POLICY_VIOLATION, "the client is sending too fast")
-        return None if self._ended.is_set() else frame
+        return None if self.has_ended else frame
 
     async def run(self, max_idle_s: float) -> None:
         async with asyncio.TaskGroup() as group:
@@ -130,15 +127,18 @@ class WebSocketTransport:
                     await self._socket.close(self._code, self._reason)
 
     def _offer(self, shortcut: Callable[[Frame], bool], frame: Frame) -> bool:
-        """A client that is near its limit goes the long way, where it may be hung up on."""
-        if self._ended.is_set() or self._allowance_bytes < len(frame) + _MIN_CHARGE_BYTES:
+        """A client that has spent its allowance goes the long way, where that is topped up."""
+        left_bytes = self._allowance_bytes - max(len(frame), _MIN_CHARGE_BYTES)
+        if self.has_ended or left_bytes < 0 or not shortcut(frame):
             return False
-        return shortcut(frame) and self._can_afford(frame)
+        self._heard_at, self._allowance_bytes = time.monotonic(), left_bytes
+        return True
 
     def _can_afford(self, frame: Frame) -> bool:
         now = time.monotonic()
-        saved = min(_BURST_BYTES, self._allowance_bytes + (now - self._heard_at) * _BYTES_PER_S)
-        self._heard_at, self._allowance_bytes = now, saved - max(len(frame), _MIN_CHARGE_BYTES)
+        saved = min(_BURST_BYTES, self._allowance_bytes + (now - self._saved_at) * _BYTES_PER_S)
+        self._heard_at = self._saved_at = now
+        self._allowance_bytes = saved - max(len(frame), _MIN_CHARGE_BYTES)
         return self._allowance_bytes >= 0
 
     async def _write(self) -> None:

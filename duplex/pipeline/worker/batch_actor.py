@@ -68,7 +68,7 @@ class BatchActor(StageActor):
 
     def callers(self) -> set[int]:
         """The sessions that have a turn or a reply under way here."""
-        jobs = (job for job in self._jobs.values() if job.opened and self._may_run(job))
+        jobs = self._runnable(self._jobs.values())
         return {job.session for job in jobs if self._slack_s(job) < _BULK_S}
 
     def let_go(self, job: RunningJob) -> None:
@@ -82,8 +82,9 @@ class BatchActor(StageActor):
         if self._batch:
             return []
         self._drop_cancelled()
-        jobs = [job for job in self._jobs.values() if job.opened and self._may_run(job)]
-        ready = [job for job in jobs if self._stage.is_ready(job)]
+        jobs = self._runnable(self._jobs.values())
+        if not (ready := [*filter(self._stage.is_ready, jobs)]):
+            return []
         waiting = Counter(job.session for job in ready if 0 < self._slack_s(job) < _BULK_S)
         claims = sorted((self._claim(job, now, waiting[job.session]) for job in ready), key=rank)
         if self._config.max_streams is None:

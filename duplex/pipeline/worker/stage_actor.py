@@ -4,7 +4,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -194,18 +194,28 @@ class StageActor(ABC):
 
     def _drop_cancelled(self) -> None:
         """A job stays listed until its session retires it, so that late chunks do not reopen it."""
-        for job_id, job in list(self._jobs.items()):
-            if not self._board.is_live(job_id):
-                job.done = True
-                del self._jobs[job_id]
-            if job.done and job.opened:
-                job.opened = False
-                self._close(job)
+        jobs = self._jobs
+        retired = self._board.retired(jobs)
+        for job_id in retired:
+            jobs[job_id].done = True
+        ended = [job for job in jobs.values() if job.done and job.opened]
+        for job_id in retired:
+            del jobs[job_id]
+        for job in ended:
+            job.opened = False
+            self._close(job)
 
-    def _may_run(self, job: RunningJob) -> bool:
-        """Whether the job has credit, and the rings that it has sent to have room."""
-        has_credit = not job.needs_credit or self._board.credit_ms(job.stamp.job) > 0
-        return has_credit and not any(self._senders[to].backlog_bytes for to in job.sent)
+    def _runnable(self, jobs: Iterable[RunningJob]) -> list[RunningJob]:
+        """Return the open jobs that have credit, and room in the rings that they have sent to."""
+        full = {to for to, sender in self._senders.items() if sender.backlog_bytes}
+        credit_ms = self._board.credit_ms
+        return [
+            job
+            for job in jobs
+            if job.opened
+            and (not job.needs_credit or credit_ms(job.stamp.job) > 0)
+            and (not full or full.isdisjoint(job.sent))
+        ]
 
     def _fail(self, jobs: list[RunningJob], error: Exception) -> None:
         """Callers are told only what was written for them: an exception may quote anyone."""

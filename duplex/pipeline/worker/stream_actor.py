@@ -42,7 +42,7 @@ class StreamActor(StageActor):
             # Closed at once on a cancel, so that the stage aborts what it has asked of an engine.
             async with aclosing(self._stage.serve(self._inputs(job), job.seed)) as outputs:
                 async for output in outputs:
-                    while not self._may_run(job):
+                    while not self._runnable([job]):
                         await self._changed.wait()
                     if isinstance(output, Payload):
                         job.emit(output)

@@ -132,7 +132,10 @@ class Conversation:
     @property
     def last_said(self) -> Item | None:
         """The last item that is not a frame."""
-        return next((item for item in reversed(self.items) if not item.is_frame), None)
+        for item in reversed(self.items):
+            if not item.is_frame:
+                return item
+        return None
 
     def note_seen(self) -> None:
         """The model is being asked to answer all that is here."""

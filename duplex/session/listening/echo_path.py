@@ -3,6 +3,8 @@
 from functools import cache
 
 import numpy as np
+import numpy.fft
+import numpy.ma  # numpy loads these at their first use, which would hold up every call
 from numpy.typing import NDArray
 
 from duplex.audio.formats import Samples

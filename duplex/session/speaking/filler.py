@@ -25,12 +25,9 @@ class Filler:
         self._settings = settings
         self._is_on = settings.speak and not context.model_leads
         self._job: Generation | None = None
+        self.is_active = False
         self._fallback: Say | None = None
         self._times_held = 0
-
-    @property
-    def is_active(self) -> bool:
-        return self._job is not None
 
     @property
     def wake_at(self) -> float:
@@ -68,7 +65,7 @@ class Filler:
     def stop(self) -> None:
         if self._job:
             self._job.stop()
-            self._job = None
+            self._job, self.is_active = None, False
 
     def _own(self, phrase: Phrase) -> Say | None:
         context, settings = self._context, self._settings
@@ -77,3 +74,4 @@ class Filler:
 
     def _start(self, say: Say) -> None:
         self._job = Generation(self._context, say, speculative=False, since=self._context.now)
+        self.is_active = True

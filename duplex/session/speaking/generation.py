@@ -70,6 +70,8 @@ class Generation(JobHandle, Source):
     def pace(self, unplayed_ms: float, *, playing: bool, held: bool) -> None:
         """Tell the stages how urgent more is. From now on this is real work."""
         context, self._speculative = self._context, False
+        if self.outcome is not None:
+            return
         # While the reply is held, the cores are better spent on hearing why.
         room_ms = 0 if held else context.config.playback.run_ahead_ms - int(unplayed_ms)
         if playing:

@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from typing import NamedTuple
+
+import msgspec
 
 from duplex.audio.formats import AudioFormat, from_pcm16
 from duplex.audio.resample import Resampler
@@ -19,7 +20,7 @@ _UNACKED_MS = 1000
 LEEWAY_S = 0.008
 
 
-class Piece(NamedTuple):
+class Piece(msgspec.Struct, frozen=True):
     """A `Piece` is some audio, with the words that start in it."""
 
     audio: bytes
@@ -35,6 +36,7 @@ class Playback:
 
     def __init__(self, audio_format: AudioFormat) -> None:
         self._format = audio_format
+        self._sample_bytes = audio_format.sample_bytes
         self._bytes_per_ms = audio_format.rate_hz * audio_format.sample_bytes / 1000
         self._resampler: Resampler | None = None
         self._source_rate_hz = 0
@@ -45,17 +47,13 @@ class Playback:
         self._has_words = self._needs_space = False
         self._unsent_words: deque[TimedWord] = deque()
         self._sent_bytes = 0
-        self.sent_ms = 0.0
+        self.generated_ms = self.sent_ms = 0.0
         self._source_ms = 0.0
         self._played_ms = 0.0
         self._played_at = 0.0
         self._frozen = False
         self._ceiling_ms = math.inf
         self._ceiling_until = 0.0
-
-    @property
-    def generated_ms(self) -> float:
-        return (self._sent_bytes + len(self._unsent)) / self._bytes_per_ms
 
     def played_ms(self, now: float) -> float:
         # This is asked several times for each piece, and a comparison costs far less than `min`.
@@ -81,9 +79,9 @@ class Playback:
             self._adding_filler = is_filler
             self._switches.append(self._sent_bytes + len(self._unsent))
         if self._format == AudioFormat("pcm16", speech.rate_hz):
-            self._unsent += speech.pcm
+            self._queue(speech.pcm)
         else:
-            self._unsent += self._format.encode(self._resampler.push(from_pcm16(speech.pcm)))
+            self._queue(self._format.encode(self._resampler.push(from_pcm16(speech.pcm))))
         ms_per_sample = 1000 / speech.rate_hz
         for word in speech.words:
             start, end = (
@@ -100,7 +98,11 @@ class Playback:
 
     def finish(self) -> None:
         if self._resampler:
-            self._unsent += self._format.encode(self._resampler.flush())
+            self._queue(self._format.encode(self._resampler.flush()))
+
+    def _queue(self, audio: bytes) -> None:
+        self._unsent += audio
+        self.generated_ms = (self._sent_bytes + len(self._unsent)) / self._bytes_per_ms
 
     def release(self, now: float, lead_ms: float) -> Piece:
         """Take what is due to be sent, as far as it is all filler or all answer."""
@@ -112,8 +114,9 @@ class Playback:
             self._sending_filler = not self._sending_filler
         if self._switches:
             size = min(size, self._switches[0] - self._sent_bytes)
-        audio = bytes(self._unsent[: size - size % self._format.sample_bytes])
-        del self._unsent[: len(audio)]
+        size -= size % self._sample_bytes
+        audio = bytes(self._unsent[:size])
+        del self._unsent[:size]
         self._sent_bytes += len(audio)
         self.sent_ms = self._sent_bytes / self._bytes_per_ms
         words = []
@@ -152,7 +155,7 @@ class Pacer:
         context = self._context
         held = contested or not context.link_up
         paused = contested and context.client_can_pause and self.playback.sent_ms > 0
-        if (held, paused) == (self.is_held, self.is_paused):
+        if held == self.is_held and paused == self.is_paused:
             return False
         if paused != self.is_paused:
             (self._speaker.pause if paused else self._speaker.resume)(context.now)

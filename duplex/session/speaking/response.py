@@ -156,8 +156,8 @@ class Response:
         if self.quiet_since is None or changed or pacer.is_held or listening:
             self.quiet_since = max(self.quiet_since or 0, now)
         if self._gather() or changed or now >= pacer.earliest_at:
-            self._play()
-            if self._is_played_out:
+            unplayed_ms = self._play()
+            if unplayed_ms < 1 and self._has_everything:
                 self._finish()
                 return
         if self._source.calls and (now >= self._calls_at or self._is_played_out):
@@ -165,9 +165,11 @@ class Response:
         if now >= (holding_at := self._holding_at):
             self._say("holding_phrase")
             holding_at = self._holding_at
-        self.wake_at = min(pacer.latest_at, holding_at, self._calls_at, self._filler.wake_at)
-        is_watchful = pacer.is_held or self._source.calls or self._filler.is_active
-        self.due_at = now if is_watchful else min(pacer.earliest_at, self.wake_at)
+        self.wake_at = min(pacer.latest_at, holding_at)
+        self.due_at = min(pacer.earliest_at, self.wake_at)
+        if pacer.is_held or self._source.calls or self._filler.is_active:
+            self.wake_at = min(self.wake_at, self._calls_at, self._filler.wake_at)
+            self.due_at = now
 
     def cancel(self, reason: str, played_ms: int | None = None) -> None:
         """Stop at once. The history keeps what the client says it played, or else had time to."""
@@ -259,8 +261,8 @@ class Response:
         self._pacer.playback.begin_sentence()
         self._filler.say(phrase)
 
-    def _play(self) -> None:
-        """Send what is due, and tell the source how much is left."""
+    def _play(self) -> float:
+        """Send what is due. Tell the source how many milliseconds are left, and return that."""
         pacer = self._pacer
         if not pacer.is_held:
             self._send()
@@ -272,17 +274,18 @@ class Response:
                 self._dry_at = self.quiet_since
         playing = self.has_answered and self.item.spoken
         self._source.pace(unplayed_ms, playing=playing, held=pacer.is_held)
+        return unplayed_ms
 
     def _send(self) -> None:
-        audio, words, is_filler = self._pacer.release()
-        if audio:
-            self._emit(events.AudioDelta(self.id, audio, is_filler))
-            if not (is_filler or self.has_answered):
+        piece = self._pacer.release()
+        if piece.audio:
+            self._emit(events.AudioDelta(self.id, piece.audio, piece.is_filler))
+            if not (piece.is_filler or self.has_answered):
                 self.has_answered = True
                 self._report_latency()
-        for word in words:
+        for word in piece.words:
             self._emit(events.TextDelta(self.id, word.text, word.start_ms))
-        self.item.add_speech(words, math.ceil(self._pacer.playback.sent_ms))
+        self.item.add_speech(piece.words, math.ceil(self._pacer.playback.sent_ms))
 
     def _report_latency(self) -> None:
         def ms(at: float) -> int:

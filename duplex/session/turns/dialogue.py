@@ -46,11 +46,10 @@ class Dialogue:
 
     @property
     def is_busy(self) -> bool:
+        if self.responder.current or self._untranscribed or self._owed.is_due:
+            return True
         last = self.conversation.last_said
-        awaits_tool = last and last.role == "tool_call"
-        return bool(
-            self.responder.current or self._untranscribed or self._owed.is_due or awaits_tool
-        )
+        return last is not None and last.role == "tool_call"
 
     @property
     def wake_at(self) -> float:
@@ -69,7 +68,8 @@ class Dialogue:
     def is_steady(self) -> bool:
         """Whether time alone can do nothing but play the current reply."""
         has_timer = min(self._speak_at, self._unanswered.gives_up_at) < math.inf
-        return self.is_settled and self.responder.is_steady and not (self._owed.is_due or has_timer)
+        is_pending = has_timer or self._owed.is_due or self._held_frames
+        return self.is_settled and self.responder.is_steady and not is_pending
 
     def last_words(self, role: events.Role) -> str:
         """Return the text of a side's latest item that has any."""

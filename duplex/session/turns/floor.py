@@ -164,7 +164,7 @@ class ServerFloor:
             self._has_caught_up |= self._context.link_up
             return
         self._review()
-        while self._vad.frames and not self._must_wait():
+        while self._vad.frames and not (self._turn and self._must_wait(self._turn)):
             self._on_frame(*self._vad.frames.popleft())
             self._review()
         if self._turn:
@@ -194,7 +194,7 @@ class ServerFloor:
         is_echo = self._echo.masks(frame, context.now)
         self._foreground.forget_faint(until=self._echo.found_until)
         voiced = self._foreground.admits(frame, is_echo=is_echo)
-        if self._turn or self._dialogue.is_busy:
+        if self._turn or frame.agent_is_busy:
             self._idle_since = end
         if not (self._turn or voiced) and self._foreground.is_undecided:
             return
@@ -287,10 +287,8 @@ class ServerFloor:
             context.emit(events.SpeechStopped(item_id, sound.span_ms[1]))
             dialogue.add_turn(item_id, sound.heard, context.now, answer=context.answers_turns)
 
-    def _must_wait(self) -> bool:
+    def _must_wait(self, turn: Turn) -> bool:
         """Whether the next frame waits: for a reply, or for words that may end the turn."""
-        if (turn := self._turn) is None:
-            return False
         if turn.deferred or not turn.transcription or turn.is_transcribed:
             return turn.deferred
         # Live audio goes on to the full window, in which the caller may show that more is to come.

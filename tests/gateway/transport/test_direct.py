@@ -91,6 +91,16 @@ async def test_an_invalid_frame_closes_the_connection(frame, code):
     assert (wire.client.close_rcvd.code, wire.received) == (code, [])
 
 
+@pytest.mark.parametrize("size", [0, 125, 126, 65535, 65536])
+async def test_a_message_of_any_length_is_framed_as_the_client_expects(size):
+    wire = await Wire().open()
+    data, text = random.Random(size).randbytes(size), "é" * (size // 2) + "x" * (size % 2)
+    assert wire.server.try_send(data)
+    assert wire.server.try_send(text)
+    frames = [(each.opcode.name, each.data) for each in wire.client.events_received()]
+    assert frames == [("BINARY", data), ("TEXT", text.encode())]
+
+
 async def test_no_message_overtakes_those_that_wait_for_a_slow_client():
     wire = await Wire().open()
     running = asyncio.create_task(wire.transport.run(60))

@@ -1,6 +1,5 @@
 """`POST /v1/audio/transcriptions` finds the speech in a file, and transcribes it piece by piece."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import BinaryIO
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 from starlette.responses import Response
 
 from duplex.config.schema import Config, Settings
+from duplex.gateway.peers import Peers
 from duplex.gateway.protocols.http.detection import by_detector, by_loudness
 from duplex.gateway.protocols.http.exchange import EVENT_STREAM, Exchange, event, settings_for
 from duplex.gateway.protocols.http.form import Fields, read_form
@@ -24,11 +24,11 @@ from duplex.stage.payloads import LISTEN_RATE_HZ, Transcript, Utterance
 
 
 async def transcribe(
-    config: Config, recogniser: asyncio.Lock, exchange: Exchange, jobs: Jobs
+    config: Config, peers: Peers, exchange: Exchange, jobs: Jobs
 ) -> Response | None:
     """Return the transcript, unless it was streamed. Raises `RefusedError`.
 
-    A gateway's requests take turns at the `recogniser`, so it has one piece there at a time.
+    The requests of all gateways take turns at the recogniser, so it has one piece at a time.
     """
     async with read_form(exchange, config.http) as (asked, file):
         settings, spoken = _settings(config, asked), None
@@ -36,7 +36,7 @@ async def transcribe(
         transcript = FileTranscript()
         async with aclosing(_pieces(config, file, segmenter, jobs)) as pieces:
             async for piece in pieces:
-                async with recogniser:
+                async with peers.lock("recogniser"):
                     heard = await _recognise(piece, settings, spoken, jobs)
                 exchange.audio_s = piece.end_s
                 spoken = spoken_after(settings, spoken, heard.text, heard.language)

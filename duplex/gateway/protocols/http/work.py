@@ -98,7 +98,7 @@ class AudioWork:
         self._served = kinds_served(config)
         self._answers: dict[Kind, Callable[[Exchange, Jobs], Awaitable[Response | None]]] = {
             "speech": partial(speak, config),
-            "transcriptions": partial(transcribe, config, asyncio.Lock()),
+            "transcriptions": partial(transcribe, config, peers),
         }
         self._running: set[asyncio.Task[Response | None]] = set()
         self._is_draining = False
