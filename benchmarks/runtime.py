@@ -6,6 +6,9 @@ Speculation is off, so that every hop of a turn falls within it.
 CPU time is compared with fewer callers, since a saturated gateway takes one core whatever a caller
 costs. Those servers are loaded at the same time, so that the machine's moods affect them alike.
 The gateways' time includes their supervisor's.
+
+The callers and the stages share the machine with the gateways. So the report says how long each
+was ready to run but had no core, and how much of the machine other programs took.
 """
 
 import argparse
@@ -18,6 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 import uvloop
 
 from duplex.load.questions import Question
@@ -51,6 +55,17 @@ def cpu_s(processes):
     return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
+def queued_s(processes):
+    """How long their main threads have waited for a core, as Linux counts it."""
+    files = (Path(f"/proc/{process.pid}/schedstat") for process in processes)
+    return sum(int(file.read_text().split()[1]) for file in files if file.exists()) / 1e9
+
+
+def busy_s():
+    times = psutil.cpu_times()
+    return sum(times) - times.idle - getattr(times, "iowait", 0)
+
+
 def checkout_of(python):
     asking = [python, "-I", "-c", "import duplex; print(duplex.__file__)"]
     return Path(subprocess.check_output(asking, text=True).strip()).parents[1]
@@ -68,11 +83,15 @@ async def load(subject, server, callers, arguments):
     rate_hz = arguments.rate if arguments.route == "duplex" else REALTIME_RATE_HZ
     url = f"ws://{server.address}/v1/{arguments.route}"
     scenario = Scenario(url=url, callers=callers, seconds=arguments.seconds, rate_hz=rate_hz)
-    questions, groups = [*hums(rate_hz)], (server.gateway_processes, server.processes)
-    began, before = time.monotonic(), [*map(cpu_s, groups)]
+    questions = [*hums(rate_hz)]
+    groups = server.gateway_processes, server.processes, [psutil.Process()]
+
+    def counts():
+        return np.array([time.monotonic(), busy_s(), *map(cpu_s, groups), *map(queued_s, groups)])
+
+    before = counts()
     result = await run(scenario, questions)
-    own_s, all_s = np.array([*map(cpu_s, groups)]) - before
-    seconds = time.monotonic() - began
+    seconds, machine_s, own_s, all_s, callers_s, *queued = counts() - before
     added = percentiles(
         np.inf if turn.failed else turn.first_audio_ms - turn.window_ms for turn in result.turns
     )
@@ -83,7 +102,12 @@ async def load(subject, server, callers, arguments):
     print(f"  added: p50 {added.p50:.1f} ms, p95 {added.p95:.1f}, p99 {added.p99:.1f}")
     print(
         f"  of a core: gateways {own_s / seconds:.0%}, stages {(all_s - own_s) / seconds:.0%}, "
-        f"callers {result.generator.cpu_share:.0%}"
+        f"callers {result.generator.cpu_share:.0%}, "
+        f"all else {max(0, machine_s - all_s - callers_s) / seconds:.0%}"
+    )
+    print(
+        f"  waiting for a core: gateways {queued[0] / seconds:.0%}, "
+        f"stages {(queued[1] - queued[0]) / seconds:.0%}, callers {queued[2] / seconds:.0%}"
     )
     print(f"  gateways' CPU: {cpu_ms:.2f} ms a second for each caller, {turn_ms:.0f} for each turn")
     return Figures(cpu_ms, added.p99)
