@@ -44,7 +44,7 @@ class Steady:
     def advance(self, kind: type) -> float | None:
         """Advance after a routine input, and return when to wake.
 
-        Return None if the session is no longer steady. The dialogue must then be advanced too.
+        Return None if the floor has news, for which the whole dialogue must be advanced.
         """
         effects, floor, reply = self._context.effects, self._floor, self._responder.current
         if self._is_in_turn or effects or kind in _HEARD:
@@ -55,7 +55,8 @@ class Steady:
         if reply is None:
             return floor.wake_at if self._is_in_turn else math.inf
         if self._context.now >= reply.due_at or kind is events.Played:
-            self._responder.advance(transcribed=True, listening=False, contested=False)
+            self._dialogue.advance_responses(True, True, listening=False, contested=False)
             if not _ROUTINE_EFFECTS.issuperset(map(type, effects)):
-                return None
+                self.holds = False
+                return self._dialogue.wake_at
         return reply.wake_at

@@ -7,6 +7,7 @@ from hypothesis import settings
 from duplex.session import events
 from duplex.session.core import Core
 from duplex.session.turns.dialogue import Dialogue
+from duplex.stage.payloads import Prompt
 from tests.session import rig
 from tests.session.test_any_order import AnyOrder
 
@@ -37,6 +38,15 @@ class CheckedAnyOrder(AnyOrder):
 
 TestAnyOrder = CheckedAnyOrder.TestCase
 TestAnyOrder.settings = settings(max_examples=10, stateful_step_count=25)
+
+
+def test_a_holding_phrase_that_falls_due_in_a_steady_session_is_said_as_in_any_other():
+    with mock.patch.object(rig, "Core", CheckedCore):
+        call = rig.Rig()
+    call.configure(holding_phrase="one", holding_after_ms=1000)
+    call.delays_s[Prompt] = 3
+    call.play("red", 6000)
+    assert {each.filler for each in call.all(events.AudioDelta)} == {True, False}
 
 
 def test_few_inputs_of_an_ordinary_turn_and_its_reply_advance_the_dialogue():

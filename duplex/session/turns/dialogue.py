@@ -220,6 +220,13 @@ class Dialogue:
             self._early = self._respond(Respond())
             self._early.quiet_since = waited_since
         listening = floor_is_taken and settings.interruptible
+        self.advance_responses(floor_is_free, transcribed, listening=listening, contested=contested)
+
+    def advance_responses(
+        self, floor_is_free: bool, transcribed: bool, *, listening: bool, contested: bool
+    ) -> None:
+        """Advance those in progress, and start one that is due. A steady session needs no more."""
+        responder = self.responder
         responder.advance(transcribed=transcribed, listening=listening, contested=contested)
         if not (floor_is_free and transcribed):
             self._unanswered.note_sound()
