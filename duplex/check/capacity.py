@@ -53,7 +53,7 @@ def in_time(stages: Sequence[Measured], config: Config, cores: float) -> tuple[S
     share, limit = busiest(fitting + 1)
     if not fitting:
         return Status.FAILED, f"no caller fits: one needs {share:.0%} of the time of {limit}"
-    detail = f"about {fitting} callers fill the time of {limit}"
+    detail = f"about {_callers(fitting)} would fill the time of {limit}"
     if not config.abilities.lead:
         detail += f", if each asks every {EXCHANGE_S} s; answers come late well before that"
     elif fitting > min(stage.timings[-1].rows * stage.replicas for stage in stages):
@@ -78,12 +78,16 @@ def in_memory(stages: Sequence[Measured], free: Mapping[str, int]) -> tuple[Stat
         return Status.SKIPPED, "the stages fit, but none says or shows what a caller takes"
     fitting, device, fixed, each = min(limits)
     detail = (
-        f"about {fitting} callers fill the {gigabytes(free[device])} that is free on {device}, at "
-        f"{gigabytes(each)} each beside {gigabytes(fixed)}"
+        f"about {_callers(fitting)} would fill the {gigabytes(free[device])} that is free on "
+        f"{device}, at {gigabytes(each)} each beside {gigabytes(fixed)}"
     )
     if unsaid := [stage.name for stage in stages if not stage.config.footprint()]:
         detail += f"; for {', '.join(unsaid)} that is as measured, at the start of a call"
     return Status.PASSED, detail
+
+
+def _callers(count: int) -> str:
+    return f"{round(count, 2 - len(str(count))):,} caller{'s' * (count > 1)}"
 
 
 def _rows(stage: StageConfig) -> int:

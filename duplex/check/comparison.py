@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from duplex.audio.formats import from_pcm16
 from duplex.check.findings import Status
-from duplex.stage.payloads import Usage
+from duplex.stage.payloads import Usage, Voice
 
 # Below about 30 steps of 16-bit sound, an error is measured against this and not the signal.
 _MIN_LEVEL = 1e-3
@@ -39,7 +39,7 @@ class Answer:
 
     def _add(self, value: object, name: str) -> None:
         match value:
-            case Usage():
+            case Usage() | Voice():
                 pass
             case msgspec.Struct():
                 for key in value.__struct_fields__:

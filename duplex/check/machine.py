@@ -81,6 +81,7 @@ def describe() -> dict[str, str]:
     return {
         "System": f"{platform.platform()}, Python {platform.python_version()}",
         "CPU": f"{_processor()}, {usable_cores():g} usable cores",
+        "Load": f"{os.getloadavg()[0]:.1f} before the check",
         "Memory": memory,
     } | (cards or {"GPU": "none that nvidia-smi lists"})
 

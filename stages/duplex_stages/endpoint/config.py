@@ -1,6 +1,7 @@
 """All stages that call an OpenAI-compatible endpoint share these config keys."""
 
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Self
 
 import httpx
 import msgspec
@@ -66,6 +67,10 @@ class EndpointConfig(StageConfig, frozen=True, kw_only=True):
         if self.silence_s <= _PATIENCE_S:
             return _PATIENCE_S
         return self.silence_s * (2 if self.fallback else 1)
+
+    def with_random_weights(self, folder: Path) -> Self:
+        """An endpoint needs no weights here."""
+        return self
 
 
 def _check_url(text: str) -> None:

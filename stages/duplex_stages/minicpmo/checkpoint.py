@@ -21,7 +21,7 @@ from duplex_stages.nn.shape import DecoderShape
 
 T = TypeVar("T")
 _TASK_TYPE = "hidden_text_merge"
-_CODEC_RATES_HZ = {"s3tokenizer": 25}
+_CODEC_RATES_HZ = {"s3tokenizer": 25, "s3tokenizer_step_audio": 25}
 
 
 class Role(NamedTuple):

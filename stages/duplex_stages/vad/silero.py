@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -22,6 +23,10 @@ class SileroConfig(BatchStageConfig, frozen=True, kw_only=True):
     model: str | None = None  # by default, the one inside the makers' package
     threads: Count = 1
     batch_size: Count = 256
+
+    def with_random_weights(self, folder: Path) -> Self:
+        """The real model comes with its package."""
+        return self
 
 
 def _blank() -> Samples:

@@ -1,14 +1,15 @@
 """The `whisper` stage is set up by its config keys and by a measured profile of each model."""
 
 import math
-from typing import Annotated, Literal, NamedTuple
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple, Self
 
 from msgspec import Meta
 from msgspec.structs import replace
 
 from duplex.stage.contract import Count
 from duplex.stage.payloads import Thresholds
-from duplex_stages.options import DType, ModelConfig
+from duplex_stages.options import DType, ModelConfig, dtype_tolerance
 
 FULL_WINDOW_S = 30
 _PROBE_PADDING_S = 0.25
@@ -61,10 +62,12 @@ class WhisperConfig(ModelConfig, frozen=True, kw_only=True):
     padding_s: Annotated[float, Meta(ge=0, le=30)] | None = None
     # By default a model gets all 30 s, unless it was measured with less.
     min_window_s: Annotated[float, Meta(ge=1, le=30)] | None = None
+    # Set by `duplex check --random`: `model` has random weights, and is used as this one would be.
+    stands_in_for: str = ""
 
     @property
     def profile(self) -> ModelProfile:
-        return _PROFILES.get(self.model, ModelProfile())
+        return _PROFILES.get(self.stands_in_for or self.model, ModelProfile())
 
     def window_s(self, speech_s: float, *, probe: bool = False) -> float:
         """Return how much to encode for this much speech."""
@@ -103,3 +106,17 @@ class WhisperConfig(ModelConfig, frozen=True, kw_only=True):
         # The second model is seldom needed, so it gets only a lane's threads.
         threads = max(1, self.threads // self.lanes)
         return [self, replace(self, model=self.multilingual_model, threads=threads, lanes=1)]
+
+    def with_random_weights(self, folder: Path) -> Self | None:
+        from duplex_stages.asr.whisper.stand_in import published_size, write_random
+
+        if not (size := published_size(self.model)):
+            return None
+        write_random(size, folder, multilingual=not self.model.endswith(".en"))
+        return replace(self, model=str(folder), multilingual_model="", stands_in_for=self.model)
+
+    def has_random_weights(self) -> bool:
+        return bool(self.stands_in_for)
+
+    def tolerance(self) -> float:
+        return dtype_tolerance(self.dtype if self.quantization == "none" else "float16")

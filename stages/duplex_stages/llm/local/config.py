@@ -1,11 +1,13 @@
 """The `decoder` stage has these config keys."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from duplex.stage.contract import Count
-from duplex_stages.options import ChatSampling, DType, ModelConfig, Ranks
+from duplex_stages.options import ChatSampling, DType, ModelConfig, Ranks, dtype_tolerance
 
 
 class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
@@ -29,6 +31,8 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
     # Tokens guessed from the conversation and checked in one step. A right guess saves a step.
     lookup_tokens: Annotated[int, Meta(ge=0, le=16)] | None = None
     context_parallel: Ranks = 1
+    # Set by `duplex check --random`: `model` has random weights, and the sizes of this one.
+    stands_in_for: str = ""
 
     def __post_init__(self) -> None:
         if self.quantization in ("fp16", "int8") and not self._is_on_cpu:
@@ -59,3 +63,20 @@ class DecoderConfig(ModelConfig, frozen=True, kw_only=True):
 
     def max_reply_tokens(self) -> int | None:
         return self.sampling.max_tokens
+
+    def with_random_weights(self, folder: Path) -> Self | None:
+        from duplex_stages.llm.chat.stand_in import PUBLISHED, write_random
+
+        if self.model not in PUBLISHED:
+            return None
+        write_random(PUBLISHED[self.model], folder, weights=True)
+        return replace(self, model=str(folder), stands_in_for=self.model)
+
+    def has_random_weights(self) -> bool:
+        return bool(self.stands_in_for)
+
+    def captures_graphs(self) -> bool:
+        return self.device != "cpu" and self.context_parallel == 1
+
+    def tolerance(self) -> float:
+        return dtype_tolerance("float16" if self.is_int8 else self.dtype)

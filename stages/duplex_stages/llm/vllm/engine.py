@@ -12,6 +12,7 @@ from contextlib import aclosing
 from multiprocessing import resource_tracker
 from typing import Any
 
+from duplex.stage.checking import is_eager
 from duplex.stage.contract import EndReason, StageError
 from duplex.stage.payloads import Usage
 
@@ -26,6 +27,8 @@ ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "WARNING",
     # A fork would copy a process that has threads, and the ends of the stage's rings.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    # FlashInfer's sampler is compiled at the start, which needs the CUDA toolkit on the path.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
 """What vLLM runs with, unless the variable is already set."""
 
@@ -54,6 +57,8 @@ class Engine:
         if unknown := sorted(options.keys() - known):
             raise StageError(f"engine.{unknown[0]} is not one of vLLM's engine arguments")
         arguments = {"enable_prefix_caching": True, "use_tqdm_on_load": False, **options}
+        if is_eager():
+            arguments["enforce_eager"] = True
         try:
             # Grammars are written for llguidance, which the `decoder` stage uses too.
             arguments["structured_outputs_config"] = StructuredOutputsConfig(

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -14,7 +14,7 @@ from duplex_stages.llm.chat.call_grammar import LEAD, call_grammar
 from duplex_stages.llm.chat.template import Chat
 from duplex_stages.llm.chat.tool_calls import CallSplitter
 from duplex_stages.llm.vllm.engine import Engine
-from duplex_stages.options import ChatSampling
+from duplex_stages.options import ChatSampling, dtype_tolerance
 
 _OWN_KEYS = {"model": "model", "max_model_len": "context_tokens"}
 _OTHER_WEIGHTS = (".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".pt", ".pth", ".tflite")
@@ -42,6 +42,24 @@ class VllmConfig(StageConfig, frozen=True, kw_only=True):
 
     def max_reply_tokens(self) -> int | None:
         return self.sampling.max_tokens
+
+    def with_random_weights(self, folder: Path) -> Self | None:
+        from duplex_stages.llm.chat.stand_in import PUBLISHED, write_random
+
+        if self.model not in PUBLISHED:
+            return None
+        write_random(PUBLISHED[self.model], folder, weights=False)
+        engine = self.engine | {"load_format": "dummy"}
+        return msgspec.structs.replace(self, model=str(folder), engine=engine)
+
+    def has_random_weights(self) -> bool:
+        return self.engine.get("load_format") == "dummy"
+
+    def captures_graphs(self) -> bool:
+        return not self.engine.get("enforce_eager")
+
+    def tolerance(self) -> float:
+        return dtype_tolerance("bfloat16")
 
 
 class VllmStage(StreamStage):

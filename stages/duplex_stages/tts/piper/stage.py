@@ -7,14 +7,14 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import msgspec
 import numpy as np
 from msgspec import Meta
 from msgspec.structs import replace
 
-from duplex.stage.contract import Count, Job
+from duplex.stage.contract import Count, Job, StageError
 from duplex.stage.payloads import Say, Speech, Voice
 from duplex_stages.derived import contents
 from duplex_stages.hub import ModelFiles
@@ -72,6 +72,14 @@ class PiperConfig(ModelConfig, frozen=True, kw_only=True):
             return stated or table["espeak"]["voice"]
         except (OSError, RuntimeError, ValueError, LookupError, AttributeError, TypeError):
             return from_name  # if the file is at fault, loading the voice will say how
+
+    def with_random_weights(self, folder: Path) -> Self | None:
+        """There is no random voice, but real ones that are on this machine need no download."""
+        try:
+            PiperStage.pull(self)
+        except StageError:
+            return None
+        return self
 
 
 @dataclass

@@ -1,6 +1,9 @@
 """On a GPU, Whisper runs on CTranslate2, which decodes a batch of clips at once."""
 
+import ctypes
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import ctranslate2
 import numpy as np
@@ -13,12 +16,31 @@ from duplex_stages.asr.whisper.engines.sources import WhisperSources
 from duplex_stages.options import device_index
 from duplex_stages.sleep.parts import Sleeper
 
+CUBLAS = "libcublas.so.12"
+
+
+def open_cublas() -> None:
+    """Load cuBLAS, or raise `StageError`.
+
+    CTranslate2 asks for it by name at its first product, and so would not find pip's copy.
+    """
+    wheels = (Path(folder, "nvidia/cublas/lib", CUBLAS) for folder in sys.path)
+    try:
+        ctypes.CDLL(str(next(filter(Path.is_file, wheels), CUBLAS)))
+    except OSError as error:
+        raise StageError(
+            f"Whisper needs cuBLAS 12 on a GPU ({error}): run `pip install -e '.[cuda]'` in the "
+            "checkout"
+        ) from error
+
 
 def check_device(config: WhisperConfig) -> None:
-    """Raise `StageError` if the device is absent, or lacks the precision."""
+    """Raise `StageError` if the device is absent, or lacks the precision or a library."""
     device = config.device.partition(":")[0]
     if device == "cuda" and device_index(config.device) >= ctranslate2.get_cuda_device_count():
         raise StageError(f'device is "{config.device}", but CTranslate2 finds no such GPU')
+    if device == "cuda":
+        open_cublas()
     if config.compute_type not in (supported := ctranslate2.get_supported_compute_types(device)):
         raise StageError(
             f"dtype and quantization ask for {config.compute_type}; this {device} has "
