@@ -16,6 +16,7 @@ from tests.support.drowsy import Switch
 from tests.support.native_caller import calling_natively
 from tests.support.serving import serving
 
+REPLY_TOKENS = 12  # a call lasts as long as its reply
 TIDY_S = 1.5  # a gateway gives back memory a second after its last call
 
 
@@ -26,7 +27,7 @@ def megabytes(server):
 
 async def call(server, question):
     """Return what was heard and answered. A model that leads need only make a sound."""
-    async with calling_natively(server.address) as caller:
+    async with calling_natively(server.address, max_tokens=REPLY_TOKENS) as caller:
         leads = (await caller.next("opened"))["model_leads"]
         caller.microphone.say(question.samples)
         await caller.next("audio_delta")
