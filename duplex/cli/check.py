@@ -1,5 +1,6 @@
 """`duplex check` proves a config on this machine, and writes a report."""
 
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -53,6 +54,7 @@ def check(
     def show_progress(text: str) -> None:
         typer.secho(printable(f"... {text}"), dim=True, err=True)
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the report is written
     running, is_whole = Check(loaded, show, show_progress, random=random), False
     try:
         uvloop.run(running.run())
