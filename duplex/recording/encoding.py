@@ -84,6 +84,8 @@ def named_effects(effects: Sequence[Effect]) -> list[Fields]:
                 payload["image"] = _without_data(payload["image"])
             if (voice := payload.get("voice")) and voice["clip"]:
                 voice["clip"] = _fingerprint(voice["clip"])
+            if voice and not voice["transcript"]:
+                del voice["transcript"]
     return described
 
 

@@ -16,7 +16,7 @@ from duplex.session.events import Cleared, Event
 from duplex.session.languages import language_for
 from duplex.session.languages.choice import session_tag
 from duplex.session.languages.language import Language
-from duplex.stage.payloads import Payload, Tool
+from duplex.stage.payloads import Payload, Tool, Voice
 
 
 class Context:
@@ -32,7 +32,7 @@ class Context:
         self.is_closed = False
         self.client_can_pause = False
         self.continuous = False
-        self.voice_clip = b""
+        self.clone = Voice()  # it holds only a clip and its transcript, if the client gave them
         self.client_acks = False
         self.link_up = True
         self.has_backlog = False

@@ -29,7 +29,7 @@ from duplex.session.speaking.generation import Generation
 from duplex.session.steady import Steady
 from duplex.session.turns.dialogue import Dialogue
 from duplex.session.turns.floor import ServerFloor
-from duplex.stage.payloads import LISTEN_RATE_HZ, Activity, Payload
+from duplex.stage.payloads import LISTEN_RATE_HZ, Activity, Payload, Voice
 
 _MIN_CHECKED_BYTES = 1000
 """Instructions, tools and system items that come to less than this fit any model."""
@@ -322,9 +322,9 @@ class Core:
                 item = Item("", "system", False, command.text)
                 add = partial(self._attempt, command, partial(dialogue.add_item, command))
                 self._if_it_fits(self._context.settings, item, add, partial(self._refuse, command))
-            case events.CloneVoice(clip):
+            case events.CloneVoice(clip, transcript):
                 check_clip(clip, can_clone=self._context.config.abilities.clones)
-                self._context.voice_clip = clip
+                self._context.clone = Voice(clip=clip, transcript=transcript)
             case events.AddItem():
                 dialogue.add_item(command)
             case events.RetrieveItem(item_id):
@@ -343,7 +343,7 @@ class Core:
     def _configure(self, settings: Settings, *, new_voice: bool) -> None:
         self._set(settings)
         if new_voice:
-            self._context.voice_clip = b""
+            self._context.clone = Voice()
         self._context.emit(events.Configured(self._context.settings))
 
     def _attempt(self, command: Command, action: Callable[[], None]) -> None:

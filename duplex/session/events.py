@@ -120,6 +120,8 @@ class CloneVoice(Command):
 
     audio: bytes
     """Mono 16-bit PCM at 24 kHz, whatever the session's formats."""
+    transcript: UserText = ""
+    """All that is said in it. Some synthesisers imitate the voice more closely with this."""
 
 
 class ImageFile(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -272,6 +272,8 @@ class Voice(msgspec.Struct, array_like=True, frozen=True):
     """Speech to imitate, in place of the named voice. Only a stage that `clones` is given one."""
     language: str | None = None
     """The BCP 47 tag of the language that the text is likely to be in, if that is known."""
+    transcript: str = ""
+    """All that is said in the `clip`, if the client gave that."""
 
     def choose(self, voices: Mapping[str, str]) -> str:
         """Return the name of the voice to speak in.

@@ -52,11 +52,11 @@ def malformed(frame: Frame, error: Exception) -> Rejected:
     return Rejected(code, problem[:500], event_id)
 
 
-async def clone_command(file: bytes, *, can_clone: bool) -> CloneVoice:
+async def clone_command(file: bytes, transcript: str, *, can_clone: bool) -> CloneVoice:
     """A command that the session will not refuse. Raises `RefusedError`."""
     pcm = await asyncio.to_thread(_decode_clip, file)  # or it would hold up every other call
     check_clip(pcm, can_clone=can_clone)
-    return CloneVoice(pcm)
+    return CloneVoice(pcm, transcript)
 
 
 def _decode_clip(file: bytes) -> bytes:

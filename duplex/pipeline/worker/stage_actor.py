@@ -20,7 +20,9 @@ from duplex.pipeline.media import MediaCache
 from duplex.pipeline.plan import Wiring
 from duplex.pipeline.seat import home_of
 from duplex.stage.contract import ContextError, EndReason, InputError, Stage, StageError
-from duplex.stage.payloads import Payload, Prompt
+from duplex.stage.payloads import Payload, Prompt, Say, Voice
+
+_SAME_CLIP = Voice(clip=b"=")  # no clip has an odd length
 
 _POLL_S = 0.01
 
@@ -52,9 +54,23 @@ class RunningJob:
         self.margin_s = 0.0  # it is due this long before its deadline
         self.done = False
         self.sent: Counter[str] = Counter()  # chunks, by their receiver
+        # A voice's clip can be over a megabyte, so only the first `Say` of a job carries it.
+        self._voice_sent = self._voice_received = Voice()
         self._home = home_of(self.session)
 
+    def receive(self, payload: Payload) -> None:
+        if isinstance(payload, Say):
+            if payload.voice == _SAME_CLIP:
+                payload = Say(payload.text, self._voice_received)
+            self._voice_received = payload.voice
+        self.inbox.append(payload)
+
     def emit(self, payload: Payload) -> None:
+        if isinstance(payload, Say):
+            if payload.voice.clip and payload.voice == self._voice_sent:
+                payload = Say(payload.text, _SAME_CLIP)
+            else:
+                self._voice_sent = payload.voice
         self._send(replica_of(self.session, self._routes[type(payload).__name__]), payload)
 
     def finish(self, reason: EndReason | None = None) -> None:
@@ -181,7 +197,7 @@ class StageActor(ABC):
         if isinstance(body, End):
             job.input_ended, job.input_end = True, body
             return
-        job.inbox.append(body)
+        job.receive(body)
         if seq == 0:
             # A call must not wait behind the words before it, which a barge-in would then cost it.
             job.needs_credit = not (isinstance(body, Prompt) and body.tools)

@@ -31,7 +31,7 @@ class Prompter:
     def draft(
         self,
         settings: Settings,
-        clip: bytes,
+        clone: Voice,
         *,
         items: Sequence[Item] | None = None,
         aside: bool = False,
@@ -46,7 +46,7 @@ class Prompter:
         must_call = settings.tool_choice not in ("auto", "none") and not self.context.is_locked
         blank = Prompt(
             [],
-            voice_for(settings, clip, language),
+            voice_for(settings, clone, language),
             settings.max_tokens,
             self.context.tools(settings, with_agents=not out_of_band),
             must_call,
@@ -115,8 +115,9 @@ def fault_of(prompt: Prompt) -> str | None:
     return None
 
 
-def voice_for(settings: Settings, clip: bytes, language: str | None) -> Voice | None:
-    return Voice(settings.voice, settings.speed, clip, language) if settings.speak else None
+def voice_for(settings: Settings, clone: Voice, language: str | None) -> Voice | None:
+    voice = Voice(settings.voice, settings.speed, clone.clip, language, clone.transcript)
+    return voice if settings.speak else None
 
 
 def _paired(items: Iterable[Item]) -> Iterator[Message]:

@@ -20,7 +20,7 @@ _MAX_CACHED_GREETING_CHARS = 500  # a longer one would hold up the server's star
 
 
 def stock_phrase(
-    config: Config, settings: Settings, phrase: Phrase, tag: str | None, clip: bytes = b""
+    config: Config, settings: Settings, phrase: Phrase, tag: str | None, clone: Voice | None = None
 ) -> Say | None:
     """Return what to say in a session whose language is `tag`.
 
@@ -30,7 +30,8 @@ def stock_phrase(
     if text is not None:
         # Whoever set the text wrote it in their own language, whatever the caller speaks.
         tag = session_tag(config.session if text == getattr(config.session, phrase) else settings)
-    voice, voices = Voice(settings.voice, settings.speed, clip, tag), config.abilities.voices
+    voice = replace(clone or Voice(), name=settings.voice, speed=settings.speed, language=tag)
+    voices = config.abilities.voices
     name = voice.choose(voices) if voices else voice.name
     only_language = voices.get(name or "")
     tag = only_language or tag

@@ -98,7 +98,8 @@ class ModelFloor:
     @property
     def _briefing(self) -> Briefing:
         settings = self._context.settings
-        voice = Voice(settings.voice, clip=self._context.voice_clip)
+        clone = self._context.clone
+        voice = Voice(settings.voice, clip=clone.clip, transcript=clone.transcript)
         return Briefing(self._context.instructions(settings), voice, settings.sampling)
 
     @property

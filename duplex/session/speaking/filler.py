@@ -70,7 +70,7 @@ class Filler:
     def _own(self, phrase: Phrase) -> Say | None:
         context, settings = self._context, self._settings
         tag = session_tag(settings, context.spoken_language)
-        return stock_phrase(context.config, settings, phrase, tag, context.voice_clip)
+        return stock_phrase(context.config, settings, phrase, tag, context.clone)
 
     def _start(self, say: Say) -> None:
         self._job = Generation(self._context, say, speculative=False, since=self._context.now)

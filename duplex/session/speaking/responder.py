@@ -14,7 +14,7 @@ from duplex.session.speaking.response import Response, State
 from duplex.session.speaking.source import Source
 from duplex.session.speaking.speculation import Speculator
 from duplex.session.speaking.tools import ToolRunner
-from duplex.stage.payloads import Say, Text
+from duplex.stage.payloads import Say, Text, Voice
 
 _MAX_RESPONSES = 16
 
@@ -204,18 +204,18 @@ class Responder:
     def _ask_for(self, response: Response) -> Draft | Say | Text:
         """Return what to ask of the models."""
         context, request, settings = self._context, response.request, response.settings
-        clip = b"" if request.voice else context.voice_clip
+        clone = Voice() if request.voice else context.clone
         if request.say:
             if request.say == context.config.session.greeting:
                 language = session_tag(context.config.session)  # whatever the caller speaks
             else:
                 language = session_tag(settings, context.spoken_language)
-            voice = voice_for(settings, clip, language)
+            voice = voice_for(settings, clone, language)
             return Say(request.say, voice) if voice else Text(request.say)
         own_instructions = context.instructions(settings) != context.instructions(context.settings)
         aside = request.out_of_band or own_instructions or response.given is not None
         return self._prompter.draft(
-            settings, clip, items=response.given, aside=aside, out_of_band=request.out_of_band
+            settings, clone, items=response.given, aside=aside, out_of_band=request.out_of_band
         )
 
     def _cancel(self, response: Response, reason: str, played_ms: int | None = None) -> None:

@@ -26,7 +26,7 @@ class Speculator:
         """Have the model read the history into its prefix cache, which also shows if it fits."""
         context, items = self._context, [*self._conversation.items, *added]
         items = [item for item in items if item.role == "system" or not only_system]
-        draft = self._prompter.draft(settings, context.voice_clip, items=items)
+        draft = self._prompter.draft(settings, context.clone, items=items)
         if not (draft.prompt.messages or draft.prompt.tools):
             return None
         # To a model that hears, the voice is part of the prompt.
@@ -38,9 +38,9 @@ class Speculator:
     def speculate(self, turn: Item, spoken_at: float, language: str | None) -> None:
         """Begin, unseen, the answer to what may turn out to be the whole turn."""
         assert self.speculation is None
-        settings, clip = self._context.settings, self._context.voice_clip
+        settings, clone = self._context.settings, self._context.clone
         items = [*self._conversation.items, turn]
-        draft = self._prompter.draft(settings, clip, items=items, spoken=language)
+        draft = self._prompter.draft(settings, clone, items=items, spoken=language)
         if not fault_of(draft.prompt):
             self.speculation = self._start(draft, spoken_at, speculative=True)
 

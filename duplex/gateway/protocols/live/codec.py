@@ -86,7 +86,7 @@ class LiveCodec(TurnlessCodec):
         commands: list[Command] = []
         if voice.audio is not None:
             can_clone = self._config.abilities.clones
-            commands.append(await clone_command(voice.audio, can_clone=can_clone))
+            commands.append(await clone_command(voice.audio, voice.transcript, can_clone=can_clone))
         if not self._model_leads:
             commands += [
                 events.AddItem("system" if each.role == "developer" else each.role, each.text)

@@ -14,6 +14,7 @@ class LiveVoice(msgspec.Struct):
     id: str | None = None
     audio: bytes | None = None
     """Our extension: a WAV, FLAC or Ogg file to clone the voice from."""
+    transcript: UserText = ""
 
 
 class LiveOutput(msgspec.Struct):

@@ -120,13 +120,13 @@ class RealtimeCodec(Codec):
                 yield events.ClearOutput()
 
     async def _update(self, session: requests.Session) -> list[Command]:
-        session, file = settings.split_clip(session)
+        session, file, transcript = settings.split_clip(session)
         changes = self._object.propose(session)
         if file is None:
             return [events.Configure(changes)]
         # The update is two commands, and neither may take effect if the other would not.
         changed_settings(self._config.session, changes)
-        clone = await clone_command(file, can_clone=self._config.abilities.clones)
+        clone = await clone_command(file, transcript, can_clone=self._config.abilities.clones)
         return [clone, events.Configure(changes)]
 
     def _translate(self, event: Event) -> Iterator[ServerEvent]:

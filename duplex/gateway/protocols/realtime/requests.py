@@ -44,6 +44,7 @@ class CustomVoice(msgspec.Struct):
     id: str | None = None
     audio: bytes | None = None
     """An audio file whose voice is to be cloned."""
+    transcript: UserText = ""
 
     def __post_init__(self) -> None:
         if (self.id is None) == (self.audio is None):

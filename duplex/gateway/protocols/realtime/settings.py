@@ -22,13 +22,14 @@ _PARTIAL_AFTER_MS = 2000
 Changes = dict[str, Any]
 
 
-def split_clip(session: requests.Session) -> tuple[requests.Session, bytes | None]:
-    """A voice's clip is no setting. Returns the rest of the session, and the clip's file."""
+def split_clip(session: requests.Session) -> tuple[requests.Session, bytes | None, str]:
+    """A voice's clip is no setting. Return the rest, the clip's file and its transcript."""
     audio = session.audio or requests.AudioSides()
     match audio.output:
-        case requests.AudioOutput(voice=requests.CustomVoice(audio=bytes(file))) as spoken:
-            return replace(session, audio=replace(audio, output=replace(spoken, voice=None))), file
-    return session, None
+        case requests.AudioOutput(voice=requests.CustomVoice(audio=bytes(file)) as clip) as spoken:
+            rest = replace(audio, output=replace(spoken, voice=None))
+            return replace(session, audio=rest), file, clip.transcript
+    return session, None, ""
 
 
 def changes(session: requests.Session) -> Changes:
