@@ -9,44 +9,57 @@ from typing import TYPE_CHECKING
 import numpy as np
 from cachetools import LRUCache
 
-from duplex.audio.formats import to_pcm16
-from duplex.stage.contract import BatchStage, Job
-from duplex.stage.payloads import Speech
+from duplex.audio.formats import Samples, to_pcm16
+from duplex.stage.contract import Job
+from duplex.stage.payloads import Speech, Word
 from duplex_stages.options import ModelConfig
 from duplex_stages.qwen_speech.payloads import Frame, Primer
+from duplex_stages.sleep.stage import SleepingStage
 from duplex_stages.threads import use_torch_threads
 
 if TYPE_CHECKING:
     from duplex_stages.codecs.qwen.decoder import CodecDecoder, SavedStream
 
 _Codes = tuple[tuple[int, ...], ...]
+_SILENT_PEAK = 0.003  # 50 dB below full scale
 
 
 @dataclass
 class CodecStream:
     """A `CodecStream` is one job's place in the decoder."""
 
+    droppable: int  # how many more frames may be dropped, if there has been only silence
+    dropped_words: list[Word] = field(default_factory=list)
     slot: int | None = None  # None while it waits for one
     primer: _Codes = ()
     unprimed: deque[tuple[int, ...]] = field(default_factory=deque)
 
 
-class CodecStage(BatchStage[CodecStream]):
+class CodecStage(SleepingStage[CodecStream]):
     """A `CodecStage` decodes one frame of each job in a step. Each model loads its own decoder."""
 
     takes = (Primer, Frame)
     gives = (Speech,)
 
     def __init__(
-        self, config: ModelConfig, decoder: "CodecDecoder", rate_hz: int, max_primers: int = 1
+        self,
+        config: ModelConfig,
+        decoder: "CodecDecoder",
+        rate_hz: int,
+        max_primers: int = 1,
+        trim_ms: int = 0,
     ) -> None:
-        """The decoder's state after each of the latest `max_primers` is kept."""
+        """The decoder's state after each of the latest `max_primers` is kept.
+
+        Up to `trim_ms` of silence is dropped from the start of a job, as its listener is waiting.
+        """
+        self._droppable = trim_ms * rate_hz // 1000 // decoder.shape.frame_samples
         self._config, self._decoder, self._rate_hz = config, decoder, rate_hz
         self._primed: LRUCache[_Codes, SavedStream] = LRUCache(max_primers)
         self._free_slots = decoder.rows.slots
 
     def open(self, job: Job[CodecStream]) -> CodecStream:
-        return CodecStream()
+        return CodecStream(self._droppable)
 
     def is_ready(self, job: Job[CodecStream]) -> bool:
         if job.inbox and job.state.slot is None:
@@ -57,6 +70,8 @@ class CodecStage(BatchStage[CodecStream]):
         work = []
         for job in jobs:
             if job.input_ended and not job.inbox:
+                if job.state.dropped_words:
+                    job.emit(Speech(b"", self._rate_hz, job.state.dropped_words))
                 job.finish()
             elif (slot := self._slot(job.state)) is not None and (frame := self._next(job, slot)):
                 work.append((job, slot, frame))
@@ -74,12 +89,21 @@ class CodecStage(BatchStage[CodecStream]):
                 if not job.state.unprimed:
                     self._primed[job.state.primer] = self._decoder.save(slot)
             else:
-                job.emit(Speech(to_pcm16(sound), self._rate_hz, frame.words, took_ms))
+                self._emit(job, sound, frame.words, took_ms)
 
     def close(self, job: Job[CodecStream]) -> None:
         if job.state.slot is not None:
             self._decoder.rows.leave(job.state.slot)
             self._free_slots += 1
+
+    def _emit(self, job: Job[CodecStream], sound: Samples, words: list[Word], took_ms: int) -> None:
+        stream = job.state
+        if stream.droppable and np.abs(sound).max(initial=0) < _SILENT_PEAK:
+            stream.droppable -= 1
+            stream.dropped_words += [Word(word.text, 0, word.end - word.start) for word in words]
+        else:
+            job.emit(Speech(to_pcm16(sound), self._rate_hz, stream.dropped_words + words, took_ms))
+            stream.droppable, stream.dropped_words = 0, []
 
     def _slot(self, stream: CodecStream) -> int | None:
         if stream.slot is None and self._free_slots:
@@ -102,7 +126,7 @@ class CodecStage(BatchStage[CodecStream]):
             elif payload.codes:
                 return Frame(payload.codes, payload.words)
             else:
-                job.emit(Speech(b"", self._rate_hz, payload.words))
+                self._emit(job, np.zeros(0, np.float32), payload.words, 0)
         return Frame(list(stream.unprimed[0]), []) if stream.unprimed else None
 
     def _begin(self, stream: CodecStream, slot: int, primer: _Codes) -> None:

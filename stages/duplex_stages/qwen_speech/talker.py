@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import silu
 
-from duplex_stages.nn.graphs import Graphs, bucket
+from duplex_stages.nn.graphs import Graphs, bucket, can_capture
 from duplex_stages.nn.layers.biased import Layers
 from duplex_stages.nn.layers.linear import Linear
 from duplex_stages.nn.paged.decoder import Backbone
@@ -62,7 +62,7 @@ class Talker:
         codes = torch.arange(size, device=self._table.device)
         self._is_mark, self._is_end = codes >= predictor.vocab_size, codes == end_code
         self._graphs: Graphs[int] | None = None
-        if self._table.is_cuda:
+        if can_capture(codes.device):
             self._hidden = self._table.new_zeros(bucket(rows), width)
             self._controls = torch.ones(bucket(rows), sum(self.control_sizes), device=codes.device)
             self._graphs = Graphs(

@@ -73,7 +73,13 @@ class MimiEncoder:
     """A `MimiEncoder` turns each stream's next frame of samples into codes."""
 
     def __init__(
-        self, weights: MimiWeights, placement: Placement, slots: int, *, padded: bool | None = None
+        self,
+        weights: MimiWeights,
+        placement: Placement,
+        slots: int,
+        *,
+        padded: bool | None = None,
+        codebooks: int = CODEBOOKS,
     ) -> None:
         """See `Rows` for `padded`."""
         shape, tensors = weights
@@ -82,11 +88,11 @@ class MimiEncoder:
         self._transformer = _Transformer(weights, "encoder_transformer", rows, placement)
         downsample = tensors["downsample.conv.conv.conv.weight"]
         self._downsample = Conv(rows, placement, downsample, stride=_POSITIONS, replicate=True)
-        self._quantize = Quantizer(tensors, placement)
+        self._quantize = Quantizer(tensors, placement, codebooks)
         self._ticker = Ticker(rows, self.step, torch.zeros(FRAME_SAMPLES), _POSITIONS)
 
     def __call__(self, slots: Sequence[int], samples: Tensor) -> Tensor:
-        """[len(slots), FRAME_SAMPLES] -> codes [len(slots), CODEBOOKS]. Other rows sit it out."""
+        """[len(slots), FRAME_SAMPLES] -> codes [len(slots), codebooks]. Other rows sit it out."""
         return self._ticker(slots, samples)
 
     def step(self, batch: Batch, samples: Tensor) -> Tensor:

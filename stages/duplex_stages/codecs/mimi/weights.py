@@ -12,7 +12,7 @@ from duplex.stage.contract import StageError
 from duplex_stages.codecs.mimi.format import CODEBOOK_SIZE, CODEBOOKS, RATE_HZ
 from duplex_stages.hub import ModelFiles
 from duplex_stages.nn.layers import rope
-from duplex_stages.nn.weights import Checkpoint, RandomWeights
+from duplex_stages.nn.weights import Checkpoint, RandomWeights, Weights
 
 KYUTAI_FILE = "tokenizer-e351c8d8-checkpoint125.safetensors"
 STRIDES = (4, 5, 6, 8)
@@ -152,6 +152,14 @@ def read_weights(files: ModelFiles) -> MimiWeights:
     return MimiWeights(shape, tensors)
 
 
+def encoder_weights(shape: MimiShape, weights: Weights, prefix: str) -> MimiWeights:
+    """Take the encoder's half alone, from a model that holds it under transformers' names."""
+    half = (each for each in shape.tensors() if not each[0].startswith(("decoder", "upsample")))
+    return MimiWeights(
+        shape, {name: _translate(weights, shape, name, size, prefix) for name, size in half}
+    )
+
+
 def random_weights(seed: int, *, full: bool = False) -> MimiWeights:
     """A Mimi, small unless `full`, whose codes follow its input. Its output is noise."""
     shape = MimiShape() if full else MimiShape(2, 32, 64, 1, 8, CODEBOOKS, head_dim=16)
@@ -182,20 +190,24 @@ def _read_config(files: ModelFiles) -> MimiShape | None:
         return None
     with files.reading("config.json") as path:
         config = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-        if config.get("model_type") != "mimi":
-            return None
-        config |= config.get("rope_parameters") or {}
-        for key, value in _FIXED_BY_MIMI.items():
-            if config.get(key, value) != value:
-                raise StageError(f'"{files.name}" has {key} = {config[key]}, not {value}')
-        return msgspec.convert(config, MimiShape)
+        return mimi_shape(config, files.name) if config.get("model_type") == "mimi" else None
+
+
+def mimi_shape(config: dict[str, Any], model: str) -> MimiShape:
+    """Read transformers' config. Raises `StageError` if it changes what is fixed here."""
+    config = config | (config.get("rope_parameters") or {})
+    for key, value in _FIXED_BY_MIMI.items():
+        if config.get(key, value) != value:
+            raise StageError(f'"{model}" has {key} = {config[key]}, not {value}')
+    return msgspec.convert(config, MimiShape)
 
 
 def _translate(
-    checkpoint: Checkpoint, shape: MimiShape, name: str, size: tuple[int, ...]
+    checkpoint: Weights, shape: MimiShape, name: str, size: tuple[int, ...], prefix: str = ""
 ) -> Tensor:
     for pattern, replacement in _TO_TRANSFORMERS.items():
         name = re.sub(pattern, replacement, name)
+    name = prefix + name
     if not name.endswith("in_proj_weight"):
         return checkpoint.take(name, *size)
     at, width = name.removesuffix("in_proj_weight"), shape.hidden_size

@@ -10,7 +10,7 @@ from duplex.audio.formats import Samples
 from duplex.audio.resample import resample
 from duplex.stage.contract import StageError
 from duplex.stage.payloads import LISTEN_RATE_HZ
-from duplex_stages.mel import HOP, log_mel
+from duplex_stages.mel import HOP, log_mel, vocoder_mel
 from duplex_stages.minicpmo.code2wav.config import FRAME_SAMPLES, MEL_BINS, RATE_HZ, FlowShape
 
 TOKENIZER_BINS = 128
@@ -85,9 +85,4 @@ def fbank(samples: Samples) -> Samples:
 
 def flow_mel(samples: Samples) -> Samples:
     """The kind that the flow makes and HiFT takes: [frames, bins]."""
-    size = 4 * FRAME_SAMPLES
-    padded = np.pad(samples, (size - FRAME_SAMPLES) // 2, mode="reflect")
-    power = spectrogram(padded, window_function(size), size, FRAME_SAMPLES, power=2, center=False)
-    filters = mel_filter_bank(size // 2 + 1, MEL_BINS, 0, 8000, RATE_HZ, "slaney", "slaney")
-    mel: Samples = np.log(np.maximum(np.sqrt(power.T + 1e-9) @ filters, 1e-5)).astype(np.float32)
-    return mel
+    return vocoder_mel(samples, RATE_HZ, 4 * FRAME_SAMPLES, FRAME_SAMPLES, MEL_BINS, 8000)

@@ -1,26 +1,23 @@
 """Cloned voices are cached once primed. All that is made from a clip lives in its one entry."""
 
-import hashlib
 import time
 from collections.abc import Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 
 from duplex.audio.formats import Samples
-from duplex.stage.contract import StageError
 from duplex_stages.minicpmo.code2wav.config import RATE_HZ
 from duplex_stages.minicpmo.code2wav.features import FeatureExtractor, Features
 from duplex_stages.minicpmo.code2wav.vocoder import Vocoder, VocoderState
+from duplex_stages.voice_cache import ClonedVoice, VoiceCache
 
 
-class CachedVoice:
+class CachedVoice(ClonedVoice[Features]):
     """A `CachedVoice` has its features taken in another thread, and is then primed in slices."""
 
     def __init__(self, features: Future[Features], vocoder: Vocoder) -> None:
-        self.features = features
-        self.users = 0
+        super().__init__(features)
         self.stream: VocoderState | None = None
         """Each turn begins with this, once the voice is primed."""
-        self.error: Exception | None = None
         self.vocoder = vocoder
         self._priming: Generator[None, None, VocoderState] | None = None
 
@@ -37,43 +34,20 @@ class CachedVoice:
             self.error = error
 
 
-class Voices:
-    """`Voices` keeps every voice that is in use, and the most recent others that fit."""
+class Voices(VoiceCache[CachedVoice]):
+    """`Voices` caches Code2Wav's voices by the part of the clip that it uses."""
 
     def __init__(
         self, vocoder: Vocoder, extractor: FeatureExtractor, seconds: int, capacity: int
     ) -> None:
-        self._vocoder, self._extractor = vocoder, extractor
-        self._seconds, self._capacity = seconds, capacity
-        self._thread = ThreadPoolExecutor(1, "voices")
-        self._voices: dict[bytes, CachedVoice] = {}  # the least lately used first
+        super().__init__(capacity)
+        self._vocoder, self._extractor, self._seconds = vocoder, extractor, seconds
 
     def take(self, clip: Samples) -> CachedVoice:
         """The voice stays until it is given back. Raises `StageError` if there is no room."""
         clip = clip[: self._seconds * RATE_HZ]
-        key = hashlib.sha256(clip.tobytes()).digest()
-        if key not in self._voices:
-            self._make_room()
-            features = self._thread.submit(self._extractor, clip, self._seconds)
-            self._voices[key] = CachedVoice(features, self._vocoder)
-        voice = self._voices[key]
-        voice.users += 1
-        return voice
 
-    def give_back(self, voice: CachedVoice) -> None:
-        voice.users -= 1
-        if not voice.users:
-            key = next(key for key, each in self._voices.items() if each is voice)
-            del self._voices[key]
-            if not voice.error:
-                self._voices[key] = voice
+        def begin(thread: Executor) -> CachedVoice:
+            return CachedVoice(thread.submit(self._extractor, clip, self._seconds), self._vocoder)
 
-    def _make_room(self) -> None:
-        if len(self._voices) < self._capacity:
-            return
-        idle = next((key for key, voice in self._voices.items() if not voice.users), None)
-        if idle is None:
-            raise StageError(
-                "every place for a cloned voice is in use: try later, or raise max_voices"
-            )
-        self._voices.pop(idle).features.cancel()
+        return self.hold(clip.tobytes(), begin)

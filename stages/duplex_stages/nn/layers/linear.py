@@ -78,14 +78,14 @@ def place(
 
 
 @contextmanager
-def fitting(config: ModelConfig, model: str, rows: str, context_key: str) -> Iterator[None]:
+def fitting(config: ModelConfig, model: str, rows: str, context_key: str = "") -> Iterator[None]:
     """Say which keys to lower if the device runs out of memory while a model loads."""
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise StageError(
             f"{config.device} has no room for {model} and {config.batch_size} {rows}: lower "
-            f"batch_size or {context_key}"
+            f"batch_size{context_key and f' or {context_key}'}"
         ) from error
 
 
