@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SERVING := .venv/.serving
 READY := .venv/.installed
-MODEL_TESTS := tests/stages/personaplex tests/stages/minicpmo
+MODEL_TESTS := tests/stages/personaplex tests/stages/minicpmo tests/stages/qwen3_tts
 
 .PHONY: install serve test test-models test-web test-parity test-slow test-slow-runtime test-slow-cascade
 .PHONY: test-install test-interop test-vllm test-ray test-webrtc fuzz soak lint bench
@@ -20,8 +20,11 @@ $(READY): $(SERVING)
 	touch $@
 
 # The parity tests' references. Their pins would hold torch back, and they run without them.
-.venv/.references: $(READY)
+# qwen-tts needs transformers 4, so it has a folder of its own, which only a child process reads.
+QWEN_TTS := tests/parity/qwen-tts-requirements.txt
+.venv/.references: $(READY) $(QWEN_TTS)
 	$(BIN)/pip install --quiet --no-deps moshi==0.2.13 minicpmo-utils==1.0.6
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/qwen-tts --requirement $(QWEN_TTS)
 	touch $@
 
 serve: $(SERVING)
@@ -106,6 +109,7 @@ bench: .venv/.references .venv/.ray
 	$(BIN)/python -m benchmarks.moshi_lm
 	$(BIN)/python -m benchmarks.code2wav
 	$(BIN)/python -m benchmarks.minicpmo
+	$(BIN)/python -m benchmarks.qwen3_tts
 	$(BIN)/python -m benchmarks.recognition
 	$(BIN)/python -m benchmarks.synthesis
 	$(BIN)/python -m benchmarks.spoken_text

@@ -1,0 +1,115 @@
+"""A reply takes its passages through the Talker one after another, and hands on their frames."""
+
+import sys
+from typing import Any
+
+import structlog
+
+from duplex.stage.contract import InputError, Job, StageError
+from duplex_stages.qwen_speech.frame_loop import TalkerRow
+from duplex_stages.qwen_speech.payloads import Frame, Primer
+from duplex_stages.tts.qwen3.config import Qwen3TalkerConfig
+from duplex_stages.tts.qwen3.model import Opening, Qwen3Tts
+from duplex_stages.tts.qwen3.script import Script
+from duplex_stages.tts.spoken.pronouncer import Pronouncer
+from duplex_stages.word_times import USUAL_LETTERS_PER_S, Timing
+
+_ROOMY_FRAMES_PER_TOKEN = 7  # the context has this many for each token of a passage
+_MIN_PASSAGE_TOKENS = 24
+
+
+class Reply:
+    """A `Reply` has a row of the frame loop while one of its passages is being spoken."""
+
+    def __init__(
+        self,
+        model: Qwen3Tts,
+        config: Qwen3TalkerConfig,
+        opening: Opening,
+        pronouncer: Pronouncer,
+        seed: int,
+    ) -> None:
+        """Raises `InputError` if the voice leaves too little of the context to speak in."""
+        max_tokens = (config.context_tokens - opening.positions) // _ROOMY_FRAMES_PER_TOKEN
+        if max_tokens < _MIN_PASSAGE_TOKENS:
+            raise InputError(
+                f"the voice takes {opening.positions} of the Talker's {config.context_tokens} "
+                "positions: shorten its clip or instructions, or raise context_tokens"
+            )
+        usual_tokens = max_tokens * 3 // 4
+        if config.task != "VoiceDesign":
+            usual_tokens = min(usual_tokens, config.passage_tokens)
+        self.script = Script(pronouncer, model.encode, usual_tokens, max_tokens)
+        self.row: TalkerRow | None = None
+        self.was_cut_off = False
+        self._model, self._config, self._opening, self._seed = model, config, opening, seed
+        self._passages = 0  # how many have been begun
+        self._is_fed = False
+        self._timing = self._new_timing()
+
+    @property
+    def can_begin(self) -> bool:
+        if self.row or not (passages := self.script.passages):
+            return False
+        return passages[0].is_whole or self._config.text_feed == "streamed"
+
+    @property
+    def can_speak(self) -> bool:
+        if not self.row:
+            return False
+        passage = self.script.passages[0]
+        return self.row.is_ready or bool(passage.tokens) or passage.is_whole
+
+    def begin(self, job: Job[Any]) -> None:
+        passage, seed = self.script.passages[0], f"{self._seed} {self._passages}"
+        self._is_fed = self._config.text_feed == "whole"
+        self.row = self._model.begin(self._opening, seed, passage.tokens if self._is_fed else None)
+        if self._opening.frames or self._passages:
+            job.emit(Primer(self._opening.frames))
+        self._passages += 1
+        self._timing = self._new_timing()
+
+    def feed(self) -> None:
+        """Give the row whatever has been read of its passage."""
+        if not self.row:
+            return
+        passage = self.script.passages[0]
+        if not self._is_fed:
+            self._model.feed(self.row, passage.tokens, is_last=passage.is_whole)
+        self._timing.add(passage.words, not_before=self._samples(self.row.frames))
+        self._is_fed, passage.tokens, passage.words = passage.is_whole, [], []
+        if passage.is_whole:  # until then there is only one frame for each token
+            self.row.max_frames = self._config.budget.frames_for(passage.size)
+
+    def hand_on(self, job: Job[Any], codes: list[int] | None) -> None:
+        """Send the frame that the row has drawn, if any. Raises `StageError`."""
+        row = self.row
+        assert row
+        end = self._samples(row.frames)
+        if codes:
+            start = self._samples(row.frames - 1)
+            job.emit(Frame(codes, self._timing.words_in(start, end, sys.maxsize, complete=False)))
+        if row.ending == "not finite":
+            raise StageError("the Talker's logits are not finite: is its dtype too narrow?")
+        if not row.ending:
+            return
+        if words := self._timing.words_in(end, end, end, complete=True):
+            job.emit(Frame([], words))
+        passage = self.script.passages.popleft()
+        if row.ending == "length":
+            self.was_cut_off = True
+            structlog.get_logger(session=job.session).warning(
+                "the Talker did not stop, and was cut off", tokens=passage.size, frames=row.frames
+            )
+        self.leave()
+
+    def leave(self) -> None:
+        if self.row:
+            self._model.loop.leave(self.row)
+        self.row = None
+
+    def _samples(self, frames: int) -> int:
+        return frames * self._model.codec.decoder_config.frame_samples
+
+    def _new_timing(self) -> Timing:
+        return Timing([], self._model.codec.output_sample_rate / USUAL_LETTERS_PER_S)
