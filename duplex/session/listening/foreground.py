@@ -37,6 +37,9 @@ _MIN_WORD_S = 0.15
 # A caller who is not heard says a little, waits, and tries again. A television goes on.
 _WAIT_S = 1.5
 _MAX_TRY_S = 5.0
+# Faint speech that raises any doubt is heard out, up to a pause like that at the end of a turn.
+_LONG_PAUSE_S = 0.45
+_MAX_UNDECIDED_S = 2.5
 # Faint speech is doubted if it comes later than this after a reply, if its voice is further than
 # this from the caller's, or if its level never falls this far in two frames.
 _DUE_S = 4.0
@@ -171,6 +174,8 @@ class Foreground:
         if self._has_background:
             clear_db = loudest(self._background_db) + _CLEARANCE_DB
             return max(gate_db, min(clear_db, self._turn_db - _MIN_MARGIN_DB))
+        if self._stretch and self._stretch.is_undecided and self._stretch.speech_s >= _MIN_WORD_S:
+            return self._turn_db - _MIN_MARGIN_DB  # a stressed syllable is no change of talker
         return gate_db
 
     def _follow(self, frame: Frame, samples: Samples, level_db: float) -> bool:
@@ -232,14 +237,17 @@ class Foreground:
         if not stretch.is_undecided:
             return False
         stretch.fall_db = max(stretch.fall_db, self._recent_db[0] - self._recent_db[-1])
-        stretch.is_undecided = self._now_s - stretch.start_s < _WAIT_S
-        if stretch.is_undecided and self._now_s - stretch.end_s < _PAUSE_S:
+        age_s, pause_s = self._now_s - stretch.start_s, self._now_s - stretch.end_s
+        stretch.is_undecided = age_s < _MAX_UNDECIDED_S
+        if age_s < _WAIT_S and pause_s < _PAUSE_S:
             return False
+        is_heard_out = pause_s >= _LONG_PAUSE_S or not stretch.is_undecided
         tries = self._ignored_tries
         if (
             stretch.speech_s < _MIN_WORD_S
             or stretch.talker.level_db < stretch.noise_db + _MIN_OVER_NOISE_DB
-            or stretch.doubts(self._level_db, self._voice, is_first_try=not tries) > 1 + tries
+            or stretch.doubts(self._level_db, self._voice, is_first_try=not tries)
+            > is_heard_out + tries
         ):
             return False
         self._talker, self._opening_db = stretch.talker, list(stretch.talker.levels_db)

@@ -104,6 +104,21 @@ def test_each_doubt_about_faint_speech_after_the_first_costs_a_try(rig, wait_ms,
     assert len(background(rig)) == tries - 1
 
 
+def test_another_voice_is_not_let_in_at_a_short_pause_after_its_first_word(rig):
+    converse(rig, "hello", voice(0, syllables=6))
+    first, rest = (voice(20, hz=200, syllables=count) for count in (1, 5))
+    rig.play(1000, first[: 24000 * 6 // 10], rest, 2000)
+    assert (turns(rig), len(background(rig))) == (1, 1)
+
+
+@pytest.mark.parametrize(("db", "is_turn"), [(11, False), (5, True)])
+def test_a_stressed_syllable_is_still_the_distant_talkers_but_the_caller_comes_in(rig, db, is_turn):
+    converse(rig, "hello", voice(0, syllables=6))
+    faint, stressed = voice(20, hz=200, syllables=3), voice(db, hz=200, syllables=1)
+    rig.play(1000, faint[: 24000 * 12 // 10], stressed[: 24000 * 4 // 10], faint, 2000)
+    assert turns(rig) == 1 + is_turn
+
+
 def test_a_short_word_is_judged_by_its_loudest_frame(rig):
     converse(rig, "hello", voice(0, syllables=6))
     word = voice(21, syllables=1)
