@@ -70,12 +70,15 @@ def load_config(
     hears_freely = routes[SESSION].get("Utterance") not in billed
     is_semantic = able.transcribes and hears_freely and not able.lead
     is_chosen = "turn_detection" in table.get("session", {}) or not is_semantic
-    defaults = {
+    defaults: dict[str, object] = {
         "speculate": not billed,
         "partials": hears_freely,
         "native_detection": config.session.turn_detection if is_chosen else "semantic",
     }
     unset = {key: value for key, value in defaults.items() if getattr(config.turns, key) is None}
+    recogniser = stages.get(routes[SESSION].get("Utterance", ""))
+    if "glance_ms" not in table.get("turns", {}) and recogniser:
+        unset["glance_ms"] = recogniser.first_probe_ms() or config.turns.glance_ms
     turns = msgspec.structs.replace(config.turns, **unset)
     config = msgspec.structs.replace(config, turns=turns, abilities=able)
     agents = {name: read_agent(name, each, config) for name, each in agents.items()}

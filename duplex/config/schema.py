@@ -356,6 +356,7 @@ class TurnConfig(Table, frozen=True, kw_only=True):
     # otherwise "semantic" where there are words to go by. Realtime's clients expect "silence".
     native_detection: TurnDetection | None = None
     # A barge-in probe transcribes speech over a reply after this much, and then more often.
+    # Unless it is set, a recogniser that needs less says so.
     glance_ms: Annotated[int, Meta(ge=100, le=10_000)] = 256
     # In a pipeline with no recogniser, it interrupts once it is longer than most "mhmm"s.
     barge_in_ms: Milliseconds = 450

@@ -81,6 +81,10 @@ class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         """True if, with these keys, the work of a `remote` stage costs nothing."""
         return False
 
+    def first_probe_ms(self) -> int | None:
+        """How little speech this recogniser can tell from a noise, if that has been measured."""
+        return None
+
     def max_reply_tokens(self) -> int | None:
         """Where the stage ends a reply if its `Prompt` sets no limit. Clients are told of it."""
         return None

@@ -34,6 +34,19 @@ def test_a_stage_of_another_kind_inherits_no_keys_and_a_remote_one_ends_speculat
 
 
 @pytest.mark.parametrize(
+    ("overrides", "glance_ms"),
+    [
+        ({}, 160),
+        ({"turns.glance_ms": 256}, 256),
+        ({"stages.asr.model": "openai/whisper-tiny"}, 256),
+        ({"stages.asr.device": "cuda"}, 256),
+    ],
+)
+def test_only_a_recogniser_that_was_measured_with_it_gets_an_early_probe(overrides, glance_ms):
+    assert load_config("cpu", overrides).turns.glance_ms == glance_ms
+
+
+@pytest.mark.parametrize(
     ("free", "speculate", "partials"),
     [({"llm"}, False, False), ({"asr"}, False, True), ({"llm", "asr"}, True, True)],
 )

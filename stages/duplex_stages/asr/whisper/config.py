@@ -25,6 +25,8 @@ class ModelProfile(NamedTuple):
     probe_window_s: float | None = None
     """Without the cached silence, a barge-in probe gets this, or else half the window."""
     thresholds: Thresholds = Thresholds()
+    first_probe_ms: int | None = None
+    """With the cached silence, the model tells this little speech from a noise."""
 
 
 _PROFILES = {
@@ -34,12 +36,14 @@ _PROFILES = {
         takes_cached_silence=True,
         probe_window_s=4,
         thresholds=Thresholds(word=0.58, phrase=0.45, unhinted_word=0.7, no_speech=0.3),
+        first_probe_ms=160,
     ),
     "openai/whisper-base.en": ModelProfile(
         min_window_s=8,
         takes_cached_silence=True,
         probe_window_s=2,
         thresholds=Thresholds(word=0.58, phrase=0.45, unhinted_word=0.65, no_speech=0.3),
+        first_probe_ms=160,
     ),
 }
 
@@ -98,6 +102,9 @@ class WhisperConfig(ModelConfig, frozen=True, kw_only=True):
     @property
     def caches_silence(self) -> bool:
         return self.runs_on_onnx and self.profile.takes_cached_silence
+
+    def first_probe_ms(self) -> int | None:
+        return self.profile.first_probe_ms if self.caches_silence else None
 
     def for_each_model(self) -> list["WhisperConfig"]:
         """Return the keys of each model that the stage loads, with `model` first."""
