@@ -5,6 +5,8 @@ import { Player } from "./audio/player.js";
 import { Link } from "./wire/link.js";
 
 const HIGHEST_RATE_HZ = 48000;
+const FRAME_ID = "camera";
+const MAX_UNANSWERED_FRAMES = 2;
 const CANCEL_ID = "cancel-before-typing";
 
 export class Call {
@@ -14,6 +16,9 @@ export class Call {
   opened;
   /** The model hears only audio, and decides for itself when to speak. */
   modelLeads = false;
+  /** The model is shown the caller's pictures. */
+  sees = false;
+  #unansweredFrames = 0;
   #settleOpened;
   /** Resolves once the server keeps what it is sent, which is before it opens if it is waking. */
   #heard;
@@ -74,6 +79,13 @@ export class Call {
     return id;
   }
 
+  /** A frame is left out while the line is down or slow, so that it cannot hold up the speech. */
+  show(file) {
+    if (this.state !== "open" || this.#unansweredFrames >= MAX_UNANSWERED_FRAMES) return;
+    this.#unansweredFrames++;
+    this.#link.send({ type: "add_item", role: "user", images: [{ data: file }], id: FRAME_ID });
+  }
+
   async configure(changes) {
     if (this.#link || (await this.opened)) this.#link.send({ type: "configure", changes });
   }
@@ -118,7 +130,12 @@ export class Call {
 
   #take(event) {
     if (event.type === "rejected" && event.command_id === CANCEL_ID) return;
+    const isFrame = event.type === "item_added" && event.item.images > 0;
+    if (isFrame || event.command_id === FRAME_ID) this.#unansweredFrames--;
+    if (isFrame) return;
     if (event.type === "opened") {
+      this.sees = event.sees;
+      this.#unansweredFrames = 0;
       this.modelLeads = event.model_leads;
       if (this.#hasOpened) this.#capturedMs = 0; // a restored session counts its input afresh
       this.#hasOpened = true;

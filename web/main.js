@@ -2,6 +2,7 @@
 
 import { closeDevice, openDevice } from "./audio/microphone.js";
 import { Call, createAudioContext } from "./call.js";
+import { Camera } from "./camera.js";
 import { Controls } from "./view/controls.js";
 import { offerExport } from "./view/export.js";
 import { Notice } from "./view/notice.js";
@@ -42,20 +43,29 @@ const controls = new Controls({
     return Boolean(itemId);
   },
   onEnd: () => call.end(),
+  onCamera: toggleCamera,
   onMute() {
     call.isMuted = !call.isMuted;
     controls.show(call);
   },
 });
 
+const camera = new Camera(document.querySelector("#preview"), {
+  onFrame: (file) => call?.show(file),
+  onChange: (isOn) => controls.showCamera(isOn),
+  onLost: () => notice.show("camera_lost"),
+});
+
 const listener = {
   onEvent(event) {
     for (const view of [notice, transcript, timeline, settings, controls]) view.take(event);
+    if (event.type === "opened" && !event.sees) camera.stop();
   },
   onState(state) {
     const waits = ["starting", "waking", "reconnecting", "restarting"];
     notice.withdraw(...waits);
     if (waits.includes(state)) notice.show(state);
+    if (state === "ending" || state === "ended") camera.stop();
     if (state === "ended") {
       call = null;
       hasTextComeBack = false;
@@ -122,6 +132,17 @@ async function askForMicrophone() {
     return null;
   } finally {
     isAskingForMicrophone = false;
+  }
+}
+
+async function toggleCamera() {
+  if (camera.isOn) return camera.stop();
+  notice.withdraw("camera_denied", "camera_missing", "camera_failed", "camera_lost");
+  try {
+    await camera.start();
+  } catch (error) {
+    const causes = { NotAllowedError: "camera_denied", NotFoundError: "camera_missing" };
+    notice.show(causes[error.name] ?? "camera_failed");
   }
 }
 

@@ -32,6 +32,13 @@ def scripted_server():
 
 
 @pytest.fixture(scope="session")
+def seeing_server():
+    seeing = "--set=stages.llm.kind=tests.support.scripted:SeeingLlm"
+    with serving(*SCRIPTED, seeing, command=DUPLEX) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def leading_server():
     with serving("--config=personaplex-dummy", command=DUPLEX) as server:
         yield server

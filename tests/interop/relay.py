@@ -100,7 +100,7 @@ class Relay:
 
     def _judge(self, frame):
         event = self._keep(frame)
-        if event["type"] == "error" and not self._is_crossed_cancel(event["error"]):
+        if event["type"] == "error" and not self._is_expected(event["error"]):
             self._faults.append(frame)
         if event["type"].endswith(".failed"):
             self._faults.append(frame)
@@ -110,6 +110,9 @@ class Relay:
             self._schema.validate_json(frame, strict=True)
         except ValidationError as error:
             self._faults.append(f"{frame[:1000]}: {error}")
+
+    def _is_expected(self, error):
+        return error["code"] == "pictures_unsupported" or self._is_crossed_cancel(error)
 
     def _is_crossed_cancel(self, error):
         """LiveKit cancels replies that have just ended, even twice, and expects this refusal."""

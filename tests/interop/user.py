@@ -8,6 +8,7 @@ import time
 RATE_HZ = 24000
 BYTES_PER_S = 2 * RATE_HZ
 FRAME_BYTES = BYTES_PER_S // 50
+CAMERA_SIZE = 640, 480
 FORECAST = "green"
 
 
@@ -19,6 +20,9 @@ class User:
     has_tool: bool = False
     # Whether the answer to the opening has to be a call.
     forces_tool: bool = False
+
+    # The colour in front of the camera, if there is one.
+    colour: tuple[int, int, int] | None = None
 
     # What the client has reported through its own interface.
     transcripts: list[str] = dataclasses.field(default_factory=list)
@@ -43,6 +47,13 @@ class User:
             await asyncio.sleep(due - time.monotonic())
             frame, self._unsaid = self._unsaid[:FRAME_BYTES], self._unsaid[FRAME_BYTES:]
             yield frame.ljust(FRAME_BYTES, b"\0")
+
+    async def camera(self):
+        """RGB frames of `CAMERA_SIZE`, ten a second."""
+        while True:
+            await asyncio.sleep(0.1)
+            if self.colour:
+                yield bytes(self.colour) * (CAMERA_SIZE[0] * CAMERA_SIZE[1])
 
     def has_heard(self, pcm):
         """Whether most of `pcm` was played. Pipecat pads or drops a little where audio ran dry."""

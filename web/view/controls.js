@@ -16,6 +16,7 @@ const DOUBLE_CLICK_PX = 24;
 export class Controls {
   #talk = document.querySelector("#talk");
   #mute = document.querySelector("#mute");
+  #camera = document.querySelector("#camera");
   #end = document.querySelector("#end");
   #message = document.querySelector("#message");
   #status = document.querySelector("#status");
@@ -26,9 +27,10 @@ export class Controls {
   #lastClick = null;
 
   /** `onType` resolves to whether the text was sent. */
-  constructor({ onTalk, onMute, onEnd, onType }) {
+  constructor({ onTalk, onMute, onCamera, onEnd, onType }) {
     this.#talk.onclick = (click) => this.#isMeant(click) && onTalk();
     this.#mute.onclick = (click) => this.#isMeant(click) && onMute();
+    this.#camera.onclick = (click) => this.#isMeant(click) && onCamera();
     this.#end.onclick = (click) => this.#isMeant(click) && onEnd();
     this.#talk.parentElement.onkeydown = (press) => {
       if (press.key === "Tab") this.#lastClick = null;
@@ -61,13 +63,19 @@ export class Controls {
     this.#talk.hidden = Boolean(call?.hasMicrophone) || call?.state === "ending";
     this.#mute.hidden = !call?.hasMicrophone;
     this.#mute.setAttribute("aria-pressed", Boolean(call?.isMuted));
+    this.#camera.hidden = !(call?.sees && window.isSecureContext) || call.state === "ending";
     this.#end.hidden = !call;
     // A button that goes away hands the keyboard's focus on.
     if (focused?.hidden) [this.#talk, this.#mute, this.#end].find(({ hidden }) => !hidden).focus();
     this.#showStatus();
   }
 
+  showCamera(isOn) {
+    this.#camera.setAttribute("aria-pressed", isOn);
+  }
+
   take(event) {
+    if (event.type === "opened") this.show(this.#call);
     if (event.type === "opened") this.#fit(event.model_leads ? "model" : "server");
     const before = this.#reply;
     if (event.type === "response_started") this.#reply = "thinking";

@@ -14,6 +14,10 @@ const NOTICES = {
     "The microphone was disconnected",
     "The call is still open. Press Start talking to use another.",
   ],
+  camera_denied: ["The camera is blocked", "Allow it for this site (the icon beside the address)."],
+  camera_missing: ["No camera was found", "Plug one in and press Camera again."],
+  camera_failed: ["The camera would not start", "Another program may be using it."],
+  camera_lost: ["The camera was disconnected", "The call is still open."],
   plain_http: [
     "Voice needs HTTPS or localhost",
     "Browsers keep the microphone from pages sent over plain HTTP. Put the server behind HTTPS, " +

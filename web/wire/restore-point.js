@@ -10,7 +10,7 @@ export class RestorePoint {
   #unendedIds = new Set();
 
   noteSent(command) {
-    if (!FLEETING.has(command.type)) this.#since.push(command);
+    if (!FLEETING.has(command.type) && !command.images) this.#since.push(command);
   }
 
   noteReceived(message) {

@@ -1,11 +1,9 @@
 """The `openai-transcription` stage uses any server with OpenAI's transcription route."""
 
 import asyncio
-import io
 import math
 import re
 import statistics
-import wave
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -27,6 +25,7 @@ from duplex_stages.endpoint.config import EndpointConfig, Fallback
 from duplex_stages.endpoint.errors import EndpointError
 from duplex_stages.endpoint.failover import Failover
 from duplex_stages.endpoint.http import Endpoint
+from duplex_stages.endpoint.wav import wav_file
 from duplex_stages.ort.silero import SileroSources
 
 _MIN_SAMPLES = LISTEN_RATE_HZ // 10  # OpenAI refuses less
@@ -253,10 +252,4 @@ def _language_to_name(utterance: Utterance, configured: str) -> str | None:
 
 
 def _wav(pcm: bytes) -> bytes:
-    file = io.BytesIO()
-    with wave.open(file, "wb") as writer:
-        writer.setnchannels(1)
-        writer.setsampwidth(2)
-        writer.setframerate(LISTEN_RATE_HZ)
-        writer.writeframes(pcm.ljust(2 * _MIN_SAMPLES, b"\0"))
-    return file.getvalue()
+    return wav_file(pcm.ljust(2 * _MIN_SAMPLES, b"\0"))

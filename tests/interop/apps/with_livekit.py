@@ -11,7 +11,7 @@ from livekit.agents.utils import http_context
 from livekit.agents.voice import io
 from livekit.plugins import nvidia, openai
 
-from tests.interop.user import RATE_HZ, running
+from tests.interop.user import CAMERA_SIZE, RATE_HZ, running
 
 
 class Microphone(io.AudioInput):
@@ -22,6 +22,15 @@ class Microphone(io.AudioInput):
     async def __anext__(self):
         pcm = await anext(self._frames)
         return rtc.AudioFrame(pcm, RATE_HZ, 1, len(pcm) // 2)
+
+
+class Camera(io.VideoInput):
+    def __init__(self, user):
+        super().__init__(label="camera")
+        self._frames = user.camera()
+
+    async def __anext__(self):
+        return rtc.VideoFrame(*CAMERA_SIZE, rtc.VideoBufferType.RGB24, await anext(self._frames))
 
 
 class Speaker(io.AudioOutput):
@@ -117,6 +126,8 @@ async def _session(model, user, tools=(), **options):
         AgentSession(llm=model, aec_warmup_duration=None, **options) as session,
     ):
         session.input.audio = Microphone(user)
+        if user.colour:
+            session.input.video = Camera(user)
         session.output.audio = Speaker(user)
         session.output.transcription = Screen(user)
         session.on("user_input_transcribed", note_transcript)

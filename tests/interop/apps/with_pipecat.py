@@ -9,6 +9,7 @@ from pipecat.audio.utils import create_stream_resampler
 from pipecat.audio.vad.silero import SileroVADAnalyzer
 from pipecat.frames.frames import (
     InputAudioRawFrame,
+    InputImageRawFrame,
     LLMRunFrame,
     TranscriptionFrame,
     TTSTextFrame,
@@ -29,7 +30,7 @@ from pipecat.transports.base_output import BaseOutputTransport
 from pipecat.transports.base_transport import TransportParams
 from pipecat.workers.runner import WorkerRunner
 
-from tests.interop.user import BYTES_PER_S, RATE_HZ, running
+from tests.interop.user import BYTES_PER_S, CAMERA_SIZE, RATE_HZ, running
 
 # Pipecat logs through loguru. The tests watch `logging`.
 logger.remove()
@@ -40,7 +41,7 @@ logger.add(
 
 class Microphone(BaseInputTransport):
     def __init__(self):
-        super().__init__(TransportParams(audio_in_enabled=True))
+        super().__init__(TransportParams(audio_in_enabled=True, video_in_enabled=True))
 
     async def start(self, frame):
         await super().start(frame)
@@ -51,6 +52,10 @@ class Microphone(BaseInputTransport):
         async for frame in user.microphone():
             if pcm := await resampler.resample(frame, RATE_HZ, self.sample_rate):
                 await self.push_audio_frame(InputAudioRawFrame(pcm, self.sample_rate, 1))
+
+    async def film(self, user):
+        async for pixels in user.camera():
+            await self.push_video_frame(InputImageRawFrame(pixels, CAMERA_SIZE, "RGB"))
 
 
 class Speaker(BaseOutputTransport):
@@ -176,7 +181,7 @@ async def _pipeline(user, *processors):
     run = asyncio.create_task(runner.run())
     try:
         await asyncio.wait_for(started.wait(), 60)
-        async with running(microphone.record(user)):
+        async with running(microphone.record(user), microphone.film(user)):
             yield worker
     finally:
         await runner.cancel()

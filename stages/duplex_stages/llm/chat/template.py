@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from duplex.stage.contract import ContextError, StageError
-from duplex.stage.payloads import Message, Prompt, Tool, ToolCall
+from duplex.stage.payloads import AudioPart, ImagePart, Message, Prompt, Tool, ToolCall
 from duplex_stages.hub import ModelFiles
 from duplex_stages.llm.chat.call_grammar import LEAD
 from duplex_stages.llm.chat.marks import THOUGHT_MARKS
@@ -88,6 +88,8 @@ class Chat:
         controls = [each.content for each in added if each.special or each.content[0] in "<["]
         self._controls = re.compile("|".join(map(re.escape, [*controls, *_TOOL_TAGS])))
         self._preamble: tuple[bytes, list[int]] = b"", []  # the last: most callers share one
+        self.placeholders: dict[type, str] = {}
+        """By its type, the text that stands where a message has speech or a picture."""
         self._is_strict = not self._takes_any_order()
         opening = self._render([Message("user", "?")], (), answer=True, native=False)
         self.opens_thought = opening.rstrip().lower().endswith(tuple(THOUGHT_MARKS))
@@ -153,8 +155,7 @@ class Chat:
         """
         messages, answer = prompt.messages, prompt.max_tokens != 0
         turns = [message for message in messages if message.role != "system"]
-        if not answer:
-            room -= min(_NEXT_TURN_TOKENS if len(turns) > 1 else _FIRST_TURN_TOKENS, room // 8)
+        room = _room_for(prompt, room)
         chars = len(msgspec.json.encode(prompt.tools)) + sum(map(_chars, messages))
         if chars > _MAX_CHARS_PER_TOKEN * room:
             raise _too_long(chars // _USUAL_CHARS_PER_TOKEN, room, "about ")
@@ -168,6 +169,19 @@ class Chat:
                 message = "the history is over the language model's history_tokens"
                 raise ContextError(message, len(tokens), len(tokens) - excess)
         return tokens
+
+    def placeholder_for(self, modality: str) -> str | None:
+        """What the template writes for a part of this type, if it knows such parts."""
+        content = [{"type": "text", "text": "BEFORE"}, {"type": modality}]
+        content.append({"type": "text", "text": "AFTER"})
+        try:
+            shown = self._template.render(
+                messages=[{"role": "user", "content": content}], **self._names
+            )
+        except (TemplateError, TypeError):
+            return None
+        found = re.search("BEFORE(.+)AFTER", shown, re.DOTALL)
+        return found[1] if found and self._controls.search(found[1]) else None
 
     def _takes_any_order(self) -> bool:
         """Whether the template takes a greeting, a late system message, and no turn at all."""
@@ -214,7 +228,13 @@ class Chat:
     def _as_plain_message(self, message: Message) -> Message:
         plain = (self._as_plain([call.name, arguments_of(call)]) for call in message.calls)
         calls = tuple(ToolCall(name, to_json(arguments)) for name, arguments in plain)
-        return Message(message.role, self._as_plain(message.text), calls)
+        pieces = (
+            self.placeholders.get(type(part), "")
+            if isinstance(part, AudioPart | ImagePart)
+            else self._as_plain(part)
+            for part in message.parts
+        )
+        return Message(message.role, "".join(pieces), calls)
 
     def _as_plain(self, value: Any) -> Any:
         """Break up control tokens, so that a caller cannot close a turn or speak as the system."""
@@ -238,6 +258,19 @@ def _template_source(files: ModelFiles) -> str:
 
 def _chars(message: Message) -> int:
     return len(message.text) + sum(len(call.arguments) for call in message.calls)
+
+
+def check_length(prompt: Prompt, tokens: int, room: int) -> None:
+    """Raise `ContextError` if the prompt is too long, now that its media have been counted."""
+    if tokens > (room := _room_for(prompt, room)):
+        raise _too_long(tokens, room)
+
+
+def _room_for(prompt: Prompt, room: int) -> int:
+    if prompt.max_tokens != 0:
+        return room
+    turns = sum(message.role != "system" for message in prompt.messages)
+    return room - min(_NEXT_TURN_TOKENS if turns > 1 else _FIRST_TURN_TOKENS, room // 8)
 
 
 def _too_long(tokens: int, room: int, about: str = "") -> ContextError:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from duplex.stage.contract import ContextError
-from duplex.stage.payloads import Message, Prompt
+from duplex.stage.payloads import LISTEN_RATE_HZ, AudioPart, Media, Message, Prompt
 from duplex_stages.endpoint.errors import EndpointError
 from duplex_stages.endpoint.http import Endpoint
 
@@ -33,6 +33,7 @@ _SIZES = (
 _MESSAGE = "the prompt is too long for the language model's context"
 _TEMPLATE_TOKENS = 6  # around each message
 _REPLY_TOKENS = 256
+_AUDIO_TOKENS_PER_S, _PICTURE_TOKENS = 25, 256  # models differ severalfold
 # An estimate may be this much too high, and a server that refuses for itself is the better judge.
 _ESTIMATE_MARGIN = 1.4
 
@@ -70,6 +71,7 @@ def check_tokens(prompt: Prompt, server: Server) -> None:
         return
     size = sum(_tokens(_written(each)) + _TEMPLATE_TOKENS for each in prompt.messages)
     size += _tokens(msgspec.json.encode(prompt.tools).decode())
+    size += sum(map(_media_tokens, prompt.media))
     room = server.context_tokens - min(_REPLY_TOKENS, server.context_tokens // 4)
     is_strict = server.software == "ollama" or _droppable_chars(prompt)  # Ollama never refuses
     if size > room * (1 if is_strict else _ESTIMATE_MARGIN):
@@ -103,6 +105,12 @@ def _tokens(text: str) -> int:
     digits = sum(map(text.count, string.digits))
     marks = sum(map(text.count, string.punctuation))
     return math.ceil((len(text.encode()) + 3 * digits + marks) / 4)
+
+
+def _media_tokens(part: Media) -> int:
+    if isinstance(part, AudioPart):
+        return len(part.data) * _AUDIO_TOKENS_PER_S // (2 * LISTEN_RATE_HZ)
+    return _PICTURE_TOKENS
 
 
 def _written(message: Message) -> str:

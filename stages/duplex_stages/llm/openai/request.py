@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from duplex.stage.payloads import Message, Prompt, Tool, ToolCall
 from duplex_stages.endpoint.errors import EndpointError
 from duplex_stages.llm.chat.turns import in_strict_order
+from duplex_stages.llm.openai.content import content_of
 
 # Gemini documents this value for a call that it did not make itself.
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
@@ -35,13 +36,18 @@ class ChatDialect(msgspec.Struct, frozen=True):
     needs_signatures: bool = False
 
 
-def chat_body(prompt: Prompt, dialect: ChatDialect, settings: dict[str, Any]) -> dict[str, Any]:
+def chat_body(
+    prompt: Prompt, dialect: ChatDialect, settings: dict[str, Any], max_side: int
+) -> dict[str, Any]:
     """Return the request's fields. `settings` has those that do not come from the prompt."""
     messages = in_strict_order(prompt.messages)
     if messages[0].role == "system" and not dialect.has_system_role:
         system, first, *rest = messages
-        messages = [replace(first, text=f"{system.text}\n\n{first.text}"), *rest]
-    body: dict[str, Any] = {"messages": [_message(each, dialect) for each in messages]}
+        if first.content:
+            messages = [Message.of("user", [system.text, *first.parts]), *rest]
+        else:
+            messages = [replace(first, text=f"{system.text}\n\n{first.text}"), *rest]
+    body: dict[str, Any] = {"messages": [_message(each, dialect, max_side) for each in messages]}
     body |= {"stream": True, **settings}
     if dialect.reasoning_effort:
         body.setdefault("reasoning_effort", dialect.reasoning_effort)
@@ -96,8 +102,10 @@ def chat_alternatives(
 def _force(body: dict[str, Any], tools: tuple[Tool, ...], dialect: ChatDialect) -> None:
     """A named tool is the only one offered, so "required" forces it, and llama.cpp heeds that."""
     if dialect.forcing == "instruction":
-        body["messages"][-1]["content"] += _INSISTENCE.format(
-            names=" or ".join(tool.name for tool in tools)
+        last = body["messages"][-1]
+        text = _INSISTENCE.format(names=" or ".join(tool.name for tool in tools))
+        last["content"] += (
+            text if type(last["content"]) is str else [{"type": "text", "text": text}]
         )
         calls = [
             {
@@ -124,8 +132,8 @@ def _tool(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _message(message: Message, dialect: ChatDialect) -> dict[str, Any]:
-    written: dict[str, Any] = {"role": message.role, "content": message.text}
+def _message(message: Message, dialect: ChatDialect, max_side: int) -> dict[str, Any]:
+    written: dict[str, Any] = {"role": message.role, "content": content_of(message, max_side)}
     if message.role == "tool":
         written["tool_call_id"] = _call_id(message.call_id, dialect)
     if message.calls:

@@ -13,21 +13,23 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from duplex.stage.contract import ContextError, Count, EndReason, StageError, StreamStage
-from duplex.stage.payloads import Message, Payload, Prompt, Say, Text, ToolCall, Usage
+from duplex.stage.payloads import ImagePart, Payload, Prompt, Say, Text, ToolCall, Usage
 from duplex_stages.endpoint.client import Client
 from duplex_stages.endpoint.config import EndpointConfig, Fallback
 from duplex_stages.endpoint.errors import EndpointError, ReplyError
 from duplex_stages.endpoint.failover import Failover
 from duplex_stages.endpoint.http import Endpoint
+from duplex_stages.llm.chat.media import MAX_SIDE, PictureSide, fewer_pictures
 from duplex_stages.llm.openai import context
+from duplex_stages.llm.openai.content import probe_question
 from duplex_stages.llm.openai.reply import CompletionReader, NoCallError
 from duplex_stages.llm.openai.request import ChatDialect, chat_alternatives, chat_body
 from duplex_stages.llm.openai.stream import chat_events
 
-_PROBE_QUESTION = Message("user", "Hello.")
 # The first probe reads on, within these bounds, to see whether the reply closes a thought.
 _PROBE_TOKENS, _PROBE_REPLY_S = 400, 8.0
 _LATER_PROBE_TOKENS = 16
+_ABOUT_PICTURES = "image|picture|vision\\b"
 _OLLAMA_IDLE_S = 240.0  # it unloads a model after 300
 _OLLAMA_TEMPERATURE = 0.7  # with none it uses 1, whatever the model's own is
 
@@ -48,6 +50,17 @@ class OpenAIChatConfig(EndpointConfig, frozen=True, kw_only=True):
     # A limit on the history, to bound cost or for a server that truncates without saying so.
     context_chars: Count | None = None
     include_usage: bool = True
+    # Whether the model is given the caller's turns as audio, and whether their pictures.
+    hears: bool = False
+    sees: bool = False
+    # A picture with a longer side is shrunk to this many pixels.
+    max_picture_side: PictureSide = MAX_SIDE
+
+    def allows_audio(self) -> bool:
+        return self.hears
+
+    def allows_pictures(self) -> bool:
+        return self.sees
 
     def max_reply_tokens(self) -> int | None:
         return self.sampling.max_tokens
@@ -71,7 +84,8 @@ class _ChatClient(Client[ChatDialect, Prompt, Payload | EndReason]):
             # A caller cannot wait for a model to think. An endpoint that objects will say so.
             self.dialect = replace(self.dialect, reasoning_effort="none")
         limit = _LATER_PROBE_TOKENS if self._is_warm else _PROBE_TOKENS
-        prompt = replace(opening, messages=[*opening.messages, _PROBE_QUESTION], max_tokens=limit)
+        question = probe_question(hears=self._config.hears, sees=self._config.sees)
+        prompt = replace(opening, messages=[*opening.messages, question], max_tokens=limit)
         try:
             try:
                 await self._try_prompt(prompt)
@@ -90,7 +104,9 @@ class _ChatClient(Client[ChatDialect, Prompt, Payload | EndReason]):
         self, request: Prompt, dialect: ChatDialect, *, is_probe: bool
     ) -> AsyncGenerator[Payload | EndReason | None]:
         context.check_tokens(request, self.server)
-        body = chat_body(request, dialect, self._settings(request))
+        settings, max_side = self._settings(request), self._config.max_picture_side
+        write = partial(chat_body, request, dialect, settings, max_side)
+        body = await asyncio.to_thread(write) if (media := request.media) else write()
         read = partial(self._read, request)
         try:
             outputs = self.endpoint.post(read, is_probe=is_probe, json=body)
@@ -104,6 +120,11 @@ class _ChatClient(Client[ChatDialect, Prompt, Payload | EndReason]):
             if overflow := context.overflow_in(refusal):
                 self.endpoint.log.info("the prompt is too long", cause=refusal.detail)
                 raise overflow from None
+            has_pictures = not is_probe and any(isinstance(part, ImagePart) for part in media)
+            if has_pictures and refusal.is_about_request and refusal.says(_ABOUT_PICTURES):
+                # Or a picture that it will never take would fail the rest of the call.
+                self.endpoint.log.warning("pictures were refused", cause=refusal.detail)
+                raise fewer_pictures(f"{self.endpoint.name} refused a picture") from None
             raise
 
     async def _try_prompt(self, prompt: Prompt) -> None:
@@ -163,7 +184,7 @@ class OpenAIChatStage(StreamStage):
     Config = OpenAIChatConfig
     takes = (Prompt,)
     gives = (Say, Text, ToolCall, Usage)
-    remote = True
+    remote = hears = sees = True
 
     def __init__(self, config: OpenAIChatConfig) -> None:
         self._config = config

@@ -54,9 +54,11 @@ class _Choice(msgspec.Struct):
 
 
 class _PromptDetails(msgspec.Struct):
-    """`_PromptDetails` says how much of the prompt the server had cached."""
+    """`_PromptDetails` says how much of the prompt was cached, and how much was not text."""
 
     cached_tokens: int | None = None
+    audio_tokens: int | None = None
+    image_tokens: int | None = None
 
 
 class _Usage(msgspec.Struct):
@@ -67,8 +69,10 @@ class _Usage(msgspec.Struct):
     prompt_tokens_details: _PromptDetails | None = None
 
     def counted(self) -> Usage:
-        cached = (self.prompt_tokens_details or _PromptDetails()).cached_tokens
-        return Usage(self.prompt_tokens or 0, self.completion_tokens or 0, cached or 0)
+        details = msgspec.structs.astuple(self.prompt_tokens_details or _PromptDetails())
+        return Usage(
+            *(each or 0 for each in (self.prompt_tokens, self.completion_tokens, *details))
+        )
 
 
 class ChatChunk(msgspec.Struct):

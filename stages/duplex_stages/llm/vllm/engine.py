@@ -7,10 +7,12 @@ import itertools
 import os
 import subprocess
 import sys
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from multiprocessing import resource_tracker
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from duplex.stage.checking import is_eager
 from duplex.stage.contract import EndReason, StageError
@@ -31,6 +33,13 @@ ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
 """What vLLM runs with, unless the variable is already set."""
+
+
+class Input(NamedTuple):
+    """An `Input` is a prompt as the engine takes it, with the count of its tokens."""
+
+    rendered: Any
+    usage: Usage
 
 
 class Engine:
@@ -80,20 +89,56 @@ class Engine:
     async def wake(self) -> None:
         await self._llm.wake_up()
 
-    async def read(self, tokens: list[int], session: str) -> None:
-        """Put `tokens` in the prefix cache. vLLM has no request that writes nothing."""
-        async for _ in self.write(tokens, session, {"max_tokens": 1}, None):
+    def max_items(self, modality: str) -> int:
+        """How many parts of "audio" or "image" a prompt may have. It is 0 for most models."""
+        processor = self._llm.renderer.mm_processor
+        return int(processor.info.allowed_mm_limits.get(modality, 0)) if processor else 0
+
+    def placeholder_for(self, modality: str) -> str | None:
+        from vllm.model_executor.model_loader import get_model_cls
+
+        text: str | None = get_model_cls(self._llm.model_config).get_placeholder_str(modality, 1)
+        return text
+
+    async def render(
+        self, tokens: list[int], session: str, media: Mapping[str, Sequence[tuple[str, Any]]]
+    ) -> Input:
+        """Have the media take the places of their placeholders. Raises `StageError`.
+
+        `media` has each modality's items in order, each with a key for vLLM's caches. Each
+        `session` has caches of its own, or its usage would show what others had sent.
+        """
+        from vllm.exceptions import VLLMClientError
+        from vllm.inputs import tokens_input
+
+        if not media:
+            return Input(tokens_input(tokens, cache_salt=session or None), Usage(len(tokens)))
+        prompt = {
+            "prompt_token_ids": tokens,
+            "cache_salt": session,
+            "multi_modal_data": {kind: [item for _, item in media[kind]] for kind in media},
+            "multi_modal_uuids": {
+                kind: [session + key for key, _ in media[kind]] for kind in media
+            },
+        }
+        try:
+            [rendered] = await self._llm.renderer.render_cmpl_async([prompt])
+        except (ValueError, VLLMClientError) as error:
+            raise _refusal(error) from error
+        spans = rendered["mm_placeholders"]
+        counts = (sum(span.length for span in spans.get(kind, ())) for kind in ("audio", "image"))
+        return Input(rendered, Usage(len(rendered["prompt_token_ids"]), 0, 0, *counts))
+
+    async def read(self, given: Input) -> None:
+        """Put a prompt in the prefix cache. vLLM has no request that writes nothing."""
+        async for _ in self.write(given, {"max_tokens": 1}, None):
             pass
 
     async def write(
-        self, tokens: list[int], session: str, sampling: Mapping[str, Any], grammar: str | None
+        self, given: Input, sampling: Mapping[str, Any], grammar: str | None
     ) -> AsyncGenerator[tuple[list[int], Usage, EndReason | None]]:
-        """Yield new tokens, the usage and any end. Closing this aborts. Raises `StageError`.
-
-        Each `session` has a prefix cache of its own, or its usage would show what others had sent.
-        """
+        """Yield new tokens, the usage and any end. Closing this aborts. Raises `StageError`."""
         from vllm.exceptions import GracefulHTTPError, VLLMClientError
-        from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
         written = 0
@@ -104,19 +149,23 @@ class Engine:
                 output_kind=RequestOutputKind.DELTA,
                 structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
             )
-            prompt = tokens_input(tokens, cache_salt=session or None)
-            outputs = self._llm.generate(prompt, params, next(self._request_ids))
+            outputs = self._llm.generate(given.rendered, params, next(self._request_ids))
             async with aclosing(outputs):
                 async for output in outputs:
                     [delta] = output.outputs
                     written += len(delta.token_ids)
-                    usage = Usage(len(tokens), written, output.num_cached_tokens or 0)
+                    cached = output.num_cached_tokens or 0
+                    usage = replace(given.usage, output_tokens=written, cached_tokens=cached)
                     if (reason := delta.finish_reason) not in _END_REASONS:
                         raise StageError(f"vLLM ended the reply: {reason}")
                     yield [*delta.token_ids], usage, _END_REASONS[reason]
         except (GracefulHTTPError, VLLMClientError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise StageError(f"vLLM refused the request: {cause}") from error
+            raise _refusal(error) from error
+
+
+def _refusal(error: Exception) -> StageError:
+    cause = str(error).strip().partition("\n")[0]
+    return StageError(f"vLLM refused the request: {cause}")
 
 
 def _die_with_engine(output_handler: asyncio.Task[None]) -> None:

@@ -1,5 +1,6 @@
 """The `vllm` stage runs a language model on vLLM's engine, which does its own batching."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from pathlib import Path
@@ -7,15 +8,36 @@ from typing import Any, Self
 
 import msgspec
 
-from duplex.stage.contract import Count, EndReason, StageConfig, StreamStage
-from duplex.stage.payloads import Payload, Prompt, Say, Text, ToolCall, Usage
+from duplex.audio.formats import from_pcm16
+from duplex.stage.contract import (
+    ContextError,
+    Count,
+    EndReason,
+    StageConfig,
+    StageError,
+    StreamStage,
+)
+from duplex.stage.payloads import (
+    LISTEN_RATE_HZ,
+    AudioPart,
+    ImagePart,
+    Media,
+    Payload,
+    Prompt,
+    Say,
+    Text,
+    ToolCall,
+    Usage,
+)
 from duplex_stages.hub import ModelFiles
 from duplex_stages.llm.chat.call_grammar import LEAD, call_grammar
-from duplex_stages.llm.chat.template import Chat
+from duplex_stages.llm.chat.media import MAX_SIDE, PictureSide, fewer_pictures, fitted, padded
+from duplex_stages.llm.chat.template import Chat, check_length
 from duplex_stages.llm.chat.tool_calls import CallSplitter
-from duplex_stages.llm.vllm.engine import Engine
+from duplex_stages.llm.vllm.engine import Engine, Input
 from duplex_stages.options import ChatSampling, dtype_tolerance
 
+_SENSES = {"audio": ("hears", AudioPart), "image": ("sees", ImagePart)}
 _OWN_KEYS = {"model": "model", "max_model_len": "context_tokens"}
 _OTHER_WEIGHTS = (".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".pt", ".pth", ".tflite")
 
@@ -28,6 +50,11 @@ class VllmConfig(StageConfig, frozen=True, kw_only=True):
     # One conversation's share, reply included. By default it is as much of the model's own
     # context as the engine has memory for.
     context_tokens: Count | None = None
+    # Whether the model is given the caller's turns as audio, and whether their pictures.
+    hears: bool = False
+    sees: bool = False
+    # A picture with a longer side is shrunk to this many pixels.
+    max_picture_side: PictureSide = MAX_SIDE
     # vLLM's engine arguments, by their names in Python.
     engine: dict[str, Any] = msgspec.field(default_factory=dict)
 
@@ -39,6 +66,12 @@ class VllmConfig(StageConfig, frozen=True, kw_only=True):
                 raise ValueError(f"engine.{theirs} is set by the stage's own key, {ours}")
         if "revision" in self.engine:
             raise ValueError("engine.revision: set model to a folder that holds that revision")
+
+    def allows_audio(self) -> bool:
+        return self.hears
+
+    def allows_pictures(self) -> bool:
+        return self.sees
 
     def max_reply_tokens(self) -> int | None:
         return self.sampling.max_tokens
@@ -68,6 +101,7 @@ class VllmStage(StreamStage):
     Config = VllmConfig
     takes = (Prompt,)
     gives = (Say, Text, ToolCall, Usage)
+    hears = sees = True
 
     @classmethod
     def pull(cls, config: VllmConfig) -> Sequence[Path]:
@@ -80,11 +114,19 @@ class VllmStage(StreamStage):
         Engine.require()
         self._chat = Chat(files := ModelFiles(config.model))
         own = {"model": str(_fetch(files)), "max_model_len": config.context_tokens or -1}
-        self._engine = Engine(own | config.engine)
+        self._engine = engine = Engine(own | _media_limits(config) | config.engine)
+        for modality, (key, kind) in _SENSES.items():
+            if getattr(config, key):
+                text = engine.max_items(modality) and (
+                    self._chat.placeholder_for(modality) or engine.placeholder_for(modality)
+                )
+                if not isinstance(text, str):
+                    raise StageError(f"{key} is set, but vLLM gives {config.model} no {modality}")
+                self._chat.placeholders[kind] = text
 
     async def warm(self, opening: Prompt) -> None:
         if opening.messages or opening.tools:
-            self._encode(opening)
+            await self._render(opening)
 
     async def sleep(self) -> None:
         await self._engine.sleep()
@@ -96,13 +138,13 @@ class VllmStage(StreamStage):
         self, inputs: AsyncIterator[Prompt], seed: int
     ) -> AsyncGenerator[Payload | EndReason]:
         prompt = await anext(inputs)
-        tokens = self._encode(prompt)
+        given = await self._render(prompt)
         if prompt.max_tokens == 0:
-            yield Usage(len(tokens))  # the session learns at once that the prompt fits
-            await self._engine.read(tokens, prompt.session)
+            yield given.usage  # the session learns at once that the prompt fits
+            await self._engine.read(given)
             return
         sampling = msgspec.structs.asdict(self._config.sampling)
-        room = self._engine.context_tokens - len(tokens)
+        room = self._engine.context_tokens - given.usage.input_tokens
         sampling["max_tokens"] = min(prompt.max_tokens or sampling["max_tokens"], room)
         sampling["seed"] = seed
         sampling["stop_token_ids"] = self._chat.stop_tokens
@@ -114,7 +156,7 @@ class VllmStage(StreamStage):
             sampling["temperature"] = 0  # arguments gain nothing from variety
 
         counted, spell = False, self._chat.detokenizer()
-        async with aclosing(self._engine.write(tokens, prompt.session, sampling, grammar)) as steps:
+        async with aclosing(self._engine.write(given, sampling, grammar)) as steps:
             async for written, usage, ended in steps:
                 pieces = splitter.feed("".join(map(spell, written)))
                 for piece in pieces + (splitter.finish() if ended else []):
@@ -125,10 +167,39 @@ class VllmStage(StreamStage):
                 if ended:
                     yield ended
 
-    def _encode(self, prompt: Prompt) -> list[int]:
+    async def _render(self, prompt: Prompt) -> Input:
         chat, room = self._chat, self._engine.context_tokens - self._config.sampling.max_tokens
         tokens = chat.encode_within(prompt, room)
-        return tokens + chat.call_opening if _is_forced(prompt) else tokens
+        tokens += chat.call_opening * _is_forced(prompt)
+        if not (media := prompt.media):
+            return await self._engine.render(tokens, prompt.session, {})
+        items = await asyncio.to_thread(self._decoded, media)
+        given = await self._engine.render(tokens, prompt.session, items)
+        check_length(prompt, given.usage.input_tokens, room)
+        return given
+
+    def _decoded(self, media: list[Media]) -> dict[str, list[tuple[str, Any]]]:
+        """Raises `ContextError` if the model takes fewer parts of a kind."""
+        heard = [part for part in media if isinstance(part, AudioPart)]
+        seen = [part for part in media if isinstance(part, ImagePart)]
+        if len(seen) > (limit := self._engine.max_items("image")):
+            raise fewer_pictures(f"the model takes {limit} pictures in a prompt")
+        if len(heard) > (limit := self._engine.max_items("audio")):
+            raise ContextError(f"the model hears {limit} turns in a prompt", len(heard), limit)
+        side = self._config.max_picture_side
+        items: dict[str, list[tuple[str, Any]]] = {
+            "audio": [(part.digest, (from_pcm16(padded(part)), LISTEN_RATE_HZ)) for part in heard],
+            "image": [(part.digest + part.detail, fitted(part, side)) for part in seen],
+        }
+        return {modality: each for modality, each in items.items() if each}
+
+
+def _media_limits(config: VllmConfig) -> dict[str, Any]:
+    """vLLM sets memory aside for each modality that a model has, unless it is turned off."""
+    if not (config.hears or config.sees):
+        return {}
+    unused = [modality for modality, (key, _) in _SENSES.items() if not getattr(config, key)]
+    return {"limit_mm_per_prompt": dict.fromkeys([*unused, "video"], 0)}
 
 
 def _fetch(files: ModelFiles) -> Path:
