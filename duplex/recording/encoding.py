@@ -78,7 +78,8 @@ def named_effects(effects: Sequence[Effect]) -> list[Fields]:
             for message in payload.get("messages", ()):
                 if message["pcm"]:
                     message["pcm"] = _fingerprint(message["pcm"])
-                if parts := message.pop("content"):
+                parts = message.pop("content")  # `text` and `pcm` tell all but the pictures
+                if any(isinstance(part, dict) and part["type"] == "image_part" for part in parts):
                     message["content"] = [*map(_without_data, parts)]
             if "image" in payload:
                 payload["image"] = _without_data(payload["image"])

@@ -34,7 +34,7 @@ def scripted_server():
 @pytest.fixture(scope="session")
 def seeing_server():
     seeing = "--set=stages.llm.kind=tests.support.scripted:SeeingLlm"
-    with serving(*SCRIPTED, seeing, command=DUPLEX) as server:
+    with serving(*SCRIPTED, seeing, "--set=turns.max_new_pictures=1", command=DUPLEX) as server:
         yield server
 
 

@@ -40,7 +40,8 @@ async def test_a_call_with_a_camera_goes_on_where_the_model_cannot_see(app, scri
         user.say(in_tones("two"))
         await scripted.until(lambda: "you said two" in user.captions)
     assert {item["status"] for item in frames(scripted)} == {"incomplete"}
-    assert len(scripted.all("error")) == (app is with_livekit)
+    codes = [each["error"]["code"] for each in scripted.all("error")]
+    assert codes.count("pictures_unsupported") == (app is with_livekit)
     errors = [each.getMessage() for each in caplog.records if each.levelno >= logging.ERROR]
     assert all("cannot see" in each for each in errors)
     caplog.clear()

@@ -13,6 +13,7 @@ from duplex.session.core import Link
 from duplex.stage.payloads import Audio, Prompt, Tool, ToolRequest, Utterance
 from tests.session.rig import Rig
 from tests.support import tones
+from tests.support.pictures import image_part
 
 SETTINGS = [
     *({"turn_detection": kind} for kind in ("silence", "semantic", "manual")),
@@ -28,6 +29,7 @@ SETTINGS = [
     *({"tool_choice": choice} for choice in ("auto", "required")),
 ]
 CLOCK = Tool("clock")
+FRAME = events.ImageFile.of(image_part())
 AGENTS = [
     None,
     None,
@@ -42,6 +44,7 @@ class AnyOrder(RuleBasedStateMachine):
     def open(self, native, speculate, agent):
         limits = {"pipeline.stall_timeout_s": 4, "turns.max_turn_s": 2, "server.resume_grace_s": 2}
         limits["turns.speculate"] = speculate
+        limits |= {"stages.llm.kind": "tests.support.scripted:SeeingLlm", "turns.max_pictures": 4}
         self.rig = Rig(100, client_can_pause=native, agent=agent, **limits)
 
     @rule(
@@ -81,6 +84,11 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(text=st.sampled_from(["count", "time", "time please"]))
     def write(self, text):
         self.rig.send(events.AddItem("user", text))
+
+    @rule(count=st.sampled_from([1, 5]))
+    def show(self, count):
+        for _ in range(count):
+            self.rig.send(events.AddItem("user", images=(FRAME,)))
 
     @rule(changes=st.sampled_from(SETTINGS))
     def configure(self, changes):

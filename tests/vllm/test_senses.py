@@ -18,6 +18,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 RED, BLUE = (AudioPart.of(to_pcm16(tones.speak(f"{word} " * 4, 16000))) for word in ("red", "blue"))
 RULES = Message("system", "Be brief.")
 TOKENS = 8
+ENGINE = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "kv_cache_memory_bytes": 1 << 25,
+    "skip_mm_profiling": True,
+}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +42,7 @@ async def stage(model):
         sees=True,
         context_tokens=1024,
         sampling=ChatSampling(temperature=0, max_tokens=TOKENS),
-        engine={"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 1 << 25},
+        engine=ENGINE,
     )
     stage = VllmStage(config)
     yield stage

@@ -10,6 +10,7 @@ from livekit.agents import Agent, AgentSession, function_tool, stt
 from livekit.agents.utils import http_context
 from livekit.agents.voice import io
 from livekit.plugins import nvidia, openai
+from PIL import Image
 
 from tests.interop.user import CAMERA_SIZE, RATE_HZ, running
 
@@ -30,7 +31,8 @@ class Camera(io.VideoInput):
         self._frames = user.camera()
 
     async def __anext__(self):
-        return rtc.VideoFrame(*CAMERA_SIZE, rtc.VideoBufferType.RGB24, await anext(self._frames))
+        pixels = Image.frombytes("RGB", CAMERA_SIZE, await anext(self._frames)).convert("RGBA")
+        return rtc.VideoFrame(*CAMERA_SIZE, rtc.VideoBufferType.RGBA, pixels.tobytes())
 
 
 class Speaker(io.AudioOutput):

@@ -29,7 +29,7 @@ from duplex_stages.llm.openai.stream import chat_events
 # The first probe reads on, within these bounds, to see whether the reply closes a thought.
 _PROBE_TOKENS, _PROBE_REPLY_S = 400, 8.0
 _LATER_PROBE_TOKENS = 16
-_ABOUT_PICTURES = "image|picture|vision\\b"
+_ABOUT_PICTURES = r"image|picture|\bvision"
 _OLLAMA_IDLE_S = 240.0  # it unloads a model after 300
 _OLLAMA_TEMPERATURE = 0.7  # with none it uses 1, whatever the model's own is
 
@@ -100,13 +100,28 @@ class _ChatClient(Client[ChatDialect, Prompt, Payload | EndReason]):
             ) from None
         self._is_warm = True
 
+    async def ask(
+        self, request: Prompt, *, is_probe: bool = False
+    ) -> AsyncGenerator[Payload | EndReason | None]:
+        """A picture that is refused in every dialect must go, or it would fail later replies."""
+        try:
+            async with contextlib.aclosing(super().ask(request, is_probe=is_probe)) as outputs:
+                async for output in outputs:
+                    yield output
+        except EndpointError as refusal:
+            has_pictures = not is_probe and any(type(part) is ImagePart for part in request.media)
+            if not (has_pictures and refusal.is_about_request and refusal.says(_ABOUT_PICTURES)):
+                raise
+            self.endpoint.log.warning("pictures were refused", cause=refusal.detail)
+            raise fewer_pictures(f"{self.endpoint.name} refused a picture") from None
+
     async def send(
         self, request: Prompt, dialect: ChatDialect, *, is_probe: bool
     ) -> AsyncGenerator[Payload | EndReason | None]:
         context.check_tokens(request, self.server)
         settings, max_side = self._settings(request), self._config.max_picture_side
         write = partial(chat_body, request, dialect, settings, max_side)
-        body = await asyncio.to_thread(write) if (media := request.media) else write()
+        body = await asyncio.to_thread(write) if request.media else write()
         read = partial(self._read, request)
         try:
             outputs = self.endpoint.post(read, is_probe=is_probe, json=body)
@@ -120,11 +135,6 @@ class _ChatClient(Client[ChatDialect, Prompt, Payload | EndReason]):
             if overflow := context.overflow_in(refusal):
                 self.endpoint.log.info("the prompt is too long", cause=refusal.detail)
                 raise overflow from None
-            has_pictures = not is_probe and any(isinstance(part, ImagePart) for part in media)
-            if has_pictures and refusal.is_about_request and refusal.says(_ABOUT_PICTURES):
-                # Or a picture that it will never take would fail the rest of the call.
-                self.endpoint.log.warning("pictures were refused", cause=refusal.detail)
-                raise fewer_pictures(f"{self.endpoint.name} refused a picture") from None
             raise
 
     async def _try_prompt(self, prompt: Prompt) -> None:

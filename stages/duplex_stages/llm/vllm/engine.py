@@ -122,7 +122,9 @@ class Engine:
             },
         }
         try:
-            [rendered] = await self._llm.renderer.render_cmpl_async([prompt])
+            # Its usual cache takes whatever was rendered to have reached the engine, which a prompt
+            # that is too long or is cancelled never does. This way it still processes each once.
+            [rendered] = await self._llm.renderer.render_cmpl_async([prompt], skip_mm_cache=True)
         except (ValueError, VLLMClientError) as error:
             raise _refusal(error) from error
         spans = rendered["mm_placeholders"]
