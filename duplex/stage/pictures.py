@@ -6,7 +6,7 @@ Both take milliseconds and release the GIL, so code on an event loop calls them 
 import io
 from typing import Final
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from duplex.stage.contract import InputError
 from duplex.stage.payloads import Detail, ImagePart, digest_of
@@ -39,7 +39,7 @@ def read_picture(data: bytes, detail: Detail = "auto") -> ImagePart:
         raise
     except Image.DecompressionBombError:
         raise InputError(f"a picture may have {MAX_PIXELS} pixels, and this has more") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError("the picture is not a JPEG, PNG, WebP or GIF file") from None
     except Exception:  # bad bytes raise almost anything in Pillow's decoders
         raise InputError("the picture is damaged or cut short") from None
