@@ -49,7 +49,7 @@ def in_time(stages: Sequence[Measured], config: Config, cores: float) -> tuple[S
                 shares[name] = shares.get(name, 0) + part
         return max((share, name) for name, share in shares.items())
 
-    fitting = bisect.bisect(range(1, _MAX_CALLERS + 1), 1, key=lambda count: busiest(count)[0])
+    fitting = bisect.bisect(range(1, _MAX_CALLERS + 1), 1.0, key=lambda each: busiest(each)[0])
     share, limit = busiest(fitting + 1)
     if not fitting:
         return Status.FAILED, f"no caller fits: one needs {share:.0%} of the time of {limit}"

@@ -87,13 +87,13 @@ def _private(config: Config, folder: Path) -> Config:
 
 
 async def _call(config: Config, asks: bool) -> AsyncIterator[str | file_call.Exchange]:
-    warm: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-    serving = asyncio.create_task(server.serve(config, warm.set_result))
+    urls = asyncio.Queue[str]()
+    serving = asyncio.create_task(server.serve(config, urls.put_nowait))
+    serving.add_done_callback(lambda _: urls.put_nowait(""))
     try:
-        await asyncio.wait([warm, serving], return_when=asyncio.FIRST_COMPLETED)
-        if serving.done():
-            serving.result()
-        yield (url := warm.result())
+        if not (url := await urls.get()):
+            await serving  # which raises the cause
+        yield url
         if asks:
             sound = samples.question(0, file_call.RATE_HZ).samples
             yield await file_call.call(url, config.server.api_key, sound)

@@ -13,9 +13,10 @@ from duplex.check.redaction import Redaction
 from duplex.check.run import Check
 
 
-def summary(findings: Iterable[Finding]) -> str:
+def summary(findings: Iterable[Finding], *, is_whole: bool) -> str:
     counts = Counter(each.status for each in findings)
-    return ", ".join(f"{counts[status]} {status.name.lower()}" for status in Status)
+    told = ", ".join(f"{counts[status]} {status.name.lower()}" for status in Status)
+    return told if is_whole else f"{told}, and then it was interrupted"
 
 
 def render(check: Check, source: str, hardware: Mapping[str, str], *, is_whole: bool) -> str:
@@ -29,7 +30,7 @@ def _sections(
 ) -> Iterator[str]:
     yield "# duplex check"
     facts = {
-        "Result": summary(check.findings) + ("" if is_whole else ", and then it was interrupted"),
+        "Result": summary(check.findings, is_whole=is_whole),
         "Config": source + (", with --random" if check.random else ""),
         "Version": version("duplex-server"),
         "Time": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",

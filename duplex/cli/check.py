@@ -64,7 +64,8 @@ def check(
     finally:
         with explained():
             _write(out, report.render(running, config, hardware, is_whole=is_whole), "w")
-        typer.echo(printable(f"{report.summary(running.findings)}. The report is in {out}"))
+        result = report.summary(running.findings, is_whole=is_whole)
+        typer.echo(printable(f"{result}. The report is in {out}"))
     raise typer.Exit(int(running.has_failed))
 
 

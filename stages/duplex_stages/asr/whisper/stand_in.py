@@ -60,7 +60,8 @@ def write_random(size: WhisperSize, folder: Path, *, multilingual: bool) -> None
         shape |= {f"{half}_attention_heads": heads, f"{half}_ffn_dim": 4 * size.width}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model("whisper", **shape)
-    transformers.AutoModelForSpeechSeq2Seq.from_config(config).half().save_pretrained(folder)
+    model = transformers.AutoModelForSpeechSeq2Seq.from_config(config)  # type: ignore[no-untyped-call]
+    model.half().save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text("{}")
     generation: dict[str, object] = {"suppress_tokens": [], "begin_suppress_tokens": [end]}

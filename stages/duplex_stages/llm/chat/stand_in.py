@@ -53,4 +53,5 @@ def write_random(size: ChatSize, folder: Path, *, weights: bool) -> None:
     config.save_pretrained(folder)
     if weights:
         torch.manual_seed(0)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+        model.save_pretrained(folder)
