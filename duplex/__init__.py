@@ -10,6 +10,7 @@ from duplex import events, payloads
 from duplex.config.errors import ConfigError
 from duplex.config.loading import load_config
 from duplex.config.schema import Config
+from duplex.stage.checking import Footprint, Sample
 from duplex.stage.contract import (
     BatchStage,
     BatchStageConfig,
@@ -21,6 +22,7 @@ from duplex.stage.contract import (
     StageError,
     StreamStage,
 )
+from duplex.stage.eager import is_eager
 from duplex.tools.handler import ToolError
 
 if TYPE_CHECKING:
@@ -53,9 +55,11 @@ __all__ = [
     "Config",
     "ConfigError",
     "ContextError",
+    "Footprint",
     "InputError",
     "Job",
     "Lead",
+    "Sample",
     "StageConfig",
     "StageError",
     "StreamStage",
@@ -65,6 +69,7 @@ __all__ = [
     "create_ray_app",
     "decode_picture",
     "events",
+    "is_eager",
     "load_config",
     "payloads",
 ]

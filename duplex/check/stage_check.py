@@ -11,8 +11,9 @@ from duplex.check.trial import Alone, Loaded, Ran, Trial
 from duplex.config.kinds import find_kind
 from duplex.config.schema import Config
 from duplex.pipeline.host.pipeline import opening_prompt
-from duplex.stage.checking import EAGER_VARIABLE, Sample
+from duplex.stage.checking import Sample
 from duplex.stage.contract import BatchStageConfig
+from duplex.stage.eager import EAGER_VARIABLE
 
 LOAD, JOBS, BATCH, GRAPHS = CHECKS = "load", "jobs", "batch", "graphs"
 

@@ -1,12 +1,9 @@
 """With these, a stage tells `duplex check` how to exercise it and what memory it needs."""
 
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from duplex.stage.payloads import Payload
-
-EAGER_VARIABLE = "DUPLEX_EAGER"
 
 
 class Sample(NamedTuple):
@@ -30,8 +27,3 @@ class Footprint(NamedTuple):
     weights_bytes: int
     caller_bytes: int = 0
     """What each row of `batch_size` adds when its context is full."""
-
-
-def is_eager() -> bool:
-    """Whether stages must run each step as it is written, and capture no graph of it."""
-    return os.environ.get(EAGER_VARIABLE) == "1"

@@ -7,9 +7,16 @@ import signal
 import numpy as np
 from msgspec.structs import replace
 
-from duplex import BatchStage, BatchStageConfig, StageError, StreamStage, payloads
+from duplex import (
+    BatchStage,
+    BatchStageConfig,
+    Footprint,
+    StageError,
+    StreamStage,
+    is_eager,
+    payloads,
+)
 from duplex.audio.formats import to_pcm16
-from duplex.stage.checking import Footprint, is_eager
 
 
 class Pitch(payloads.Payload, frozen=True):

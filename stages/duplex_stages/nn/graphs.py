@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from duplex.stage.checking import is_eager
+from duplex.stage.eager import is_eager
 from duplex_stages.sleep.parts import Sleeper
 
 Size = TypeVar("Size", bound=Hashable)

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from duplex.stage.checking import is_eager
 from duplex.stage.contract import EndReason, StageError
+from duplex.stage.eager import is_eager
 from duplex.stage.payloads import Usage
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
