@@ -97,6 +97,11 @@ def test_what_a_checkpoint_states_is_checked_unless_overridden(original, folder,
     assert talker_codes(folder, **override) == talker_codes(original)
 
 
+def test_the_makers_other_name_for_the_codec_is_known(folder):
+    reconfigure(folder, tts_config={"audio_tokenizer_type": "s3tokenizer_step_audio"})
+    assert part(folder, CODE2WAV).codec_rate_hz == 25
+
+
 def test_a_sub_config_can_be_named(original, folder):
     speech = json.loads((folder / "config.json").read_text())["tts_config"]
     reconfigure(folder, tts_config=None, talker_config=speech)
