@@ -19,7 +19,7 @@ TRANSCRIPT = "Red, green, blue, please."
 
 def talker_config(**keys):
     weights = {} if "model" in keys else {"random_weights_seed": 0}
-    table = {"kind": "qwen3-tts-talker", "threads": 1, "context_tokens": 2048} | weights | keys
+    table = {"kind": "qwen3-tts-talker", "threads": 1} | weights | keys
     return convert(table, Qwen3TalkerConfig, "stages.tts")
 
 
@@ -29,7 +29,8 @@ def talker(**keys):
 
 def codec(**keys):
     weights = {} if "model" in keys else {"random_weights_seed": 0}
-    return Qwen3CodecStage(Qwen3CodecConfig(kind="qwen3-tts-codec", threads=1, **weights | keys))
+    table = {"kind": "qwen3-tts-codec", "threads": 1} | weights | keys
+    return Qwen3CodecStage(convert(table, Qwen3CodecConfig, "stages.codec"))
 
 
 class Job(FakeJob):
