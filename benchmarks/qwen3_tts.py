@@ -67,7 +67,7 @@ def our_frames(folder, quantization, threads, frames):
     keys = {"model": str(folder), "threads": threads, "batch_size": max(ROWS)}
     talker = speaking.talker(quantization=quantization, **keys)
     codec, codes = (
-        speaking.codec(quantization=quantization, **keys),
+        speaking.codec(quantization=quantization.replace("int8", "fp16"), **keys),
         [Frame([1] * 16, [])] * (frames + 1),
     )
     say = [Say(TEXT, Voice(language="en"))]
@@ -146,7 +146,7 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--frames", type=int, default=5)
     parser.add_argument("--theirs", nargs="*", default=["float32", "bfloat16"])
-    parser.add_argument("--ours", nargs="*", default=["none", "fp16"])
+    parser.add_argument("--ours", nargs="*", default=["none", "fp16", "int8"])
     parser.add_argument("--folder", type=Path, help="keep the checkpoint here for the next run")
     arguments = parser.parse_args()
     is_served = arguments.first_audio or arguments.device != "cpu"

@@ -18,3 +18,15 @@ def test_a_gpu_without_a_number_is_the_first_whichever_another_stage_makes_curre
     monkeypatch.setattr(torch.cuda, "set_device", current.append)
     devices = [place(name, "float32").device for name in ("cuda", "cuda:1")]
     assert devices == current == [torch.device("cuda:0"), torch.device("cuda:1")]
+
+
+def test_an_8_bit_product_is_close_despite_outliers_and_keeps_its_rows_apart():
+    torch.manual_seed(0)
+    weight, bias, x = torch.randn(1024, 1024), torch.randn(1024), torch.randn(4, 1024)
+    x[0, 5], x[1], x[2], x[3] = 100, x[1] / 1000, 0, torch.nan
+    found = place("cpu", "float32", "int8").linear(weight, bias)(x) - bias
+    exact = x @ weight.T
+    for row in 0, 1:
+        assert 0.001 < (found[row] - exact[row]).norm() / exact[row].norm() < 0.025
+    assert not found[2].any()
+    assert found[3].isnan().all()

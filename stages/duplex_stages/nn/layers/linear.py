@@ -1,6 +1,7 @@
 """Weights are placed on a device here, and only here are torch's packed formats known."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ class Placement:
     # A CPU's BLAS lays the matrix out afresh in each product of a few rows, which can double its
     # time. oneDNN lets us do that once, and keeps fp32.
     blocked: bool = False
+    # Large matrices and their inputs are rounded to 8 bits, which changes a product by about 1%.
+    int8: bool = False
 
     def tensor(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype, copy=True)
@@ -36,6 +39,8 @@ class Placement:
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Return x [tokens, in] -> [tokens, out] for `weight` [out, in]."""
         weight, bias = self.tensor(weight), None if bias is None else self.tensor(bias)
+        if self.int8 and weight.numel() >= _MIN_BLOCKED:
+            return _in_8_bits(weight, bias)
         if self.packed_fp16 and _can_pack():
             packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
             multiply = torch.ops.quantized.linear_dynamic_fp16.default
@@ -74,7 +79,9 @@ def place(
         # cuDNN's attention compiles a plan for every new shape, which stalls a step for 100 ms.
         torch.backends.cuda.enable_cudnn_sdp(False)
     blocked &= (device, dtype) == ("cpu", "float32")
-    return Placement(where, getattr(torch, dtype), quantization == "fp16", blocked)
+    return Placement(
+        where, getattr(torch, dtype), quantization == "fp16", blocked, quantization == "int8"
+    )
 
 
 @contextmanager
@@ -87,6 +94,36 @@ def fitting(config: ModelConfig, model: str, rows: str, context_key: str = "") -
             f"{config.device} has no room for {model} and {config.batch_size} {rows}: lower "
             f"batch_size{context_key and f' or {context_key}'}"
         ) from error
+
+
+def _in_8_bits(weight: Tensor, bias: Tensor | None) -> Linear:
+    """As in `ort.int8`, both sides are rotated, and each row has its own scale."""
+    from duplex_stages.ort.int8 import (
+        block_rotation,
+    )  # it loads onnx, which nothing else here needs
+
+    rotation = torch.from_numpy(block_rotation(weight.shape[1]))
+    weight = (weight.reshape(-1, len(rotation)) @ rotation).view(weight.shape)
+    # Without VNNI, two products are summed in 16 bits, which weights of 8 bits would overflow.
+    steps = weight.abs().amax(dim=1).clamp(min=1e-12) / (
+        127 if torch.cpu._is_vnni_supported() else 63
+    )
+    values, zeros = (
+        (weight / steps[:, None]).round_().to(torch.int8),
+        torch.zeros(len(steps)).long(),
+    )
+    with warnings.catch_warnings(action="ignore"):  # torch means to drop this type of tensor
+        rounded = torch._make_per_channel_quantized_tensor(values, steps.double(), zeros, 0)
+    packed = torch.ops.quantized.linear_prepack(rounded, None)
+    multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+
+    def product(x: Tensor) -> Tensor:
+        x = torch.mm(x.reshape(-1, len(rotation)), rotation).view(x.shape)
+        peaks = x.abs().amax(dim=-1, keepdim=True)
+        out: Tensor = multiply(x.div_(peaks), 1 / 127, 128, packed).mul_(peaks)
+        return out if bias is None else out.add_(bias)
+
+    return product
 
 
 @cache

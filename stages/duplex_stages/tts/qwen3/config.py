@@ -44,7 +44,8 @@ class _Qwen3Config(SeededConfig, frozen=True, kw_only=True):
 
     dtype: DType = "float32"
     # "fp16" halves the weights that a CPU reads in each step. The arithmetic stays in float32.
-    quantization: Literal["none", "fp16"] = "none"
+    # "int8" halves them again, and is only for the Talker, as a codec's rounding would be heard.
+    quantization: Literal["none", "fp16", "int8"] = "none"
     # How many cloned voices are kept. Those in use count.
     max_voices: Count = 32
 
@@ -58,7 +59,7 @@ class _Qwen3Config(SeededConfig, frozen=True, kw_only=True):
         return self.device != "cpu"
 
     def tolerance(self) -> float:
-        return dtype_tolerance(self.dtype)
+        return dtype_tolerance("bfloat16" if self.quantization == "int8" else self.dtype)
 
 
 class Qwen3CodecConfig(_Qwen3Config, frozen=True, kw_only=True):
@@ -67,6 +68,11 @@ class Qwen3CodecConfig(_Qwen3Config, frozen=True, kw_only=True):
     model: str = "Qwen/Qwen3-TTS-Tokenizer-12Hz"
     # The model sometimes begins with silence. Up to this much of it is dropped.
     trim_ms: Annotated[int, Meta(ge=0, le=10_000)] = 2000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.quantization == "int8":
+            raise ValueError('quantization "int8" is only for the Talker; set it to "fp16"')
 
     def footprint(self) -> Footprint | None:
         if not self.has_published_size():
