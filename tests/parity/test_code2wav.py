@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from unittest import mock
 
+import kaldi_native_fbank
 import numpy as np
 import pytest
 import torch
@@ -55,11 +56,11 @@ def compare(vocoder, reference, voice, counts, codes=None):
         assert error(sound, expected) < 5e-3
 
 
-def compare_files(folder, seconds, counts, device="cpu"):
+def compare_files(folder, seconds, counts):
     torch.set_num_threads(1)
     files = ModelFiles(str(folder))
-    vocoder = read_vocoder(files, place(device, "float32", blocked=True), 10)
-    compare(vocoder, Reference(files, device), random_voice(seconds), counts)
+    vocoder = read_vocoder(files, place("cpu", "float32", blocked=True), 10)
+    compare(vocoder, Reference(files), random_voice(seconds), counts)
 
 
 @pytest.mark.parametrize(
@@ -76,12 +77,6 @@ def test_every_chunk_matches_the_reference_at_the_published_size(tmp_path):
     compare_files(write_token2wav(tmp_path, published()), 2, [10, 25, 25, 25, 7])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_every_chunk_matches_the_reference_on_cuda(tmp_path):
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        compare_files(write_token2wav(tmp_path, published()), 6, [10, 25, 25, 25, 25, 7], "cuda")
-
-
 @pytest.mark.slow
 @pytest.mark.skipif("DUPLEX_MINICPMO" not in os.environ, reason="DUPLEX_MINICPMO names no model")
 def test_real_weights_say_the_default_voices_clip_as_the_reference_does():
@@ -92,8 +87,6 @@ def test_real_weights_say_the_default_voices_clip_as_the_reference_does():
 
 
 def test_the_fbank_is_kaldis():
-    import kaldi_native_fbank  # late, so that a GPU machine can do without it
-
     samples = read_audio(SPEECH, 16000)
     options = kaldi_native_fbank.FbankOptions()
     options.frame_opts.dither, options.mel_opts.num_bins = 0, 80

@@ -20,6 +20,7 @@ from duplex_stages.hub import ModelFiles
 from duplex_stages.nn.layers.linear import place
 from duplex_stages.nn.weights import RandomWeights
 from tests.stages.personaplex.mimi_probe import noise, revealing_encoder, stream
+from tests.support.graphs import CUDA
 
 os.environ["NO_TORCH_COMPILE"] = "1"
 from moshi.models import loaders
@@ -159,10 +160,8 @@ def test_the_transformers_layout_matches_transformers(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_full_size_matches_moshi_past_the_wrap(tmp_path, device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     frames = noise(1, PAST_THE_WRAP)
     wanted = run_moshi(random_reference(tmp_path, tiny=False), frames)
     assert_matches(tmp_path, frames, *wanted, place(device, "float32", blocked=True))

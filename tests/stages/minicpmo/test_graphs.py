@@ -9,7 +9,7 @@ from duplex_stages.minicpmo.talker.config import CodeSampling
 from duplex_stages.minicpmo.talker.sampler import Draw
 from tests.stages.minicpmo.code2wav_rig import Rig, clip, codes
 from tests.stages.minicpmo.talking import HandJob, cast, run, talker, thought
-from tests.support.graphs import CUDA, graphs_on_cpu
+from tests.support.graphs import CUDA, graphs_on_cpu, needs_gpu
 
 SMALL_TALKER = {"batch_size": 3, "context_tokens": 256}
 
@@ -96,6 +96,20 @@ def test_unlike_chunks_share_a_padded_batch_and_sound_as_they_do_alone(
     assert max(map(len, batches)) == 3
     for sound, alone in zip(heard, wanted, strict=True):
         np.testing.assert_allclose(sound, alone, atol=(1.01 if device == "cpu" else 10) / 32768)
+
+
+@needs_gpu
+def test_at_the_published_size_code2wavs_graphs_sound_as_the_cpu_does():
+    """tests/parity compares the CPU with the makers' code, at this size too."""
+
+    def sound(device):
+        rig = Rig(device=device, random_size="full", threads=4, batch_size=2)
+        job = rig.open(codes(70, last=True))
+        rig.run()
+        return job.sound
+
+    wanted = sound("cpu")
+    assert np.linalg.norm(sound("cuda") - wanted) < 5e-3 * np.linalg.norm(wanted)
 
 
 def test_a_nan_that_one_stream_left_in_the_graphs_inputs_does_not_reach_the_next():

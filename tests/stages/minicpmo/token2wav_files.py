@@ -1,8 +1,10 @@
 """Code2Wav's files in the published layout, with seeded random weights."""
 
 import msgspec
+import numpy as np
 import torch
 from msgspec.structs import replace
+from onnx import numpy_helper, parser
 
 from duplex.audio.files import write_wav
 from duplex_stages.minicpmo.code2wav import stand_ins
@@ -14,6 +16,7 @@ from duplex_stages.minicpmo.code2wav.config import (
     HiftShape,
     SolverShape,
 )
+from duplex_stages.minicpmo.code2wav.features import FBANK_BINS, TOKENIZER_BINS
 from duplex_stages.minicpmo.code2wav.hift import Hift
 from duplex_stages.minicpmo.code2wav.vocoder import Vocoder
 from duplex_stages.nn.layers.biased import Layers
@@ -71,10 +74,39 @@ def write_token2wav(folder, shapes=TINY, seed=0):
     (assets / "flow.yaml").write_text(_flow_yaml(shape))
     torch.save(flow.tensors, assets / "flow.pt")
     torch.save(dict(_weight_normed(hift.tensors)), assets / "hift.pt")
-    (assets / "speech_tokenizer_v2_25hz.onnx").write_bytes(stand_ins.tokenizer(seed, shape))
-    (assets / "campplus.onnx").write_bytes(stand_ins.campplus(seed, shape))
+    (assets / "speech_tokenizer_v2_25hz.onnx").write_bytes(_tokenizer(seed, shape))
+    (assets / "campplus.onnx").write_bytes(_campplus(seed, shape))
     write_wav(folder / "assets" / "HT_ref_audio.wav", stand_ins.clip(seed), RATE_HZ)
     return folder
+
+
+def _tokenizer(seed, shape):
+    return _graph(
+        f"""(float[1, {TOKENIZER_BINS}, T] mel, int32[1] length) => (int64[1, N] codes) {{
+            scores = Conv<strides = [4]>(mel, weight)
+            codes = ArgMax<axis = 1, keepdims = 0>(scores)
+        }}""",
+        seed,
+        (min(shape.vocab_size, 256), TOKENIZER_BINS, 4),
+    )
+
+
+def _campplus(seed, shape):
+    return _graph(
+        f"""(float[1, T, {FBANK_BINS}] fbank) => (float[1, {shape.spk_embed_dim}] speaker) {{
+            mixed = MatMul(fbank, weight)
+            speaker = ReduceMax<axes = [1], keepdims = 0>(mixed)
+        }}""",
+        seed,
+        (FBANK_BINS, shape.spk_embed_dim),
+    )
+
+
+def _graph(text, seed, weight_shape):
+    model = parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> stand_in {text}')
+    weight = np.random.default_rng(seed).standard_normal(weight_shape, np.float32)
+    model.graph.initializer.append(numpy_helper.from_array(weight, "weight"))
+    return model.SerializeToString()
 
 
 def _weight_normed(tensors):

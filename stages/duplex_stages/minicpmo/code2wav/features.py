@@ -1,9 +1,10 @@
 """Code2Wav takes three features from a voice's clip: codes, a mel and a speaker embedding."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-from onnxruntime import InferenceSession
+from numpy.typing import NDArray
 from transformers.audio_utils import mel_filter_bank, spectrogram, window_function
 
 from duplex.audio.formats import Samples
@@ -15,6 +16,8 @@ from duplex_stages.minicpmo.code2wav.config import FRAME_SAMPLES, MEL_BINS, RATE
 
 TOKENIZER_BINS = 128
 FBANK_BINS = 80
+Analyser = Callable[..., NDArray[Any]]
+"""It takes the inputs of an ONNX graph in their order, and gives its output."""
 
 
 class Features(NamedTuple):
@@ -29,24 +32,17 @@ class Features(NamedTuple):
 class FeatureExtractor:
     """A `FeatureExtractor` runs the S3 tokenizer and CAM++, once for each voice and on the CPU."""
 
-    def __init__(
-        self, shape: FlowShape, tokenizer: InferenceSession, campplus: InferenceSession
-    ) -> None:
+    def __init__(self, shape: FlowShape, tokenizer: Analyser, campplus: Analyser) -> None:
         self._shape, self._tokenizer, self._campplus = shape, tokenizer, campplus
 
     def __call__(self, clip: Samples, seconds: int) -> Features:
         """A clip of at most `seconds`. Only the speaker's vector is taken before it is padded."""
         heard = resample(clip, RATE_HZ, LISTEN_RATE_HZ)
         frames = seconds * LISTEN_RATE_HZ // HOP
-        mel_name, length_name = (each.name for each in self._tokenizer.get_inputs())
-        inputs = {
-            mel_name: log_mel(heard, TOKENIZER_BINS, frames)[None],
-            length_name: np.array([frames], np.int32),
-        }
-        codes = self._tokenizer.run(None, inputs)[0].ravel()
+        mel = log_mel(heard, TOKENIZER_BINS, frames)
+        codes = self._tokenizer(mel[None], np.array([frames], np.int32)).ravel()
         bank = fbank(heard)
-        inputs = {self._campplus.get_inputs()[0].name: (bank - bank.mean(0))[None]}
-        speaker = self._campplus.run(None, inputs)[0].ravel()
+        speaker = self._campplus((bank - bank.mean(0))[None]).ravel()
 
         shape = self._shape
         if len(codes) != seconds * shape.code_rate_hz:

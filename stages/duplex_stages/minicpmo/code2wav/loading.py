@@ -11,13 +11,12 @@ from duplex_stages.hub import ModelFiles
 from duplex_stages.minicpmo.checkpoint import CODE2WAV, Asset, CheckpointPart, default_clip
 from duplex_stages.minicpmo.code2wav import stand_ins
 from duplex_stages.minicpmo.code2wav.config import SILENCE, Code2WavConfig, FlowShape, HiftShape
-from duplex_stages.minicpmo.code2wav.features import FeatureExtractor
+from duplex_stages.minicpmo.code2wav.features import Analyser, FeatureExtractor
 from duplex_stages.minicpmo.code2wav.hift import Hift
 from duplex_stages.minicpmo.code2wav.vocoder import Vocoder
 from duplex_stages.nn.layers.biased import Layers
 from duplex_stages.nn.layers.linear import Placement, place
 from duplex_stages.nn.tensor_files import StrictWeights
-from duplex_stages.ort.session import open_session
 
 # How torch names the gain and direction of a normed weight, and how it used to.
 _NORMED = (
@@ -75,17 +74,15 @@ def load(config: Code2WavConfig) -> tuple[Vocoder, FeatureExtractor, Samples]:
         torch.backends.cudnn.allow_tf32 = False  # or convolutions keep only 10 bits
     part = CheckpointPart(config, CODE2WAV)
     if files := part.files:
-        vocoder, sessions = read_vocoder(files, placement, config.solver_steps), []
-        for asset in (Asset.SPEECH_TOKENIZER, Asset.SPEAKER_ENCODER):
-            with files.reading(asset) as path:
-                sessions.append(open_session(path, "cpu", config.voice_threads))
+        vocoder = read_vocoder(files, placement, config.solver_steps)
+        assets = Asset.SPEECH_TOKENIZER, Asset.SPEAKER_ENCODER
+        analysers = [_read_analyser(files, asset, config.voice_threads) for asset in assets]
         shape, clip = vocoder.shape, default_clip(files)
     else:
         seed, (shape, widths) = config.random_weights_seed or 0, stand_ins.SIZES[config.random_size]
         layers, clip = Layers(stand_ins.TameWeights(seed), placement), stand_ins.clip(seed)
         vocoder = Vocoder(layers, shape, Hift(layers, widths), config.solver_steps)
-        graphs = stand_ins.tokenizer(seed, shape), stand_ins.campplus(seed, shape)
-        sessions = [open_session(graph, "cpu", config.voice_threads) for graph in graphs]
+        analysers = [stand_ins.tokenizer(seed, shape), stand_ins.campplus(seed, shape)]
     if shape.code_rate_hz != part.codec_rate_hz:
         raise StageError(
             f"codec_rate_hz is {part.codec_rate_hz}, but the flow takes {shape.code_rate_hz:g} "
@@ -93,7 +90,16 @@ def load(config: Code2WavConfig) -> tuple[Vocoder, FeatureExtractor, Samples]:
         )
     if shape.vocab_size <= SILENCE:
         raise StageError(f"the flow has {shape.vocab_size} codes, and so not {SILENCE} for silence")
-    return vocoder, FeatureExtractor(shape, *sessions), clip
+    return vocoder, FeatureExtractor(shape, *analysers), clip
+
+
+def _read_analyser(files: ModelFiles, asset: Asset, threads: int) -> Analyser:
+    from duplex_stages.ort.session import open_session  # `make gpu` has no room for its wheel
+
+    with files.reading(asset) as path:
+        session = open_session(path, "cpu", threads)
+    names = [each.name for each in session.get_inputs()]
+    return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
 
 
 def read_vocoder(files: ModelFiles, placement: Placement, solver_steps: int) -> Vocoder:

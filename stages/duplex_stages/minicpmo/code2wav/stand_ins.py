@@ -1,12 +1,12 @@
 """Seeded models stand in for Code2Wav's files. They run the real code, and make noise."""
 
 import numpy as np
-from onnx import numpy_helper, parser
+from numpy.typing import NDArray
 from torch import Tensor
 
 from duplex.audio.formats import Samples
 from duplex_stages.minicpmo.code2wav import config
-from duplex_stages.minicpmo.code2wav.features import FBANK_BINS, TOKENIZER_BINS
+from duplex_stages.minicpmo.code2wav.features import FBANK_BINS, TOKENIZER_BINS, Analyser
 from duplex_stages.nn.weights import RandomWeights
 
 SMALL_FLOW = config.FlowShape(
@@ -43,35 +43,24 @@ class TameWeights(RandomWeights):
         return tensor / 4 if name.startswith("conv_post") or ".convs2." in name else tensor
 
 
-def tokenizer(seed: int, shape: config.FlowShape) -> bytes:
-    return _graph(
-        f"""(float[1, {TOKENIZER_BINS}, T] mel, int32[1] length) => (int64[1, N] codes) {{
-            scores = Conv<strides = [4]>(mel, weight)
-            codes = ArgMax<axis = 1, keepdims = 0>(scores)
-        }}""",
-        seed,
-        (min(shape.vocab_size, 256), TOKENIZER_BINS, 4),
-    )
+def tokenizer(seed: int, shape: config.FlowShape) -> Analyser:
+    weight = _noise(seed, min(shape.vocab_size, 256), TOKENIZER_BINS, 4)
+
+    def analyse(mel: Samples, length: object) -> NDArray[np.intp]:
+        scores = np.tensordot(weight, mel[0].reshape(TOKENIZER_BINS, -1, 4), ((1, 2), (0, 2)))
+        return np.argmax(scores, 0)
+
+    return analyse
 
 
-def campplus(seed: int, shape: config.FlowShape) -> bytes:
-    return _graph(
-        f"""(float[1, T, {FBANK_BINS}] fbank) => (float[1, {shape.spk_embed_dim}] speaker) {{
-            mixed = MatMul(fbank, weight)
-            speaker = ReduceMax<axes = [1], keepdims = 0>(mixed)
-        }}""",
-        seed,
-        (FBANK_BINS, shape.spk_embed_dim),
-    )
+def campplus(seed: int, shape: config.FlowShape) -> Analyser:
+    weight = _noise(seed, FBANK_BINS, shape.spk_embed_dim)
+    return lambda fbank: (fbank @ weight).max(1)
 
 
 def clip(seed: int) -> Samples:
     return np.random.default_rng(seed).normal(0, 0.05, 2 * config.RATE_HZ).astype(np.float32)
 
 
-def _graph(text: str, seed: int, weight_shape: tuple[int, ...]) -> bytes:
-    model = parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> stand_in {text}')
-    weight = np.random.default_rng(seed).standard_normal(weight_shape, np.float32)
-    model.graph.initializer.append(numpy_helper.from_array(weight, "weight"))
-    graph: bytes = model.SerializeToString()
-    return graph
+def _noise(seed: int, *shape: int) -> Samples:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)

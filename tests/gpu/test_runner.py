@@ -1,0 +1,82 @@
+"""`make gpu` must work the first time that a GPU is at hand, so all but the GPU is tried here."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from importlib.metadata import distribution
+from pathlib import Path
+
+import psutil
+import pytest
+from packaging.requirements import Requirement
+
+from benchmarks.gpu.__main__ import PARTS, Part, run
+from benchmarks.gpu.calls import most_that
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
+
+
+def with_needs(name):
+    yield name
+    for need in map(Requirement, distribution(name).requires or ()):
+        if not need.marker or need.marker.evaluate({"extra": ""}):
+            yield from with_needs(need.name)
+
+
+def bare_python(folder):
+    """A Python that has torch, NumPy and the wheels, and not even this project."""
+    venv.create(folder, symlinks=True)
+    site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    lines = (ROOT / "benchmarks/gpu/requirements.txt").read_text().splitlines()
+    wheels = [Requirement(line).name for line in lines if not line.startswith("#")]
+    for package in map(distribution, {*with_needs("torch"), "numpy", *wheels}):
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (site / top).exists():
+                (site / top).symlink_to(package.locate_file(top))
+    return folder / "bin/python"
+
+
+def test_every_part_runs_at_a_tiny_size_with_only_torch_numpy_and_the_wheels(tmp_path):
+    python, env = bare_python(tmp_path / "bare"), os.environ | {"PYTHONPATH": "stages"}
+    absent = subprocess.run([python, "-c", "import onnxruntime"], env=env, capture_output=True)
+    assert b"ModuleNotFoundError" in absent.stderr
+    command = [python, "-m", "benchmarks.gpu", "--tiny", "--results", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, env=env, check=False)
+    summary = (tmp_path / "summary.md").read_text()
+    assert done.returncode == 0, summary
+    assert summary.count(": passed") == len(PARTS)
+    assert summary.count("calls run in real time") >= 4
+
+
+def test_the_limits_leave_a_minute_of_the_ten():
+    assert sum(part.limit_s for part in PARTS) <= 9 * 60
+
+
+def test_a_part_that_fails_or_hangs_keeps_its_findings_and_does_not_stop_the_next(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    Path("fails.py").write_text("print('| first')\n1 / 0")
+    Path("hangs.py").write_text(
+        f"import subprocess\nchild = subprocess.Popen([{sys.executable!r}, '-c', 'import signal; "
+        "signal.pause()'])\nprint('| second')\nprint(child.pid)\nchild.wait()"
+    )
+    Path("works.py").write_text("print('| third')")
+    parts = [Part("a", "fails", 60), Part("b", "hangs", 3), Part("c", "works", 60)]
+    assert not run(parts, tmp_path, tiny=False)
+    summary = Path("summary.md").read_text()
+    for wanted in "a: failed", "- first", "ZeroDivision", "b: ran out", "- second", "c: passed":
+        assert wanted in summary
+    child = int(Path("b.log").read_text().split()[-1])
+    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize("truth", [0, 1, 15, 16, 41, 100, 192])
+def test_the_search_finds_the_most_calls_within_a_sixteenth_in_a_few_tries(truth):
+    tried = []
+    found = most_that(lambda calls: tried.append(calls) or calls <= truth, 192)
+    assert truth * 15 / 16 <= found <= truth
+    assert len(tried) <= 8
