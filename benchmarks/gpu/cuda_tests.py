@@ -20,10 +20,11 @@ def files():
     return sorted(map(str, found))
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     def needs_gpu(item):
         return any("GPU" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
 
+    config.hook.pytest_deselected(items=[item for item in items if not needs_gpu(item)])
     items[:] = filter(needs_gpu, items)
 
 

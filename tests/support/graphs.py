@@ -109,9 +109,26 @@ def graphs_on_cpu(device="cpu"):
 
 @contextmanager
 def strict_meta_device():
-    """Refuse to mix devices. Meta tensors take no memory, and are read back as zeros."""
-    with _StrictMeta():
-        yield
+    """Refuse to mix devices. Meta tensors take no memory, and are read back as zeros.
+
+    Gives a list that gets "read" or "write" for each copy at which the host would wait.
+    """
+    with _MetaConstants(waits := []), _StrictMeta(waits):
+        yield waits
+
+
+class _MetaConstants(TorchFunctionMode):
+    """A new meta tensor drops the host's data without an operator that could be seen."""
+
+    def __init__(self, waits):
+        super().__init__()
+        self._waits = waits
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function in (torch.tensor, Tensor.new_tensor) and result.is_meta:
+            self._waits.append("write")
+        return result
 
 
 class _NoTransfers(TorchFunctionMode):
@@ -173,13 +190,21 @@ def _fault(operator, args, kwargs):
 
 
 class _StrictMeta(_Decomposing):
+    def __init__(self, waits):
+        super().__init__()
+        self._waits = waits
+
     def run(self, operator, args, kwargs):
         tensors = _tensors((args, kwargs))
+        if operator is aten._to_copy.default and kwargs.get("device") not in (None, args[0].device):
+            self._waits.append("read" if args[0].is_meta else "write")
+            if args[0].is_meta:
+                return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
         if not any(tensor.is_meta for tensor in tensors):
             return operator(*args, **kwargs)
-        if operator is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
-            return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
         if operator is aten.copy_.default:
+            if args[0].device != args[1].device and not any(args[2:]):
+                self._waits.append("read" if args[1].is_meta else "write")
             return args[0]
         if operator.overloadpacket in _INDEXING and args[0].is_meta:
             tensors = _tensors(args[2:])  # the host may hold the indices

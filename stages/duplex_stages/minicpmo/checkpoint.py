@@ -79,7 +79,9 @@ class CheckpointPart:
         self.weights: Dequantized | dummy.DummyWeights
         if self.files is None:
             structlog.get_logger().warning(f"{role.name} has random weights: its output is noise")
-            self.weights = dummy.DummyWeights(config.random_weights_seed or 0)
+            # Billions would take a CPU minutes to draw. Tiny ones are the same on every device.
+            device = config.device if config.random_size == "full" else "cpu"
+            self.weights = dummy.DummyWeights(config.random_weights_seed or 0, device)
             return
         own = self.table.get("quantization_config") if key else None
         scheme = in_scope(own, self._top.get("quantization_config"), role.prefixes)

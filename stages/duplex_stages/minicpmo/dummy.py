@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
@@ -114,8 +113,8 @@ def vocabulary() -> MiniCPMVocabulary:
 class DummyWeights(RandomWeights):
     """`DummyWeights` are random, but for a few channels by which an input picks what follows."""
 
-    def __init__(self, seed: int) -> None:
-        super().__init__(seed)
+    def __init__(self, seed: int, device: str = "cpu") -> None:
+        super().__init__(seed, device)
         stand_in = vocabulary()
         marks = stand_in.marks
         words = {stand_in.token("".join(pair)): 0.0 for pair in _WORDS}
@@ -155,7 +154,8 @@ class DummyWeights(RandomWeights):
                 tensor /= 4
                 for channel, (_, logits) in enumerate(self._habits):
                     tensor[:, channel] = _NEVER / root_width
-                    tensor[list(logits), channel] = torch.tensor([*logits.values()]) / root_width
+                    wanted = tensor.new_tensor([*logits.values()])
+                    tensor[list(logits), channel] = wanted / root_width
             case "tts.emb_code.0.weight":
                 tensor[:, 0] = 2 * root_width
             case "tts.head_code.0.parametrizations.weight.original0":

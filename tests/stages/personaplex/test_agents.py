@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
 from duplex_stages.nn.streaming.rows import Rows
 from duplex_stages.personaplex.lm.agents import Agents
@@ -12,6 +11,7 @@ from duplex_stages.personaplex.lm.config import MoshiSampling
 from duplex_stages.personaplex.lm.prompt import PersonaPrompt, from_codes
 from duplex_stages.personaplex.payloads import PADDING, SILENCE
 from tests.stages.personaplex.tiny import GREEDY, Watched, needs_gpu, random_codes, tiny_model
+from tests.support.graphs import CUDA, graphs_on_cpu
 
 PROMPT = PersonaPrompt(from_codes(random_codes(3, seed=0)), [7, 8])
 
@@ -97,15 +97,34 @@ def test_half_precision_graphs_on_cuda_follow_float32_through_every_bucket(dtype
         torch.testing.assert_close(*seen, atol=0.3, rtol=0)
 
 
-def test_a_step_never_waits_for_the_device_or_takes_its_shape_from_data():
-    stand = Stand(4, padded=True)
-    stand.rows.activate([stand.join().slot])
-    with torch.inference_mode(), FakeTensorMode(allow_non_fake_inputs=True):
-        batch = stand.rows.batch(stand.rows.plan(1), 1)
-        result = stand.agents._step(batch, torch.zeros(1, 27, dtype=torch.int64))
-        with pytest.raises(Exception, match="_local_scalar_dense"):
-            result[0, 0].item()  # as any wait inside the step would have
-    assert result.shape == (1, 9)
+@pytest.mark.parametrize("kv_in_8_bits", [False, True])
+def test_recorded_graphs_give_what_the_same_steps_give_eagerly(kv_in_8_bits):
+    def passes(stand):
+        agents = [stand.join(PROMPT, MoshiSampling(), seed) for seed in range(3)]
+        rows = [agents[: 1 + tick % 3] for tick in range(12)]  # past the wrap
+        return [
+            p for at, own in enumerate(rows) for p in stand.tick(own, random_codes(len(own), at))
+        ]
+
+    options = {"dtype": "bfloat16", "pin_prompt": True, "kv_in_8_bits": kv_in_8_bits}
+    wanted = passes(Stand(3, padded=True, **options))
+    with graphs_on_cpu() as captured:
+        assert_same(passes(Stand(3, **options)), wanted)
+    assert all(graph.replays for graph in captured)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_an_8_bit_ring_follows_a_full_one_past_the_wrap_and_caches_its_prompt_exactly(device):
+    def passes(stand):
+        (agent := stand.join(PROMPT)).hushed_frames = 100  # so that their tokens cannot part
+        seen = [stand.tick([agent], [codes])[0] for codes in random_codes(12, seed=1)]
+        stand.agents.leave(agent)
+        return torch.stack([logits for *_, logits in seen])
+
+    small = Stand(device=device, cache_frames=100, pin_prompt=True, kv_in_8_bits=True)
+    ours, wanted = passes(small), passes(Stand(pin_prompt=True))
+    assert 1e-4 < (ours - wanted).norm() / wanted.norm() < 0.01
+    assert torch.equal(passes(small), ours)
 
 
 def test_a_seed_gives_the_same_call_however_its_prompt_was_read():

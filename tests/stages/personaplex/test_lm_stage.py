@@ -4,10 +4,13 @@ from collections import deque
 from types import SimpleNamespace
 
 import pytest
+import torch
 from structlog.testing import capture_logs
 
 from duplex import load_config
 from duplex.stage.payloads import Briefed, Briefing, Hush, Sampling
+from duplex_stages.nn.streaming.ring import KvRing
+from duplex_stages.nn.streaming.rows import Rows
 from duplex_stages.personaplex.lm import loading as lm_loading
 from duplex_stages.personaplex.lm import stage as lm_stage
 from duplex_stages.personaplex.lm.config import MoshiConfig
@@ -167,3 +170,13 @@ def test_every_session_that_a_bundled_config_admits_has_a_row(name):
     config = load_config(name)
     assert {stage.batch_size for stage in config.stages.values()} == {config.server.max_sessions}
     assert len(config.voice_names()) == (0 if name == "moshi" else 18)
+
+
+def test_an_8_bit_ring_is_set_in_the_config_and_halves_what_a_caller_is_said_to_take(monkeypatch):
+    rig = Rig(monkeypatch, kv_quantization="int8")
+    assert rig.stage._agents._ring.store.dtype == torch.int8
+    assert len(rig.call(HEARD, instructions="Be brief.").given) == 1 + len(HEARD)
+    config = MoshiConfig(kind="moshi", dtype="bfloat16", kv_quantization="int8")
+    ring = KvRing(Rows(1, torch.device("meta"), 3000), 32, 32, 128, torch.bfloat16, in_8_bits=True)
+    taken = ring.store.nbytes + ring.scales.nbytes
+    assert config.footprint().caller_bytes == pytest.approx(taken, rel=1e-3)

@@ -5,12 +5,12 @@ import random
 import pytest
 import torch
 from msgspec.structs import replace
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from duplex_stages.codecs.mimi.model import MimiDecoder, MimiEncoder
 from duplex_stages.codecs.mimi.weights import random_weights
 from duplex_stages.nn.layers.linear import place
 from tests.stages.personaplex.mimi_probe import noise, revealing_encoder, stream
+from tests.support.graphs import graphs_on_cpu
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -123,13 +123,13 @@ def test_a_nan_reaches_neither_a_neighbour_nor_the_next_caller(padded):
     assert torch.equal(after, wanted)
 
 
-def test_a_step_reads_no_data_on_the_host(half, padded):
-    """Fake tensors have no data, so a sync or a shape that depends on data would raise."""
-    model, given = build(half, 4, padded=padded), inputs(half, 4 if padded else 2)
-    model.rows.activate([0, 2])
-    with FakeTensorMode(allow_non_fake_inputs=True) as fake, torch.no_grad():
-        outputs = model.step(model.rows.batch(model.rows.plan(2), 2), fake.from_tensor(given))
-    assert outputs.shape == (len(given), 8 + 32 if half == "encoder" else 1920)
+def test_each_row_of_recorded_graphs_is_a_lone_stream(half):
+    with graphs_on_cpu() as captured:
+        streams = churn(half, build(half, 3), ticks=20, upset=0.03)
+    assert all(graph.replays for graph in captured)
+    lone = build(half, 1)
+    for given, got in streams:
+        assert_same_stream(half, got, stream(lone, given))
 
 
 def test_the_dummy_has_varied_codes_and_a_sound_within_range():

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from duplex_stages.nn.graphs import Graphs, bucket, can_capture, length_bucket
+from duplex_stages.nn.graphs import Graphs, bucket, can_capture, length_bucket, upload
 from duplex_stages.nn.layers.experts import experts_fit_a_graph
 from duplex_stages.nn.layers.rope import Rotation
 from duplex_stages.nn.paged.attention import Block, CausalMasks, StepLayout, unseen_on_device
@@ -113,7 +113,7 @@ class StepGraphs:
         padded[:rows, 1:2] = keys.seen - 1
         padded[:rows, 2:] = table[:, :1]
         padded[:rows, 2 : 2 + length] = table
-        self._indices[size].copy_(torch.from_numpy(padded))
+        upload(self._indices[size], padded)
         self._embeddings[:rows] = embeddings
         return self._graphs(size)[:rows].clone()
 

@@ -13,9 +13,7 @@ from duplex_stages.nn.paged.batcher import Batcher
 from duplex_stages.nn.paged.decoder import Decoder
 from duplex_stages.nn.paged.slots import Row
 from tests.stages.nn.checkpoints import ARCHITECTURES, write_random
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-CUDA = pytest.param("cuda", marks=needs_gpu)
+from tests.support.graphs import CUDA, graphs_on_cpu, needs_gpu
 
 
 def load(folder, device="cpu", dtype="float32", quantization="none"):
@@ -67,6 +65,21 @@ def test_rows_that_join_skip_fork_and_roll_back_each_match_transformers(
     for row in rows:
         row.truncate(0)
     assert batcher.pool.free == 2048
+
+
+def test_recorded_graphs_of_each_size_match_transformers(tmp_path):
+    reference, histories = write_random(tmp_path, "qwen3"), [[1] * 3, [2] * 40, [3] * 126]
+    with graphs_on_cpu() as captured:
+        batcher = load(tmp_path)
+        rows = [Row(batcher.pool) for _ in histories]
+        read(batcher, rows, histories)
+        for token, chosen in enumerate([[0, 1, 2], [1], [2, 0], [2], [1, 2, 0], [0, 1, 2]]):
+            seen = read(batcher, [rows[at] for at in chosen], [[token + at] for at in chosen])
+            for at, logits in zip(chosen, seen, strict=True):
+                histories[at].append(token + at)
+                wanted = expected(reference, histories[at])
+                torch.testing.assert_close(logits, wanted, atol=1e-4, rtol=0)
+    assert sorted(graph.replays for graph in captured if graph.replays) == [1, 1, 1, 1, 2]
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
