@@ -6,6 +6,7 @@ MODEL_TESTS := tests/stages/personaplex tests/stages/minicpmo tests/stages/qwen3
 
 .PHONY: install serve test test-models test-web test-parity test-slow test-slow-runtime test-slow-cascade
 .PHONY: test-install test-interop test-vllm test-ray test-webrtc fuzz soak lint bench
+.PHONY: test-gpu-ready gpu gpu-wheels
 
 install: $(READY)
 
@@ -46,7 +47,7 @@ test-parity: .venv/.references
 test-slow: test-slow-runtime test-slow-cascade
 
 test-slow-runtime: .venv/.references
-	$(BIN)/pytest -m slow $(addprefix --ignore tests/,e2e parity ray vllm webrtc) $(ARGS)
+	$(BIN)/pytest -m slow $(addprefix --ignore tests/,e2e gpu parity ray vllm webrtc) $(ARGS)
 
 test-slow-cascade: $(READY)
 	$(BIN)/pytest -m slow tests/e2e --ignore tests/e2e/test_install.py $(ARGS)
@@ -90,6 +91,29 @@ test-ray: .venv/.ray
 test-webrtc: $(READY) .venv/agents-realtime/package
 	tests/support/loopback-only $(BIN)/pytest -m slow tests/webrtc $(ARGS)
 
+# Triton is kept apart, since torch behaves differently when it can import it.
+.venv/triton: | $(READY)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ triton==3.9.0
+
+test-gpu-ready: .venv/.references .venv/triton
+	PYTHONPATH=.venv/triton $(BIN)/pytest -m slow tests/gpu $(ARGS)
+
+# These two need no .venv. GPU_PYTHON is the version on the GPU's machine, which is x86-64 Linux.
+GPU_PYTHON ?= 3.12
+
+gpu-wheels:
+	rm -rf .gpu/wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) \
+		$(foreach tag,_2_28 _2_27 2014,--platform manylinux$(tag)_x86_64) --dest .gpu/wheels \
+		--constraint constraints.txt --requirement benchmarks/gpu/requirements.txt
+	@size=$$(du -sm .gpu/wheels | cut -f1); echo "$$size MiB, of at most 55"; test $$size -le 55
+
+gpu:
+	@test -d .gpu/wheels || { echo "run make gpu-wheels first, and bring .gpu/wheels here"; exit 1; }
+	rm -rf .gpu/site
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target .gpu/site .gpu/wheels/*.whl
+	PYTHONPATH=stages:.gpu/site $(PYTHON) -m benchmarks.gpu $(ARGS)
+
 fuzz: $(READY)
 	FUZZ_SCALE=50 $(BIN)/pytest tests/fuzz $(ARGS)
 
@@ -109,6 +133,7 @@ bench: .venv/.references .venv/.ray
 	$(BIN)/python -m benchmarks.context_parallel
 	$(BIN)/python -m benchmarks.mimi
 	$(BIN)/python -m benchmarks.moshi_lm
+	$(BIN)/python -m benchmarks.kv_int8
 	$(BIN)/python -m benchmarks.code2wav
 	$(BIN)/python -m benchmarks.minicpmo
 	$(BIN)/python -m benchmarks.qwen3_tts

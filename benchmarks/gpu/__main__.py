@@ -31,13 +31,13 @@ class Part(NamedTuple):
 # The limits must leave a minute of the ten for installing. What a part imports must be in
 # requirements.txt.
 PARTS = [
-    Part("tests", "benchmarks.gpu.cuda_tests", 150),
-    Part("personaplex", "benchmarks.gpu.personaplex after-30-s", 70),
+    Part("tests", "benchmarks.gpu.cuda_tests", 130),
+    Part("personaplex", "benchmarks.gpu.personaplex after-30-s", 90),
     Part("personaplex-full", "benchmarks.gpu.personaplex full-rings", 60),
     Part("personaplex-int8", "benchmarks.gpu.personaplex full-int8-rings", 70),
     Part("minicpmo", "benchmarks.gpu.minicpmo", 110),
 ]
-_TINY_PATIENCE = 4  # a CPU may be slow or busy, and nothing is being timed
+_TINY_PATIENCE = 20  # CI runs this only when the cores are idle, and nothing is being timed
 
 
 def run_part(part, log, *, tiny):

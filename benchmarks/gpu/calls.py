@@ -6,6 +6,7 @@ is there at once, so a figure is the most that the device can do, with nothing t
 
 import asyncio
 import sys
+from functools import cache
 
 import torch
 from msgspec.structs import replace
@@ -28,6 +29,8 @@ def random_config(kind, dtype=None, **keys):
 def callers_in_memory(configs):
     if IS_TINY:
         return 2
+    if not torch.cuda.is_available():
+        sys.exit("torch finds no GPU")
     footprints = [config.footprint() for config in configs]
     room = torch.cuda.mem_get_info()[0] - _SPARE_BYTES - sum(f.weights_bytes for f in footprints)
     return int(room // sum(footprint.caller_bytes for footprint in footprints))
@@ -71,13 +74,15 @@ def most_that(fits, most):
     return low
 
 
+@cache
+def _sample(kind, config, row):
+    return kind.sample(config, row) or from_session(kind, "Be brief.", row)
+
+
 def _shares(stages, calls):
     shares = {}
     for stage, config in stages.items():
-        samples = {
-            row: stage.sample(config, row) or from_session(type(stage), "Be brief.", row)
-            for row in range(calls)
-        }
+        samples = {row: _sample(type(stage), config, row) for row in range(calls)}
         _, timing = asyncio.run(run_rows(stage, samples, _STALL_S))
         shares[type(stage).__name__.removesuffix("Stage")] = timing.share
     return shares

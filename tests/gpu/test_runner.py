@@ -65,7 +65,7 @@ def test_a_part_that_fails_or_hangs_keeps_its_findings_and_does_not_stop_the_nex
         "signal.pause()'])\nprint('| second')\nprint(child.pid)\nchild.wait()"
     )
     Path("works.py").write_text("print('| third')")
-    parts = [Part("a", "fails", 60), Part("b", "hangs", 3), Part("c", "works", 60)]
+    parts = [Part("a", "fails", 60), Part("b", "hangs", 5), Part("c", "works", 60)]
     assert not run(parts, tmp_path, tiny=False)
     summary = Path("summary.md").read_text()
     for wanted in "a: failed", "- first", "ZeroDivision", "b: ran out", "- second", "c: passed":

@@ -94,7 +94,7 @@ class RowGraphs(Generic[Inputs]):
 
 def upload(into: Tensor, rows: ArrayLike) -> None:
     """Fill a tensor's first rows from the host, without waiting for the device's earlier work."""
-    values = torch.from_numpy(np.asarray(rows)).to(into.dtype)
+    values = torch.from_numpy(np.ascontiguousarray(rows)).to(into.dtype)
     into[: len(values)].copy_(values.pin_memory() if into.is_cuda else values, non_blocking=True)
 
 

@@ -51,6 +51,7 @@ class Code2WavStage(SleepingStage[Code2WavState]):
     def __init__(self, config: Code2WavConfig) -> None:
         from duplex_stages.minicpmo.code2wav.loading import load
         from duplex_stages.minicpmo.code2wav.voices import Voices
+        from duplex_stages.nn.layers.linear import fitting
 
         use_torch_threads(config)
         self._config = config
@@ -67,7 +68,9 @@ class Code2WavStage(SleepingStage[Code2WavState]):
             raise default.error or AssertionError()
         if config.cuda_graphs:
             most_codes = config.chunk_codes + self._sizes.ahead
-            self._vocoder.capture_graphs(config.batch_size, most_codes, default.stream.voice_frames)
+            voice_frames = default.stream.voice_frames
+            with fitting(config, "Code2Wav", "chunks", "voice_s"):
+                self._vocoder.capture_graphs(config.batch_size, most_codes, voice_frames)
         silence = [SILENCE] * (least + self._sizes.ahead)
         self._vocoder([default.stream], [silence], [(0,)], [False])
         self._calls: set[Code2WavState] = set()

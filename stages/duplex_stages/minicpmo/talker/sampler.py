@@ -76,7 +76,7 @@ class CodeSampler:
         logits[:, self._talker.end_code, None].masked_fill_(may_end == 0, -torch.inf)
         repeats = torch.zeros_like(logits)
         repeats.scatter_add_(1, recent.clamp(min=0), (recent >= 0).double())
-        penalty = self._sampling.repetition_penalty**repeats
+        penalty = torch.pow(self._sampling.repetition_penalty, repeats)
         logits = torch.minimum(logits / penalty, logits * penalty)
         best = logits.amax(1, keepdim=True)
         odds = ((logits - best) / temperature).exp_()
