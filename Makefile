@@ -96,7 +96,8 @@ test-webrtc: $(READY) .venv/agents-realtime/package
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ triton==3.9.0
 
 test-gpu-ready: .venv/.references .venv/triton
-	PYTHONPATH=.venv/triton $(BIN)/pytest -m slow tests/gpu $(ARGS)
+	$(BIN)/pytest -m slow tests/gpu --ignore tests/gpu/test_int8_kernel.py $(ARGS)
+	PYTHONPATH=.venv/triton TRITON_INTERPRET=1 $(BIN)/pytest -m slow tests/gpu/test_int8_kernel.py
 
 # These two need no .venv. GPU_PYTHON is the version on the GPU's machine, which is x86-64 Linux.
 GPU_PYTHON ?= 3.12

@@ -21,7 +21,9 @@ _STALL_S = 60
 
 def random_config(kind, dtype=None, **keys):
     """A stage's config with random weights: at the published size on the GPU, or tiny."""
-    if not IS_TINY:
+    if IS_TINY:
+        keys |= {"threads": 1}
+    else:
         keys |= {"random_size": "full", "device": "cuda"} | ({"dtype": dtype} if dtype else {})
     return kind.Config(kind=kind.__name__, random_weights_seed=0, **keys)
 
@@ -76,7 +78,12 @@ def most_that(fits, most):
 
 @cache
 def _sample(kind, config, row):
-    return kind.sample(config, row) or from_session(kind, "Be brief.", row)
+    sample = kind.sample(config, row) or from_session(kind, "Be brief.", row)
+    if IS_TINY:
+        return sample._replace(
+            payloads=sample.payloads[:2], call_s=sample.call_s * 2 / len(sample.payloads)
+        )
+    return sample
 
 
 def _shares(stages, calls):

@@ -1,6 +1,6 @@
 """With no GPU, Triton can still interpret our kernel, and compile it for one.
 
-`make test-gpu-ready` runs this. Triton reads whether to interpret as it is imported.
+`make test-gpu-ready` runs this, with Triton on the path and TRITON_INTERPRET=1.
 """
 
 import os
@@ -41,7 +41,6 @@ def test_the_kernel_gives_what_torchs_operators_do(monkeypatch):
 
     numbers, scales = int8.quantize(noise(4, 70)[..., :DIM].half())
     wanted = outputs()
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(ring._Ragged, "suits", lambda *_: True)
     torch.testing.assert_close(outputs(), wanted, atol=3e-3, rtol=0)
 
