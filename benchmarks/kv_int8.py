@@ -25,9 +25,9 @@ from duplex_stages.nn.weights import RandomWeights
 from duplex_stages.personaplex.lm.model import LanguageModel, MoshiShape
 from tests.stages.personaplex.mimi_probe import revealing_encoder, stream
 
-SHAPE = MoshiShape(512, 1408, 8, 2000, 128, 352, 2)
-FRAMES, CONTEXT = 400, 300
-MIMI_FRAMES = 150  # its ring holds 125
+SHAPE = MoshiShape(256, 704, 8, 2000, 128, 352, 2)
+FRAMES, CONTEXT = 300, 200
+MIMI_FRAMES = 130  # its ring holds 125
 
 
 def error(ours, wanted):
