@@ -83,7 +83,7 @@ class RowGraphs(Generic[Inputs]):
         self.inputs, self._most = inputs, len(inputs[0])
         sizes = {min(bucket(rows + 1), self._most) for rows in range(self._most)}
         self._graphs = Graphs(
-            lambda rows: step(type(inputs)(*(each[:rows] for each in inputs))),  # type: ignore[arg-type]
+            lambda rows: step(type(inputs)(*(each[:rows] for each in inputs))),
             sorted(sizes, reverse=True),
         )
 

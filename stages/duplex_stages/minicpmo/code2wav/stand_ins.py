@@ -48,7 +48,8 @@ def tokenizer(seed: int, shape: config.FlowShape) -> Analyser:
 
     def analyse(mel: Samples, length: object) -> NDArray[np.intp]:
         scores = np.tensordot(weight, mel[0].reshape(TOKENIZER_BINS, -1, 4), ((1, 2), (0, 2)))
-        return np.argmax(scores, 0)
+        codes: NDArray[np.intp] = scores.argmax(0)
+        return codes
 
     return analyse
 

@@ -143,9 +143,10 @@ class Vocoder:
             self._solver(noise, conditions, frames, pasts, voice_frames, self._solver_graphs)
         )
         sounds, overlaps = self._voice(mel, frames, hisses, overlaps)
+        parts = zip(encoders, solvers, overlaps, strict=True)
         after = [
-            VocoderState(stream.speaker, voice_frames, *parts)
-            for stream, *parts in zip(streams, encoders, solvers, overlaps, strict=True)
+            VocoderState(stream.speaker, voice_frames, *own)
+            for stream, own in zip(streams, parts, strict=True)
         ]
         rows = zip(sounds.to("cpu", copy=True).numpy(), samples, is_last, strict=True)
         return [sound[: count if last else count - _OVERLAP] for sound, count, last in rows], after

@@ -135,7 +135,8 @@ class _Masked:
         self._parts = [
             (
                 run_queries,
-                *store[:, run.slots, :, : run.length].split(heads, 2),
+                store[:, run.slots, :heads, : run.length],
+                store[:, run.slots, heads:, : run.length],
                 None if scales is None else scales[:, run.slots, :, : run.length].split(heads, 2),
                 mask[..., : run.length],
             )
