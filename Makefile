@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SERVING := .venv/.serving
 READY := .venv/.installed
-MODEL_TESTS := tests/stages/personaplex tests/stages/minicpmo tests/stages/qwen3_tts
+MODEL_TESTS := tests/stages/personaplex tests/stages/minicpmo tests/stages/qwen3_tts tests/stages/qwen_omni
 
 .PHONY: install serve test test-models test-web test-parity test-slow test-slow-runtime test-slow-cascade
 .PHONY: test-install test-interop test-vllm test-ray test-webrtc fuzz soak lint bench
@@ -138,6 +138,7 @@ bench: .venv/.references .venv/.ray
 	$(BIN)/python -m benchmarks.code2wav
 	$(BIN)/python -m benchmarks.minicpmo
 	$(BIN)/python -m benchmarks.qwen3_tts
+	$(BIN)/python -m benchmarks.qwen3_omni
 	$(BIN)/python -m benchmarks.recognition
 	$(BIN)/python -m benchmarks.synthesis
 	$(BIN)/python -m benchmarks.spoken_text

@@ -26,7 +26,7 @@ from duplex_stages.qwen_speech.config import CodeSampling, TalkerSampling
 from duplex_stages.qwen_speech.talker import NOT_FINITE, Controls, Talker
 
 Ending = Literal["complete", "length", "not finite"]
-_MAX_NEW_POSITIONS = 256  # of one row in a step, so that a long prompt delays no one's frames much
+MAX_NEW_POSITIONS = 256  # of one row in a step, so that a long prompt delays no one's frames much
 
 
 class TalkerRow:
@@ -67,8 +67,8 @@ class TalkerRow:
         return not self.ending and bool(self._prompt or self._text or self._pad is not None)
 
     def _next_positions(self) -> Tensor:
-        taken = [self._prompt.popleft() for _ in range(min(len(self._prompt), _MAX_NEW_POSITIONS))]
-        while self._codes and len(taken) < _MAX_NEW_POSITIONS:
+        taken = [self._prompt.popleft() for _ in range(min(len(self._prompt), MAX_NEW_POSITIONS))]
+        while self._codes and len(taken) < MAX_NEW_POSITIONS:
             if (text := self._text.popleft() if self._text else self._pad) is None:
                 break
             taken.append(self._codes.popleft() + text)

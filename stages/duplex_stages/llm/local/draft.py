@@ -68,6 +68,11 @@ class Draft:
                     return tokens[end : end + min(most, self.room - 1)]
         return []
 
+    def is_bulk(self, max_turn_tokens: int) -> bool:
+        """Nobody hears the rest of a written reply come slowly."""
+        is_long = self.unread > max_turn_tokens
+        return is_long or (self.prompt.voice is None and (self.written > 0 or self.prompt.aside))
+
     def take_outbox(self) -> list[Payload]:
         """What is new, with the usage as the prompt is read, and as the reply begins and ends."""
         progress = min(len(self.row), self.reply_start) // _PROGRESS_TOKENS, self.written > 0

@@ -43,10 +43,7 @@ class DecoderStage(SleepingStage["Draft"]):
         return draft
 
     def is_bulk(self, job: Job["Draft"]) -> bool:
-        """Nobody hears the rest of a written reply come slowly."""
-        draft = job.state
-        is_long = draft.unread > _MAX_TURN_TOKENS
-        return is_long or (draft.prompt.voice is None and (draft.written > 0 or draft.prompt.aside))
+        return job.state.is_bulk(_MAX_TURN_TOKENS)
 
     def is_ready(self, job: Job["Draft"]) -> bool:
         return True

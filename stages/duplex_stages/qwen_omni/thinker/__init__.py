@@ -1,0 +1,1 @@
+"""The Thinker is a language model with experts, which also reads sound and pictures."""

@@ -1,0 +1,150 @@
+"""The `qwen3-omni-thinker` stage answers prompts, and passes given text on to be spoken."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from duplex.audio.formats import to_pcm16
+from duplex.stage.checking import Sample
+from duplex.stage.contract import Job
+from duplex.stage.payloads import (
+    LISTEN_RATE_HZ,
+    AudioPart,
+    Message,
+    Payload,
+    Prompt,
+    Sampling,
+    Say,
+    Text,
+    ToolCall,
+    Usage,
+    Voice,
+)
+from duplex_stages.qwen_omni.config import ThinkerConfig
+from duplex_stages.qwen_omni.payloads import TalkerPrompt, TalkerText
+from duplex_stages.sleep.stage import SleepingStage
+
+if TYPE_CHECKING:
+    from duplex_stages.llm.local.draft import Draft
+    from duplex_stages.qwen_omni.thinker.speech import SpokenTokens
+
+_MAX_TURN_TOKENS = 1536  # half a minute of speech and a picture come to less
+
+
+@dataclass
+class ThinkerReply:
+    """A `ThinkerReply` is a draft, and how much of it the Talker has been given."""
+
+    draft: "Draft"
+    spoken: "SpokenTokens"
+    has_spoken: bool = False
+
+
+ThinkerJob = Job[ThinkerReply | None]  # a given text has no state
+
+
+class ThinkerStage(SleepingStage[ThinkerReply | None]):
+    """A `ThinkerStage` starts no speech for a reply that is only a tool call."""
+
+    Config = ThinkerConfig
+    takes = (Prompt, Say)
+    gives = (TalkerPrompt, TalkerText, Text, ToolCall, Usage)
+    hears = sees = True
+
+    @classmethod
+    def pull(cls, config: ThinkerConfig) -> Sequence[Path]:
+        from duplex_stages.qwen_omni.checkpoint import OmniPart
+        from duplex_stages.qwen_omni.thinker.model import read_chat
+
+        read_chat(config, part := OmniPart(config, "thinker"))
+        return part.paths
+
+    @classmethod
+    def sample(cls, config: ThinkerConfig, row: int) -> Sample:
+        """Four seconds of the caller, and a reply that would take about six to say."""
+        sound = np.random.default_rng(row).standard_normal(4 * LISTEN_RATE_HZ, np.float32) / 10
+        turn = Message.of("user", [AudioPart.of(to_pcm16(sound))])
+        greedy = Sampling(text_temperature=0, audio_temperature=0)
+        return Sample([Prompt([turn], Voice(), max_tokens=20, sampling=greedy)], call_s=10)
+
+    @classmethod
+    def comparable(cls, payload: Payload) -> object:
+        if isinstance(payload, TalkerPrompt):
+            return payload.rows.tensor().float().numpy()
+        return payload.text if isinstance(payload, TalkerText) else payload
+
+    def __init__(self, config: ThinkerConfig) -> None:
+        from duplex_stages.qwen_omni.thinker.model import Thinker
+
+        self.thinker = Thinker(config)
+
+    async def warm(self, opening: Prompt) -> None:
+        self.thinker.writer.keep_ready(opening)
+
+    def open(self, job: ThinkerJob) -> ThinkerReply | None:
+        from duplex_stages.qwen_omni.thinker.speech import SpokenTokens
+
+        if isinstance(job.inbox[0], Say):
+            return None
+        draft = self.thinker.begin(job.session, job.inbox.popleft(), job.seed)
+        spoken = SpokenTokens(self.thinker.chat, draft.spell)
+        draft.spell = spoken.spell
+        for payload in draft.take_outbox():  # the session learns at once that the prompt fits
+            job.emit(payload)
+        return ThinkerReply(draft, spoken)
+
+    def is_ready(self, job: ThinkerJob) -> bool:
+        return job.state is not None or job.input_ended
+
+    def is_bulk(self, job: ThinkerJob) -> bool:
+        return job.state is not None and job.state.draft.is_bulk(_MAX_TURN_TOKENS)
+
+    def step(self, jobs: Sequence[ThinkerJob]) -> None:
+        self.thinker.engine.use_threads(alone=self.alone)
+        replies = [(job, job.state) for job in jobs if job.state]
+        for job in jobs:
+            if not job.state:
+                self._pass_on(job)
+        written = self.thinker.writer.step([reply.draft for _, reply in replies])
+        for (job, reply), given in zip(replies, written, strict=True):
+            if reply.draft.error:
+                job.fail(reply.draft.error)
+                continue
+            self._speak(job, reply, "".join(each.text for each in given if isinstance(each, Say)))
+            for payload in given:
+                if not isinstance(payload, Say):
+                    job.emit(payload)
+            if reply.draft.ended:
+                job.finish(reply.draft.ended)
+
+    def close(self, job: ThinkerJob) -> None:
+        if job.state:
+            self.thinker.writer.release(job.session, job.state.draft)
+
+    def leave(self, session: int) -> None:
+        self.thinker.writer.forget(session)
+
+    def _speak(self, job: ThinkerJob, reply: ThinkerReply, said: str) -> None:
+        draft = reply.draft
+        text, tokens = reply.spoken.take(said, is_last=draft.ended is not None)
+        if tokens and draft.prompt.voice:
+            if not reply.has_spoken:
+                job.emit(self.thinker.talker_prompt(draft.prompt.voice, draft))
+                reply.has_spoken = True
+            job.emit(self.thinker.talker_text(text, tokens))
+
+    def _pass_on(self, job: ThinkerJob) -> None:
+        from duplex_stages.qwen_omni.thinker.model import MAX_SPOKEN_TOKENS
+
+        text, voice = "".join(say.text for say in job.inbox), job.inbox[0].voice
+        job.inbox.clear()
+        if len(tokens := self.thinker.chat.plain_tokens(text)) > MAX_SPOKEN_TOKENS:
+            job.fail(f"Qwen3-Omni says up to {MAX_SPOKEN_TOKENS} tokens at once, not {len(tokens)}")
+            return
+        if text.strip():
+            job.emit(self.thinker.talker_prompt(voice, None))
+            job.emit(self.thinker.talker_text(text, tokens))
+        job.finish()
