@@ -115,8 +115,8 @@ async def test_a_tool_is_called_in_silence_and_its_result_is_answered_aloud(serv
     async with calling_natively(server.address, tools=tools) as caller:
         await caller.call.send(events.AddItem("user", "Is it cold?"))
         await caller.call.send(events.Respond(tool_choice="required"))
-        made = await caller.next("tool_called")
-        assert (made["name"], json.loads(made["arguments"])) == ("weather", {"city": "Oslo"})
+        made = (await caller.next("output_added"))["item"]
+        assert (made["name"], json.loads(made["text"])) == ("weather", {"city": "Oslo"})
         assert len((await next_reply(caller))["audio"]) == 0
         await caller.call.send(events.AddItem("tool_result", "Snow.", call_id=made["call_id"]))
         await caller.call.send(events.Respond(max_tokens=4))
