@@ -12,6 +12,7 @@ import gc
 import math
 import statistics
 import time
+import warnings
 import zlib
 from unittest.mock import patch
 
@@ -118,6 +119,7 @@ def main():
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     transformers.logging.set_verbosity_error()
+    warnings.filterwarnings("ignore", "Passing `repetition_penalty`")
     table, weights = dummy.config("full"), PooledWeights()
     table["talker_config"]["text_config"]["num_hidden_layers"] = arguments.layers
     sides = [(f"transformers, {each}", their_frames, each) for each in arguments.theirs]

@@ -1,7 +1,6 @@
 """Qwen3-Omni beside transformers, on seeded random weights: this proves arithmetic, not speech."""
 
 import json
-import re
 from unittest.mock import patch
 
 import numpy as np
@@ -197,8 +196,8 @@ def test_at_full_size_each_stage_takes_exactly_its_own_tensors(full_shapes, kind
 def test_transformers_has_written_the_published_names(folder, model):
     names = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     for published in (
-        r"thinker\.model\.layers\.0\.mlp\.experts\.7\.gate_proj\.weight",
-        r"thinker\.audio_tower\.conv2d1\.weight",
-        r"thinker\.visual\.merger_list\.0\.ln_q\.weight",
+        "thinker.model.layers.0.mlp.experts.7.gate_proj.weight",
+        "thinker.audio_tower.conv2d1.weight",
+        "thinker.visual.merger_list.0.ln_q.weight",
     ):
-        assert any(re.fullmatch(published, name) for name in names)
+        assert published in names

@@ -51,16 +51,16 @@ class ThinkerConfig(OmniConfig, frozen=True, kw_only=True):
     cache_tokens: Count = 65536
     # Prompt tokens read in one step. So many tokens meet every expert, and more cost little more.
     prefill_tokens: Count = 512
-    # A larger picture is scaled down. A token covers 32 by 32 pixels. With 0 the model cannot see.
-    picture_tokens: Annotated[int, Meta(ge=0, le=16384)] = 768
+    # Without it, the image encoder is not loaded.
+    sees: bool = True
+    # A picture that would take more is scaled down. A token covers 32 by 32 pixels.
+    picture_tokens: Annotated[int, Meta(ge=32, le=16384)] = 768
     # How much of the caller's latest turns the Talker hears. Each reply sends it 4 kB a token.
     talker_prompt_tokens: Annotated[int, Meta(ge=16, le=4096)] = 1024
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.for_writer()  # which checks the keys that it is given
-        if 0 < self.picture_tokens < 32:
-            raise ValueError("picture_tokens must be 0, or at least 32")
 
     def for_writer(self) -> DecoderConfig:
         return DecoderConfig(
@@ -76,13 +76,13 @@ class ThinkerConfig(OmniConfig, frozen=True, kw_only=True):
         return self.voices
 
     def allows_pictures(self) -> bool:
-        return self.picture_tokens > 0
+        return self.sees
 
     def max_reply_tokens(self) -> int:
         return self.sampling.max_tokens
 
     def footprint(self) -> Footprint | None:
-        parameters = 31_180_600_000 + 538_600_000 * self.allows_pictures()
+        parameters = 31_180_600_000 + 538_600_000 * self.sees
         return self._footprint(parameters, shared=self.cache_tokens * (48 * 2 * 512 + 2048))
 
 

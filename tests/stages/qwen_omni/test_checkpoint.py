@@ -137,5 +137,7 @@ def test_a_checkpoint_that_we_would_misread_is_refused(folder, name, path, keys,
 
 
 def test_a_thinker_that_may_not_see_leaves_the_vision_tower_unread(folder):
-    stage = rig.load(ThinkerStage, folder, picture_tokens=0)
-    assert not hasattr(stage.thinker.engine, "_see")
+    save(folder, tensors_of(folder) | {"thinker.visual.pos_embed.weight": torch.zeros(1)})
+    rig.load(ThinkerStage, folder, sees=False)
+    with pytest.raises(StageError, match=r"visual\.pos_embed.* has shape"):
+        rig.load(ThinkerStage, folder)

@@ -1,15 +1,20 @@
 """The three stages together, on the dummy's random weights."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
+import torch
 
 from duplex.stage.payloads import Message, Prompt, Sampling, Speech, Voice
+from duplex_stages.nn.layers.linear import Placement
+from duplex_stages.qwen_omni import checkpoint
 from duplex_stages.qwen_omni.payloads import TalkerText
 from duplex_stages.qwen_omni.talker.stage import TalkerStage
 from duplex_stages.qwen_speech.config import FrameBudget
 from tests.stages.qwen_omni import rig
 from tests.stages.qwen_omni.rig import clip, picture
-from tests.support.graphs import CUDA, graphs_on_cpu
+from tests.support.graphs import CUDA, graphs_on_cpu, strict_meta_device
 
 GREEDY = Sampling(text_temperature=0, audio_temperature=0)
 SEEDED = Sampling(text_temperature=0, seed=1)
@@ -103,6 +108,13 @@ def test_steps_with_experts_and_a_pictures_positions_replay_as_graphs(small):
     with_experts = [g for g in used if any("grouped_mm" in op.name() for op, *_ in g.operators)]
     assert len(with_experts) >= 4  # the Thinker's and the Talker's, for one row and for two
     assert_alike(calls, together(small))
+
+
+def test_no_step_mixes_the_hosts_tensors_with_the_devices():
+    elsewhere = Placement(torch.device("meta"), torch.bfloat16)
+    with strict_meta_device(), patch.object(checkpoint, "place", return_value=elsewhere):
+        call = rig.answer(rig.load_all(thinker=SMALL, talker=SHORT, batch_size=1), prompt())
+    assert len(call.sound) == 1920 * len(call.codes) - 555
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])

@@ -37,7 +37,7 @@ def thinker(stages):
 
 @pytest.fixture(scope="module")
 def narrow():
-    return rig.load(ThinkerStage, context_tokens=600, talker_prompt_tokens=64, picture_tokens=0)
+    return rig.load(ThinkerStage, context_tokens=600, talker_prompt_tokens=64, sees=False)
 
 
 def ask(thinker, *messages, session=0, **keys):
@@ -138,8 +138,8 @@ def test_a_large_picture_is_scaled_to_its_share_of_tokens(thinker, detail, token
     assert sum(call.of(TalkerPrompt)[0].is_media) == tokens
 
 
-def test_without_picture_tokens_a_picture_is_refused(narrow):
-    with pytest.raises(InputError, match="picture_tokens is 0"):
+def test_a_thinker_that_does_not_see_refuses_a_picture(narrow):
+    with pytest.raises(InputError, match="sees = false"):
         ask(narrow, Message.of("user", [picture(64, 64)]))
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from itertools import product
 
 import httpx
 import numpy as np
@@ -63,7 +64,7 @@ def test_the_bundled_configs_are_sound(name, processes, devices):
     ("key", "value", "message"),
     [
         ("stages.thinker.cache_tokens", 100, "cache_tokens must be at least context_tokens"),
-        ("stages.thinker.picture_tokens", 3, "0, or at least 32"),
+        ("stages.thinker.picture_tokens", 3, ">= 32"),
         ("stages.talker.quantization", "fp16", "is for float32 on the cpu"),
         ("session.voice", "tina", "tina"),
     ],
@@ -137,6 +138,17 @@ def test_the_speech_route_says_a_given_text(server):
     answer = httpx.post(f"http://{server.address}/v1/audio/speech", json=asked, trust_env=False)
     assert answer.status_code == 200
     assert len(answer.content) > 2 * 1920 * len("Hello.")
+
+
+@pytest.mark.slow
+def test_check_finds_that_each_stage_answers_the_same_in_a_batch(tmp_path):
+    keys = [f"stages.{stage}.batch_size=2" for stage in ("thinker", "talker", "code2wav")]
+    keys += ["stages.talker.budget={frames_per_token=1, spare_frames=2}", "server.max_sessions=2"]
+    sets = (word for key in keys for word in ("--set", key))
+    ran = duplex("check", "--config", "qwen3-omni-dummy", *sets, cwd=tmp_path)
+    passed = {tuple(line.split()[1:3]) for line in ran.stdout.splitlines() if line[:3] == "ok "}
+    stages, steps = ("thinker", "talker", "code2wav"), ("load", "jobs", "batch")
+    assert passed >= {*product(stages, steps), ("pipeline", "start")}, ran.stdout + ran.stderr
 
 
 @pytest.mark.slow

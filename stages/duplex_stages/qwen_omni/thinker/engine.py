@@ -33,7 +33,7 @@ class ThinkerEngine:
         with fitting(config, "the Thinker", "replies", "cache_tokens"):
             audio = part.read(AudioShape, "thinker_config", "audio_config")
             self._hear = AudioEncoder(audio, layers.under("audio_tower"))
-            if config.allows_pictures():
+            if config.sees:
                 vision = part.read(VisionShape, "thinker_config", "vision_config")
                 self._see = VisionEncoder(vision, layers.under("visual"))
             else:

@@ -56,8 +56,8 @@ def read_chat(config: ThinkerConfig, part: OmniPart) -> OmniChat:
     def grid_of(media: Media) -> tuple[int, ...]:
         if isinstance(media, AudioPart):
             return (audio.tokens_of(media),)
-        if not config.allows_pictures():
-            raise InputError("the Thinker cannot see, as its picture_tokens is 0")
+        if not config.sees:
+            raise InputError("the Thinker cannot see, as its config has sees = false")
         return vision.grid_of(media, config.picture_tokens)
 
     if part.files:
