@@ -75,7 +75,7 @@ def write_random(folder):
     model.thinker.lm_head.weight[tokenizer.get_vocab_size() :] = 0
     model.thinker.lm_head.weight[model.config.im_end_token_id] *= 1.5
     model.talker.codec_head.weight[model.config.talker_config.codec_eos_token_id] *= 1.4
-    model.code2wav.decoder[-1].conv.weight *= 0.02  # or most samples would be clamped
+    model.code2wav.decoder[-1].conv.weight *= 0.005  # or most samples would be clamped
     model.save_pretrained(folder, max_shard_size="1MB")
     # Its Talker looks for this in vain when a prompt has both sound and a picture.
     model.talker.config.audio_config = model.thinker.config.audio_config

@@ -112,7 +112,8 @@ def test_steps_with_experts_and_a_pictures_positions_replay_as_graphs(small):
 
 def test_no_step_mixes_the_hosts_tensors_with_the_devices():
     elsewhere = Placement(torch.device("meta"), torch.bfloat16)
-    with strict_meta_device(), patch.object(checkpoint, "place", return_value=elsewhere):
+    placed = patch.object(checkpoint, "place", return_value=elsewhere)
+    with strict_meta_device(), graphs_on_cpu(), placed:
         call = rig.answer(rig.load_all(thinker=SMALL, talker=SHORT, batch_size=1), prompt())
     assert len(call.sound) == 1920 * len(call.codes) - 555
 
