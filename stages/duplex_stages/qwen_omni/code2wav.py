@@ -31,7 +31,7 @@ class Code2WavStage(CodecStage):
         use_torch_threads(config)
         part = OmniPart(config, "code2wav")
         shape = part.read(CodecShape, "code2wav_config")
-        with fitting(config, "Code2Wav", "replies", "the other stages' caches"):
+        with fitting(config, "Code2Wav", "replies"):
             decoder = CodecDecoder(shape, part.layers(), config.batch_size)
         part.weights.finish()
         super().__init__(config, decoder, RATE_HZ)

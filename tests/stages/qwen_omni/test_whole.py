@@ -21,7 +21,9 @@ from tests.support.speech import SENTENCES, synthesise
 CONFIG = """
 extends = "qwen3-omni-dummy"
 server = { seed = 1, min_headroom = 0 }
+session = { holding_phrase = "", apology = "" }
 stages.thinker.sampling.max_tokens = 60
+stages.talker.budget = { frames_per_token = 2, spare_frames = 4 }
 
 [agents.desk]
 greeting = "Hi."
@@ -144,6 +146,7 @@ def test_the_speech_route_says_a_given_text(server):
 def test_check_finds_that_each_stage_answers_the_same_in_a_batch(tmp_path):
     keys = [f"stages.{stage}.batch_size=2" for stage in ("thinker", "talker", "code2wav")]
     keys += ["stages.talker.budget={frames_per_token=1, spare_frames=2}", "server.max_sessions=2"]
+    keys += ['session.holding_phrase=""', 'session.apology=""']
     sets = (word for key in keys for word in ("--set", key))
     ran = duplex("check", "--config", "qwen3-omni-dummy", *sets, cwd=tmp_path)
     passed = {tuple(line.split()[1:3]) for line in ran.stdout.splitlines() if line[:3] == "ok "}

@@ -1,18 +1,15 @@
 """A reply takes its passages through the Talker one after another, and hands on their frames."""
 
-import sys
 from typing import Any
 
-import structlog
-
-from duplex.stage.contract import InputError, Job, StageError
+from duplex.stage.contract import InputError, Job
 from duplex_stages.qwen_speech.frame_loop import TalkerRow
-from duplex_stages.qwen_speech.payloads import Frame, Primer
+from duplex_stages.qwen_speech.frame_sender import FrameSender
+from duplex_stages.qwen_speech.payloads import Primer
 from duplex_stages.tts.qwen3.config import Qwen3TalkerConfig
 from duplex_stages.tts.qwen3.model import Opening, Qwen3Tts
 from duplex_stages.tts.qwen3.script import Script
 from duplex_stages.tts.spoken.pronouncer import Pronouncer
-from duplex_stages.word_times import USUAL_LETTERS_PER_S, Timing
 
 _ROOMY_FRAMES_PER_TOKEN = 7  # the context has this many for each token of a passage
 _MIN_PASSAGE_TOKENS = 24
@@ -45,7 +42,7 @@ class Reply:
         self._model, self._config, self._opening, self._seed = model, config, opening, seed
         self._passages = 0  # how many have been begun
         self._is_fed = False
-        self._timing = self._new_timing()
+        self._sender = self._new_sender()
 
     @property
     def can_begin(self) -> bool:
@@ -67,7 +64,7 @@ class Reply:
         if self._opening.frames or self._passages:
             job.emit(Primer(self._opening.frames))
         self._passages += 1
-        self._timing = self._new_timing()
+        self._sender = self._new_sender()
 
     def feed(self) -> None:
         """Give the row whatever has been read of its passage."""
@@ -76,7 +73,7 @@ class Reply:
         passage = self.script.passages[0]
         if not self._is_fed:
             self._model.feed(self.row, passage.tokens, is_last=passage.is_whole)
-        self._timing.add(passage.words, not_before=self._samples(self.row.frames))
+        self._sender.add(passage.words, self.row)
         self._is_fed, passage.tokens, passage.words = passage.is_whole, [], []
         if passage.is_whole:  # until then there is only one frame for each token
             self.row.max_frames = self._config.budget.frames_for(passage.size)
@@ -85,31 +82,17 @@ class Reply:
         """Send the frame that the row has drawn, if any. Raises `StageError`."""
         row = self.row
         assert row
-        end = self._samples(row.frames)
-        if codes:
-            start = self._samples(row.frames - 1)
-            job.emit(Frame(codes, self._timing.words_in(start, end, sys.maxsize, complete=False)))
-        if row.ending == "not finite":
-            raise StageError("the Talker's logits are not finite: is its dtype too narrow?")
-        if not row.ending:
-            return
-        if words := self._timing.words_in(end, end, end, complete=True):
-            job.emit(Frame([], words))
-        passage = self.script.passages.popleft()
-        if row.ending == "length":
-            self.was_cut_off = True
-            structlog.get_logger(session=job.session).warning(
-                "the Talker did not stop, and was cut off", tokens=passage.size, frames=row.frames
-            )
-        self.leave()
+        self._sender.send(job, row, codes, self.script.passages[0].size)
+        if row.ending:
+            self.script.passages.popleft()
+            self.was_cut_off |= row.ending == "length"
+            self.leave()
 
     def leave(self) -> None:
         if self.row:
             self._model.loop.leave(self.row)
         self.row = None
 
-    def _samples(self, frames: int) -> int:
-        return frames * self._model.codec.decoder_config.frame_samples
-
-    def _new_timing(self) -> Timing:
-        return Timing([], self._model.codec.output_sample_rate / USUAL_LETTERS_PER_S)
+    def _new_sender(self) -> FrameSender:
+        codec = self._model.codec
+        return FrameSender(codec.output_sample_rate, codec.decoder_config.frame_samples)
