@@ -33,8 +33,8 @@ TEMPLATE = """
 {%- if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""
 _WORDS = [f"Ġ{first}{second}" for first in "dlmn" for second in "aeio"]
-_CONTROLS = ("im_start", "im_end", "audio_start", "audio_pad", "audio_end", "vision_start")
-_CONTROLS += ("image_pad", "vision_end", "tts_pad", "tts_bos", "tts_eos")
+_CONTROLS = ["im_start", "im_end", "audio_start", "audio_pad", "audio_end", "vision_start"]
+_CONTROLS += ["image_pad", "vision_end", "tts_pad", "tts_bos", "tts_eos"]
 _END_CODE = 2150
 _LOUD = 8.0  # one channel of every embedding is this many times as long as a usual state
 

@@ -65,7 +65,7 @@ class ThinkerStage(SleepingStage[ThinkerReply | None]):
     @classmethod
     def sample(cls, config: ThinkerConfig, row: int) -> Sample:
         """Four seconds of the caller, and a reply that would take about six to say."""
-        sound = np.random.default_rng(row).standard_normal(4 * LISTEN_RATE_HZ, np.float32) / 10
+        sound = np.random.default_rng(row).normal(0, 0.1, 4 * LISTEN_RATE_HZ).astype(np.float32)
         turn = Message.of("user", [AudioPart.of(to_pcm16(sound))])
         greedy = Sampling(text_temperature=0, audio_temperature=0)
         return Sample([Prompt([turn], Voice(), max_tokens=20, sampling=greedy)], call_s=10)

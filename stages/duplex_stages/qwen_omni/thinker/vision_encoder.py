@@ -88,7 +88,7 @@ class VisionEncoder:
 
         def attend(qkv: Tensor) -> Tensor:
             Rotation(qkv[:2].flatten(0, 1).transpose(0, 1), positions, self._frequencies)()
-            return scaled_dot_product_attention(*qkv.chunk(3))[0]
+            return scaled_dot_product_attention(qkv[:1], qkv[1:2], qkv[2:])[0]
 
         deep = []
         for depth, block in enumerate(self._blocks):
