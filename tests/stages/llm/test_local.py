@@ -126,7 +126,7 @@ def test_a_reply_does_not_end_before_min_tokens(writer, monkeypatch):
         return draft.written
 
     assert written() < 12
-    monkeypatch.setattr(writer, "_config", msgspec.structs.replace(CONFIG, min_tokens=12))
+    monkeypatch.setattr(writer._composer, "_min_tokens", 12)
     assert written() == 12
 
 

@@ -78,8 +78,8 @@ def test_even_a_model_that_writes_noise_ends_a_valid_call_within_the_budget(writ
     prompt = ask("Go.", Tool('a "tool"', "", schema), must_call=True)
     noise = np.random.default_rng(0)
     for _ in range(2):
-        guide = writer._guides.start(prompt, 160)
-        tokens = writer._guides.opening + guide.advance([])
+        guide = writer._composer._guides.start(prompt, 160)
+        tokens = writer._composer._guides.opening + guide.advance([])
         while not guide.call:
             tokens += guide.advance([guide.choose(noise.random(49152))])
             assert len(tokens) <= 160
@@ -91,7 +91,7 @@ def test_a_call_that_the_model_opens_by_itself_is_guided_and_not_spoken(writer):
     draft = writer.begin(1, ask("Set a timer for 10 minutes.", WEATHER, TIMER), 0)
     for token in writer._chat.tokenizer.encode("Sure. <tool_call>\n").ids:
         if not draft.guide:
-            writer._append(draft, token)
+            writer._composer._append(draft, token)
     steps = []
     while not draft.ended:
         steps += writer.step([draft])
@@ -135,7 +135,7 @@ def test_an_unusable_schema_met_in_mid_reply_fails_that_reply_alone(writer, monk
     broken = Tool("broken", "", taking(a={"type": "text"}))
     drafts = [writer.begin(2, ask("Hi.", tool), 0) for tool in (broken, Tool("hang_up"))]
     scripts = {draft: iter(writer._chat.tokenizer.encode('{"name": "').ids) for draft in drafts}
-    monkeypatch.setattr(writer, "_choose", lambda draft, _: next(scripts[draft]))
+    monkeypatch.setattr(writer._composer, "_choose", lambda draft, _: next(scripts[draft]))
     monkeypatch.setattr(writer, "_config", replace(writer._config, prefill_tokens=512))
     while not drafts[0].error:
         steps = writer.step(drafts)

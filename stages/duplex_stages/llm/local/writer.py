@@ -3,26 +3,24 @@
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import numpy as np
 from msgspec.structs import replace
 
-from duplex.stage.contract import EndReason, StageError
+from duplex.stage.contract import StageError
 from duplex.stage.payloads import Message, Payload, Prompt
 from duplex_stages.derived import contents
 from duplex_stages.hub import ModelFiles
 from duplex_stages.llm.chat.template import Chat
 from duplex_stages.llm.chat.tool_calls import CallSplitter
-from duplex_stages.llm.local.call_guide import CallGuide, CallGuides
+from duplex_stages.llm.local.composer import Composer
 from duplex_stages.llm.local.config import DecoderConfig
 from duplex_stages.llm.local.draft import Draft
 from duplex_stages.llm.local.ending import EndOfTurnScorer
 from duplex_stages.llm.local.engine import Engine, load_engine
-from duplex_stages.llm.local.sampling import penalise_, sample
 from duplex_stages.logits import Logits
 from duplex_stages.nn.int8.conversion import can_convert, converted
 from duplex_stages.nn.prefix_cache import PrefixCache
@@ -68,17 +66,12 @@ class Writer:
         if self._context < 2 * config.sampling.max_tokens:
             raise StageError(f"sampling.max_tokens is over half of a context of {self._context}")
         self._ending = EndOfTurnScorer(self._chat)
-        self._vocabulary_size = shape.vocab_size
+        self._composer = Composer(self._chat, shape.vocab_size, config.min_tokens)
         self.engine = load(self._context)
         self._prefix_cache = PrefixCache(self.engine.pool)
 
         self._open: list[Draft] = []
         self._run(Prompt([Message("user", "Hello.")], max_tokens=3)).row.truncate(0)
-
-    @cached_property
-    def _guides(self) -> CallGuides:
-        """They index the whole vocabulary, which is slow, and a server may never see a tool."""
-        return CallGuides(self._chat, self._vocabulary_size)
 
     def keep_ready(self, opening: Prompt) -> None:
         """Read the instructions and tools that calls begin with, and keep their KV for good."""
@@ -98,8 +91,6 @@ class Writer:
 
     def begin(self, session: int, prompt: Prompt, seed: int) -> Draft:
         """Start a reply on the longest prefix whose KV is at hand."""
-        if prompt.tools:  # at the start or while reading ahead, and not in the middle of a reply
-            _ = self._guides
         context, limit = self._context, self._config.sampling.max_tokens
         tokens = self._chat.encode_within(prompt, context - limit, self._config.history_tokens)
         last_word = self._ending.last_word(prompt, tokens)
@@ -127,12 +118,11 @@ class Writer:
             speech_end=len(tokens),
             last_word=last_word,
         )
-        if prompt.must_call and prompt.tools and draft.max_tokens:
-            try:
-                self._open_call(draft)
-            except BaseException:
-                row.truncate(0)
-                raise
+        try:
+            self._composer.begin(draft)
+        except BaseException:
+            row.truncate(0)
+            raise
         self._open.append(draft)
         return draft
 
@@ -203,7 +193,7 @@ class Writer:
         try:
             for logits, guess in zip_longest(rows, guesses):
                 read = len(draft.tokens)
-                self._append(draft, self._choose(draft, logits))
+                self._composer.add_token(draft, logits)
                 if draft.ended or draft.guide or draft.tokens[read:] != [guess]:
                     break
         except StageError as error:
@@ -220,63 +210,6 @@ class Writer:
         victim.error = "replies in progress have filled the language model's cache_tokens"
         victim.row.truncate(0)
         return victim
-
-    def _choose(self, draft: Draft, logits: Logits) -> int:
-        if draft.guide:
-            return draft.guide.choose(logits)
-        sampling = draft.sampling
-        penalise_(logits, draft.tokens[draft.reply_start :], sampling.repetition_penalty)
-        if self._must_speak(draft):
-            logits[self._guides.openers] = -np.inf
-        if draft.written < self._config.min_tokens:
-            logits[self._chat.stop_tokens] = -np.inf
-        return sample(logits, draft.generator, sampling)
-
-    def _must_speak(self, draft: Draft) -> bool:
-        """A model not trained on tools answers a result with the same call again, without end."""
-        return (
-            not draft.written
-            and not self._chat.knows_tools
-            and any(message.role == "tool" for message in draft.prompt.messages[-1:])
-        )
-
-    def _append(self, draft: Draft, token: int) -> None:
-        if draft.guide:
-            self._extend_call(draft, draft.guide, [token])
-        elif token in self._chat.stop_tokens:
-            self._end_speech(draft, "complete")
-        else:
-            draft.tokens.append(token)
-            text = draft.spell(token)
-            draft.give(pieces := draft.splitter.feed(text))
-            if pieces and "<" not in text:
-                draft.speech_end = len(draft.tokens)
-            if draft.splitter.open_call is not None:
-                self._open_call(draft)
-            elif not draft.room:
-                self._end_speech(draft, "length")
-
-    def _end_speech(self, draft: Draft, reason: EndReason) -> None:
-        draft.give(draft.splitter.finish())
-        draft.ended = reason
-
-    def _open_call(self, draft: Draft) -> None:
-        """However the model began a call, begin it again in the form that the grammar continues."""
-        del draft.tokens[draft.speech_end :]
-        draft.row.truncate(min(len(draft.row), len(draft.tokens)))
-        draft.guide = self._guides.start(draft.prompt, draft.room)
-        draft.tokens += self._guides.opening
-        self._extend_call(draft, draft.guide, [])
-
-    def _extend_call(self, draft: Draft, guide: CallGuide, chosen: list[int]) -> None:
-        """Forced tokens are read together in the next step. A whole call ends the reply."""
-        draft.tokens += guide.advance(chosen)
-        if draft.room >= 0 and (call := guide.call):
-            draft.give([call])
-            draft.ended = "complete"
-        elif draft.room <= 0:
-            del draft.tokens[draft.reply_start + draft.max_tokens :]
-            draft.ended = "length"
 
 
 def _piece_length(unread: int, budget: int) -> int:
