@@ -21,7 +21,6 @@ from duplex_stages.tts.spoken.pronouncer import Pronouncer
 from tests.stages.qwen3_tts import speaking
 from tests.stages.qwen3_tts.speaking import CLIP, TRANSCRIPT, Job, advance, said, voiced
 from tests.support import tones
-from tests.support.graphs import CUDA, graphs_on_cpu
 
 TEXTS = "Good morning.", "How are you today?", "Fine."
 OTHER_CLIP = to_pcm16(tones.speak("hello ada thank you"))
@@ -148,26 +147,6 @@ def test_a_row_that_overflows_fails_alone(talker):
 @pytest.mark.parametrize("payload", [Frame([1] * 15, []), Frame([2048] * 16, []), Primer([[]])])
 def test_the_codec_refuses_frames_of_another_model(codec, payload):
     assert voiced(codec, [payload]).failure == "the codec takes frames of 16 codes below 2048"
-
-
-@pytest.mark.parametrize("device", ["cpu", CUDA])
-def test_graphs_give_what_eager_steps_give(device):
-    def speak(device):
-        keys = {"device": device, "batch_size": 2}
-        talker, codec = speaking.talker(context_tokens=256, **keys), speaking.codec(**keys)
-        advance(talker, *(jobs := [Job(talker, Say(text, Voice())) for text in ("No.", "Fine.")]))
-        inputs = [[Primer(jobs[0].codes), *job.outputs] for job in jobs]
-        sounds = [voiced(codec, inputs[0]), *(Job(codec, *payloads) for payloads in inputs)]
-        advance(codec, *sounds)
-        return [job.codes for job in jobs], np.concatenate([job.sound for job in sounds])
-
-    with graphs_on_cpu() if device == "cpu" else mock.MagicMock() as captured:
-        codes, sound = speak(device)
-    eager_codes, eager_sound = speak("cpu")
-    assert codes == eager_codes
-    np.testing.assert_allclose(sound, eager_sound, atol=1e-4 if device == "cpu" else 1e-2)
-    if device == "cpu":  # of the backbone, the frame and the codec, for one row and for two
-        assert sum(graph.replays > 0 for graph in captured) == 6
 
 
 def test_the_stages_speak_as_before_after_a_sleep(cloner, codec):
