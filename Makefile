@@ -64,13 +64,12 @@ test-install: $(READY)
 test-interop: $(READY) .interop/.installed
 	.interop/bin/pytest tests/interop $(ARGS)
 
-# So has vLLM, with a community build that needs no GPU. Beside a CPU's torch, torchvision cannot
-# load its compiled operators. The tests use none, so the file that describes them is emptied.
+# So has vLLM, with a community build that needs no GPU.
 .vllm/.installed: tests/vllm/requirements.txt pyproject.toml
 	$(PYTHON) -m venv .vllm
 	.vllm/bin/pip install --quiet --no-deps --requirement $<
 	.vllm/bin/pip install --quiet --no-warn-conflicts --editable .
-	: > "$$(echo .vllm/lib/*/site-packages/torchvision/_meta_registrations.py)"
+	cp tests/vllm/*.pth .vllm/lib/*/site-packages/
 	touch $@
 
 test-vllm: .vllm/.installed
