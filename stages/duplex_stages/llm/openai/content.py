@@ -48,7 +48,5 @@ def _written(part: Part, max_side: int) -> dict[str, Any]:
 )
 def _data_uri(image: ImagePart, max_side: int) -> str:
     """Every server reads JPEG. A new file is upright, and does not say where it was taken."""
-    picture = fitted(image, max_side)
-    picture.info.clear()
-    picture.save(file := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY)
+    fitted(image, max_side).save(file := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
