@@ -130,7 +130,7 @@ export class Call {
 
   #take(event) {
     if (event.type === "rejected" && event.command_id === CANCEL_ID) return;
-    const isFrame = event.type === "item_added" && event.item.images > 0;
+    const isFrame = event.type === "item_added" && event.item.images.length > 0;
     if (isFrame || event.command_id === FRAME_ID) this.#unansweredFrames--;
     if (isFrame) return;
     if (event.type === "opened") {

@@ -125,21 +125,25 @@ class CloneVoice(Command):
 
 
 class ImageFile(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """An `ImageFile` is a JPEG, PNG, WebP or GIF. The server fills in what follows `detail`."""
+    """An `ImageFile` is a JPEG, PNG, WebP or GIF. The server fills in what follows `at`."""
 
     data: bytes
     detail: Detail = "auto"
+    at: Annotated[int, msgspec.Meta(ge=0)] = 0
+    """How many characters of its item's text come before it. Any but 0 puts it after audio."""
     digest: str = ""
     width: int = 0
     height: int = 0
     media_type: str = ""
 
     @classmethod
-    def of(cls, part: ImagePart) -> Self:
-        return cls(**msgspec.structs.asdict(part))
+    def of(cls, part: ImagePart, at: int = 0) -> Self:
+        return cls(**msgspec.structs.asdict(part), at=at)
 
     def as_part(self) -> ImagePart:
-        return ImagePart(**msgspec.structs.asdict(self))
+        return ImagePart(
+            self.data, self.digest, self.width, self.height, self.media_type, self.detail
+        )
 
 
 class AddItem(Command):
@@ -235,8 +239,8 @@ class ItemView(msgspec.Struct, frozen=True):
     status: ItemStatus = "completed"
     call_id: str | None = None
     name: str | None = None
-    images: int = 0
-    """How many pictures it has."""
+    images: tuple[int, ...] = ()
+    """The `at` of each of its pictures."""
 
     @property
     def is_frame(self) -> bool:

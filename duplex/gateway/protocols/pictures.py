@@ -23,7 +23,6 @@ async def check_pictures(command: Command, limit: int) -> None:
 
 def _checked(files: tuple[ImageFile, ...]) -> tuple[ImageFile, ...]:
     try:
-        parts = [read_picture(file.data, file.detail) for file in files]
+        return tuple(ImageFile.of(read_picture(file.data, file.detail), file.at) for file in files)
     except InputError as error:
         raise RefusedError("invalid_image", str(error)) from None
-    return tuple(map(ImageFile.of, parts))

@@ -224,7 +224,7 @@ class _Builder:
                 self._by_id[key] = entry = self._add("user")
                 self._spoken_s[entry] = [start_ms / 1000]
                 self._unended.add(entry)
-            case {"type": "item_added", "item": {"images": n, "spoken": False, "text": ""}} if n:
+            case {"type": "item_added", "item": {"images": [_, *_], "spoken": False, "text": ""}}:
                 pass  # a frame is shown as it arrives
             case {"type": "item_added" | "output_added", "item": {"id": str(key)} as item}:
                 if key not in self._by_id:

@@ -9,7 +9,16 @@ from typing import NamedTuple, Self
 from msgspec.structs import replace
 
 from duplex.session.context import Context
-from duplex.session.events import AddItem, ItemStatus, ItemView, RefusedError, Restored, Role
+from duplex.session.events import (
+    AddItem,
+    ImageFile,
+    ItemStatus,
+    ItemView,
+    RefusedError,
+    Restored,
+    Role,
+)
+from duplex.session.history.parts import around_speech, within_text
 from duplex.stage.payloads import LISTEN_RATE_HZ, AudioPart, ImagePart, Part, ToolCall
 
 ROOT = "root"
@@ -41,6 +50,7 @@ class Item:
     name: str | None = None
     audio: AudioPart | None = None  # of a recent spoken turn, if the language model hears
     images: tuple[ImagePart, ...] = ()  # of a recent item of the user's, if the model sees
+    image_places: tuple[int, ...] = ()  # the `at` of each that it came with
     is_frame: bool = False  # it came with pictures and nothing else, and is no turn
     is_seen: bool = False  # the model has been asked to answer its pictures
     # Of a spoken reply: what the client has been sent, so that it can say how much it played.
@@ -65,8 +75,10 @@ class Item:
     @property
     def parts(self) -> tuple[Part, ...]:
         """All that the model is shown of it."""
-        said = self.audio or self.model_text
-        return (*self.images, said) if said else self.images
+        pictures = zip(self.image_places, self.images, strict=False)  # they may have been dropped
+        if self.spoken and (said := self.audio or self.model_text):
+            return tuple(around_speech(said, pictures))
+        return tuple(within_text(self.model_text, pictures))
 
     @classmethod
     def written(cls, item_id: str, given: AddItem) -> Self:
@@ -77,7 +89,7 @@ class Item:
             raise RefusedError("invalid_value", "a tool's result needs the call_id of its call")
         call_id = given.call_id or (item_id if given.role == "tool_call" else None)
         item = cls(item_id, given.role, False, given.text, call_id=call_id, name=given.name)
-        item.images = tuple(file.as_part() for file in given.images)
+        item.set_pictures(given.images)
         item.is_frame = given.is_frame
         return item
 
@@ -89,7 +101,11 @@ class Item:
 
     def view(self) -> ItemView:
         fields = self.id, self.role, self.spoken, self.text, self.status, self.call_id, self.name
-        return ItemView(*fields, images=max(len(self.images), int(self.is_frame)))
+        return ItemView(*fields, images=self.image_places if self.images or self.is_frame else ())
+
+    def set_pictures(self, files: Sequence[ImageFile]) -> None:
+        self.images = tuple(file.as_part() for file in files)
+        self.image_places = tuple(file.at for file in files)
 
     def set_speech(self, pcm: bytes) -> None:
         self.audio = AudioPart.of(pcm) if pcm else None

@@ -112,8 +112,9 @@ class Dialogue:
                 self._tools.take_as_parting(given.text)
             return
         buffer = self._recording(given.role, given.audio)
-        images = tuple(file.as_part() for file in given.images)
-        self._add_given(item := Item(item_id, "user", True, None, images=images), given)
+        item = Item(item_id, "user", True, None)
+        item.set_pictures(given.images)
+        self._add_given(item, given)
         self._await_words(item, Transcription(self._context, buffer, range(buffer.end)))
 
     def retrieve(self, item_id: str) -> None:

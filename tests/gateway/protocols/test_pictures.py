@@ -1,5 +1,7 @@
 """Pictures through a real server, on both protocols, and in its recordings."""
 
+import asyncio
+import base64
 import re
 import uuid
 
@@ -15,6 +17,7 @@ from tests.support.pictures import data_uri, painted, saved
 from tests.support.serving import SCRIPTED, serving, wait_until
 
 SEEING = "--set=stages.llm.kind=tests.support.scripted:SeeingLlm"
+SPREAD = "--set=server.gateways=2", "--set=stages.llm.replicas=[{}, {}]"
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +27,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(*SCRIPTED, SEEING, f"--set=server.record={folder}") as server:
+    with serving(*SCRIPTED, SEEING, f"--set=server.record={folder}", *SPREAD) as server:
         yield server
 
 
@@ -53,6 +56,30 @@ async def test_a_realtime_model_sees_frames_and_pictures_beside_text(server):
         assert words_of(await caller.response()) == "green"
 
 
+async def test_an_item_comes_back_in_its_order_and_is_not_shown_once_deleted(server):
+    [picture], text = item_of(data_uri(painted()))["content"], {"type": "input_text"}
+    content = [text | {"text": "one"}, picture, text | {"text": "two"}, picture]
+    async with calling(server.address, microphone=False) as caller:
+        await caller.send("conversation.item.create", item=item_of() | {"content": content})
+        key = (await caller.next("conversation.item.added"))["item"]["id"]
+        await caller.send("conversation.item.retrieve", item_id=key)
+        item = (await caller.next("conversation.item.retrieved"))["item"]
+        assert [part.get("text") for part in item["content"]] == ["one", None, "two", None]
+        await caller.send("conversation.item.delete", item_id=key)
+        await caller.type("one")
+        assert words_of(await caller.response()) == "you said one"
+
+
+async def test_a_data_uri_may_be_unpadded_url_safe_in_lines_or_of_the_wrong_type(server):
+    file = (file := painted()) + bytes((1 - len(file)) % 3)
+    encodings = base64.b64encode(file).rstrip(b"="), base64.urlsafe_b64encode(file)
+    urls = [f"data:image/png;base64,{b.decode()}" for b in (*encodings, base64.encodebytes(file))]
+    async with calling(server.address, microphone=False) as caller:
+        await caller.send("conversation.item.create", item=item_of(*urls, text="one"))
+        await caller.send("response.create")
+        assert words_of(await caller.response()) == "red red red one"
+
+
 async def test_a_bad_picture_gets_its_own_error_and_fails_no_reply(server):
     good = data_uri(painted())
     faults = {
@@ -70,6 +97,18 @@ async def test_a_bad_picture_gets_its_own_error_and_fails_no_reply(server):
             assert cause in error["message"]
         await caller.type("one")
         assert words_of(await caller.response()) == "you said one"
+
+
+async def test_callers_on_two_gateways_and_two_replicas_keep_their_own_pictures(server):
+    async def ask_twice(colour):
+        async with calling(server.address, microphone=False) as caller:
+            await caller.send("conversation.item.create", item=item_of(data_uri(painted(colour))))
+            await caller.type("one")
+            assert words_of(await caller.response()) == f"{colour} one"
+            await caller.type("two")  # this prompt only names the picture
+            assert words_of(await caller.response()) == "you said two"
+
+    await asyncio.gather(*map(ask_twice, ["red", "green", "blue"] * 2))
 
 
 async def test_full_hd_frames_of_the_worst_kind_fit_the_limits(server):

@@ -2,9 +2,11 @@
 
 import pytest
 
+from duplex.audio.formats import to_pcm16
 from duplex.session import events
 from duplex.stage import payloads
 from tests.session.rig import Rig
+from tests.support import tones
 from tests.support.pictures import colour_of, image_part
 from tests.support.serving import ROOT
 
@@ -44,10 +46,29 @@ def test_a_picture_is_no_turn_and_is_shown_with_the_next():
     show(rig, "red")
     rig.play(2000)
     [added] = rig.all(events.ItemAdded)
-    assert (added.turn, added.item.images, rig.all(events.ResponseStarted)) == (0, 1, [])
+    assert (added.turn, added.item.images, rig.all(events.ResponseStarted)) == (0, (0,), [])
     assert ask(rig).text == "red one"
     assert ask(rig, "two").text == "you said two"
     assert shown(rig) == ["red"]
+
+
+@pytest.mark.parametrize(
+    ("said", "places", "parts"),
+    [
+        ({"text": "one\ntwo"}, (0, 3), ["red", "one", "blue", "two"]),
+        ({"text": "one two"}, (3, 3), ["one", "red", "blue", " two"]),
+        ({"text": "one"}, (99, 2), ["one", "red", "blue"]),
+        ({"audio": to_pcm16(tones.speak("one two"))}, (0, 1), ["red", "one two", "blue"]),
+    ],
+)
+def test_pictures_keep_their_places_among_the_words_of_their_item(said, places, parts):
+    rig = Rig(**SEEING)
+    files = map(events.ImageFile.of, map(image_part, ("red", "blue")), places)
+    rig.send(events.AddItem("user", **said, images=tuple(files)))
+    rig.send(events.Respond())
+    rig.play_until(events.ResponseEnded)
+    given = prompts(rig)[-1].messages[-1].parts
+    assert [part if isinstance(part, str) else colour_of(part) for part in given] == parts
 
 
 def test_a_picture_neither_interrupts_a_reply_nor_stops_the_greeting():
@@ -105,7 +126,7 @@ def test_a_frame_that_waits_is_there_for_the_clients_next_command():
     wait_for_speculation(rig)
     show(rig, "blue", item_id="late")
     rig.send(events.RetrieveItem("late"))
-    assert rig.all(events.ItemRetrieved)[0].item.images == 1
+    assert rig.all(events.ItemRetrieved)[0].item.images == (0,)
 
 
 def test_a_frame_does_not_come_between_a_call_and_its_result():
