@@ -23,7 +23,6 @@ extends = "qwen3-omni-dummy"
 server = { seed = 1, min_headroom = 0 }
 session = { holding_phrase = "", apology = "" }
 stages.thinker.sampling.max_tokens = 60
-stages.talker.budget = { frames_per_token = 2, spare_frames = 4 }
 
 [agents.desk]
 greeting = "Hi."
