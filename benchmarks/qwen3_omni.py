@@ -115,7 +115,7 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--frames", type=int, default=5)
     parser.add_argument("--theirs", nargs="*", default=["float32", "bfloat16"])
-    parser.add_argument("--ours", nargs="*", default=["none", "fp16"])
+    parser.add_argument("--ours", nargs="*", default=["none", "fp16", "int8"])
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     transformers.logging.set_verbosity_error()

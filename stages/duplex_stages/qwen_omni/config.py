@@ -18,24 +18,28 @@ class OmniConfig(SeededConfig, frozen=True, kw_only=True):
     model: str = "Qwen/Qwen3-Omni-30B-A3B-Instruct"
     dtype: DType = "float32"
     # How a CPU keeps the weights. It says nothing about the checkpoint.
-    quantization: Literal["none", "fp16"] = "none"
+    quantization: Literal["none", "fp16", "int8"] = "none"
 
     def __post_init__(self) -> None:
-        if self.quantization == "fp16" and (self.device, self.dtype) != ("cpu", "float32"):
-            raise ValueError('quantization "fp16" is for float32 on the cpu; set it to "none"')
+        if self.quantization != "none" and (self.device, self.dtype) != ("cpu", "float32"):
+            raise ValueError(
+                f'quantization "{self.quantization}" is for float32 on the cpu; set it to "none"'
+            )
+        if self.quantization == "int8" and not isinstance(self, TalkerConfig):
+            raise ValueError('quantization "int8" is only for the Talker; set it to "fp16"')
 
     def captures_graphs(self) -> bool:
         return self.device != "cpu"
 
     def tolerance(self) -> float:
-        return dtype_tolerance(self.dtype)
+        return dtype_tolerance("bfloat16" if self.quantization == "int8" else self.dtype)
 
     def _footprint(self, parameters: int, shared: int = 0, each: int = 0) -> Footprint | None:
         """`shared` counts the values that all callers share, and `each` those of one row."""
         if not self.has_published_size():
             return None
         size = dtype_bytes(self.dtype)
-        weights = parameters * (2 if self.quantization == "fp16" else size)
+        weights = parameters * (size if self.quantization == "none" else 2)
         return Footprint(self.device, weights + shared * size, each * size)
 
 

@@ -126,8 +126,9 @@ def test_it_speaks_in_bfloat16(device):
         assert np.abs(call.sound).max() > 0.01
 
 
-def test_weights_packed_for_a_cpu_give_the_same_first_codes(small):
-    packed = rig.load(TalkerStage, quantization="fp16", **SHORT)
+@pytest.mark.parametrize("quantization", ["fp16", "int8"])
+def test_experts_packed_for_a_cpu_give_the_same_first_codes(small, quantization):
+    packed = rig.load(TalkerStage, quantization=quantization, **SHORT)
     ours, theirs = (rig.answer([small[0], each], prompt()) for each in (packed, small[1]))
     assert ours.codes[:2] == theirs.codes[:2]
 

@@ -1,6 +1,7 @@
 """A mixture of experts sends each token through the few gated MLPs that its router chooses."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ def gated_mlp(gate_up: Linear, down: Linear) -> Linear:
 def experts_fit_a_graph(placement: Placement) -> bool:
     """Where torch has no kernel for a grouped product, it reads the groups' sizes on the host."""
     if placement.device.type != "cuda":
-        return not placement.packed_fp16
+        return not (placement.packed_fp16 or placement.int8)
     generation, _ = torch.cuda.get_device_capability(placement.device)
     return placement.dtype == torch.bfloat16 and generation in _GROUPED_KERNELS
 
@@ -43,8 +44,8 @@ class Experts:
         self._numbers = torch.arange(count, device=placement.device)
         matrices = _matrices(shape, weights, f"{at}.experts")
         self._run: Callable[[Tensor, Tensor], Tensor]
-        if placement.packed_fp16:
-            self._run = _one_by_one(matrices, placement)
+        if placement.packed_fp16 or placement.int8:  # an expert is too small to gain from 8 bits
+            self._run = _one_by_one(matrices, replace(placement, packed_fp16=True, int8=False))
         else:
             self._run = _grouped(matrices, shape, placement)
         self._shared: tuple[Linear, Linear] | None = None
