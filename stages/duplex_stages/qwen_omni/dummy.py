@@ -141,7 +141,7 @@ class DummyWeights(RandomWeights):
             case ["talker", "codec_head", _]:
                 tensor[:, 0] = 0
                 tensor[_END_CODE] = 0
-                tensor[_END_CODE, 0] = 1.8
+                tensor[_END_CODE, 0] = 7.5
             case ["code2wav", "decoder", "6", "conv", "weight"]:
                 tensor *= 0.005
         return tensor

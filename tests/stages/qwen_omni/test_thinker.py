@@ -180,6 +180,7 @@ def test_a_sessions_own_seed_decides_the_reply(thinker):
 def test_a_given_text_is_spoken_as_it_is_unless_it_is_too_long(stages):
     call = rig.answer(stages, Say("Hello, 你好.", Voice()))
     assert [word.text for word in call.words] == ["Hello,", " 你", "好", "."]
+    assert call.reason == "complete"
     assert np.abs(call.sound).max() > 0.01
     [refused] = rig.finish(rig.Call(stages, Say("x" * 1025, Voice())))
     assert "up to 1024 tokens at once, not 1025" in refused.error

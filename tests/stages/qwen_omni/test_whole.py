@@ -67,7 +67,7 @@ def test_the_bundled_configs_are_sound(name, processes, devices):
         ("stages.thinker.cache_tokens", 100, "cache_tokens must be at least context_tokens"),
         ("stages.thinker.picture_tokens", 3, ">= 32"),
         ("stages.talker.quantization", "fp16", "is for float32 on the cpu"),
-        ("session.voice", "tina", "tina"),
+        ("session.voice", "tina", "not one of stages.thinker.voices"),
     ],
 )
 def test_keys_that_cannot_work_are_refused_before_loading(key, value, message):

@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
+from duplex.stage.checking import Sample
 from duplex.stage.contract import Job, StageError
+from duplex.stage.payloads import Sampling
 from duplex_stages.qwen_omni.code2wav import FRAME_SAMPLES, RATE_HZ
 from duplex_stages.qwen_omni.config import TalkerConfig
-from duplex_stages.qwen_omni.payloads import TalkerPrompt, TalkerText
+from duplex_stages.qwen_omni.payloads import MARK_ROWS, Embeddings, TalkerPrompt, TalkerText
 from duplex_stages.qwen_speech.frame_sender import FrameSender
 from duplex_stages.qwen_speech.payloads import Frame
 from duplex_stages.sleep.stage import SleepingStage
@@ -53,6 +57,19 @@ class TalkerStage(SleepingStage[TalkerReply]):
         from duplex_stages.qwen_omni.checkpoint import OmniPart
 
         return OmniPart(config, "talker").paths
+
+    @classmethod
+    def sample(cls, config: TalkerConfig, row: int) -> Sample | None:
+        """Random weights stop soon after their text, so six seconds take a token for each frame."""
+        if not config.has_random_weights():
+            return None
+        from duplex_stages.qwen_omni import dummy
+
+        width = dummy.config(config.random_size)["talker_config"]["thinker_hidden_size"]
+        heard, text = np.random.default_rng(row).standard_normal((2, 72, width), np.float32)
+        rows, is_media = Embeddings("float32", width, heard.tobytes()), [True] * (72 - MARK_ROWS)
+        prompt = TalkerPrompt("ethan", Sampling(audio_temperature=0), rows, is_media, [])
+        return Sample([prompt, TalkerText("", Embeddings("float32", width, text.tobytes()))], 10)
 
     def __init__(self, config: TalkerConfig) -> None:
         from duplex_stages.qwen_omni.talker.model import OmniTalker
