@@ -1,7 +1,8 @@
 """The memory that sleep gives back at each level, and the time to wake. Linux only.
 
-A call is held before the first sleep and after each waking. Memory is what all of the server's
-processes have resident, less the pages of files and rings, which the system can take or share.
+Four calls are held at once before each sleep, and one after each waking. Memory is what all of
+the server's processes have resident, less the pages of files and rings, which the system can take
+or share.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from tests.support.drowsy import Switch
 from tests.support.native_caller import calling_natively
 from tests.support.serving import serving
 
+CALLS = 4
 REPLY_TOKENS = 12  # a call lasts as long as its reply
 TIDY_S = 1.5  # a gateway gives back memory a second after its last call
 
@@ -44,11 +46,13 @@ async def timed(request):
 
 
 async def measure(config):
-    question = read_questions(RATE_HZ)[0]
-    with serving("--config", config) as server:
+    questions = read_questions(RATE_HZ)[:CALLS]
+    question = questions[0]
+    with serving("--config", config, "--set", "server.min_headroom=0") as server:
         switch = Switch(server.address)
-        print(f"{config}: {await call(server, question)}")
+        print(f"{config}: {megabytes(server):.0f} MB before any call")
         for level in 1, 2:
+            await asyncio.gather(*(call(server, each) for each in questions))
             await asyncio.sleep(TIDY_S)
             awake_mb = megabytes(server)
             sleep_s, levels = await timed(switch.sleep(level=level))

@@ -84,16 +84,17 @@ class Sleep:
     def welcome(self) -> bool:
         """Wake the stages for a user who is already counted. Return whether they are awake now."""
         self._used_at = time.monotonic()
-        if any(self._wanted[each] for each in self._wanted.keys() - self._held):
-            self._rouse(self._wanted.keys() - self._held)
+        free = self._wanted.keys() - self._held
+        if self._failures or any(self._wanted[each] for each in free):
+            self._rouse(free)
         return all(map(self._is_awake, self._wanted))
 
     def is_ready(self) -> bool:
         """Whether those who were welcomed can be served. Raises `RefusedError` if they won't."""
+        if self._held:  # even if they are awake, as no drain would end a call that began now
+            raise asleep()
         if all(map(self._is_awake, self._wanted)):
             return True
-        if self._held:
-            raise asleep()
         if self._failures:
             raise RefusedError("server_error", _FAILED)
         return False

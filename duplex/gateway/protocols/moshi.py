@@ -59,6 +59,10 @@ class MoshiCodec(TurnlessCodec):
         }
         return self._open(changed_settings(defaults, msgspec.to_builtins(changes)))
 
+    def on_attach(self) -> None:
+        """What came while the stages woke is read all at once, though it was sent in real time."""
+        self._max_behind_s = _MAX_AHEAD_S + time.monotonic() - self._heard_until
+
     def decode(self, frame: Frame) -> Iterator[Command]:
         """Kinds other than audio are dropped, as the protocol asks."""
         try:
@@ -76,7 +80,8 @@ class MoshiCodec(TurnlessCodec):
             raise OpusError(f"a message may have {_MAX_MESSAGE_BYTES} bytes of audio")
         for samples in self._reader.read(ogg):
             now = time.monotonic()
-            self._heard_until = max(self._heard_until, now - _MAX_AHEAD_S) + len(samples) / RATE_HZ
+            began_at = max(self._heard_until, now - self._max_behind_s)
+            self._heard_until = began_at + len(samples) / RATE_HZ
             if self._heard_until > now + _MAX_AHEAD_S:
                 raise OpusError(f"the audio is over {_MAX_AHEAD_S} s ahead of real time")
             yield events.AppendAudio(to_pcm16(samples))

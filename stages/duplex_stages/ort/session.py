@@ -1,6 +1,7 @@
 """An ONNX model is opened so that it shares the machine with other stages."""
 
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from threading import Event, Semaphore
 
@@ -27,7 +28,20 @@ def open_session(model: Path | bytes, device: str, threads: int) -> onnxruntime.
         cuda = {"device_id": device_index(device), "cudnn_conv_algo_search": "HEURISTIC"}
         providers.insert(0, ("CUDAExecutionProvider", cuda))
         return _CudaSession(model, options, providers)
-    return onnxruntime.InferenceSession(model, options, providers=providers)
+    return _CpuSession(model, options, providers=providers)
+
+
+class _CpuSession(onnxruntime.InferenceSession, Sleeper):  # type: ignore[misc]
+    """A `_CpuSession` sleeps by shrinking its arena, which has kept the room of its largest run."""
+
+    def sleep(self) -> None:
+        """Only a run can shrink the arena, and one that is stopped at once needs no input."""
+        options, binding = onnxruntime.RunOptions(), self.io_binding()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        options.terminate = True
+        binding.bind_output(self.get_outputs()[0].name)
+        with suppress(RuntimeError):  # which says that it was stopped
+            self.run_with_iobinding(binding, options)
 
 
 class _CudaSession(onnxruntime.InferenceSession, Sleeper):  # type: ignore[misc]

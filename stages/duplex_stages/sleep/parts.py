@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
@@ -25,6 +26,10 @@ class Sleeper:
 def put_to_sleep(model: object) -> ExitStack:
     """Put to sleep all that `model` refers to. Closing the result wakes it."""
     waking = ExitStack()
+    for each in _reachable(model):
+        # A job that has ended may have left work on a thread of its own, such as a voice to clone.
+        if type(each) is ThreadPoolExecutor:
+            each.submit(lambda: None).result()
     parts = [each for each in _reachable(model) if issubclass(type(each), Sleeper)]
     for part in sorted(parts, key=lambda part: part.sleep_order):
         part.sleep()

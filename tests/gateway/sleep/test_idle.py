@@ -17,6 +17,7 @@ from tests.support import tones, twilio
 from tests.support.caller import RATE_HZ, Caller, words_of
 from tests.support.drowsy import serving_drowsily
 from tests.support.native_caller import calling_natively
+from tests.support.turnless_callers import calling_live, calling_moshi
 
 
 def speech(text, rate_hz=RATE_HZ):
@@ -85,6 +86,22 @@ async def test_a_phone_caller_is_heard_from_their_first_word(server, switch):
             call.say(speech("red green", twilio.RATE_HZ))
             await call.until(lambda: not len(call._unsaid))
         assert tones.hear(await call.reply(), twilio.RATE_HZ) == "you said red green"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("calling", [calling_moshi, calling_live])
+async def test_a_caller_with_no_turns_is_heard_from_their_first_word(server, switch, calling):
+    async with contextlib.AsyncExitStack() as stack:
+        with switch.waking("held"):
+            caller = await stack.enter_async_context(calling(server.address))
+            if calling is calling_live:
+                await caller.send("session.start", session={"model": "gpt-live-1"})
+            await caller.send_audio(tones.silence(960, caller.format.rate_hz))
+            await caller.say("red green")
+            await switch.until("waking")
+            assert not caller.frames
+        await caller.until(lambda: caller.heard == "you said red green")
+    assert (caller.text.strip(), caller.errors) == ("you said red green", [])
 
 
 async def test_a_silent_caller_is_greeted_once_the_stages_are_awake(server, switch):

@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from duplex import ContextError
-from duplex.stage.payloads import Message, Prompt, Text
+from duplex.stage.payloads import Message, Prompt, Text, Tool
 from duplex_stages.hub import ModelFiles
 from duplex_stages.llm.chat.template import Chat
 from duplex_stages.llm.local.config import DecoderConfig
@@ -40,7 +40,9 @@ def writer():
 
 @pytest.fixture(scope="module")
 def exact():
-    return Writer(msgspec.structs.replace(CONFIG, quantization="none", lookup_tokens=3))
+    return Writer(
+        msgspec.structs.replace(CONFIG, quantization="none", lookup_tokens=3, cache_tokens=512)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +109,37 @@ def test_right_guesses_save_steps_and_wrong_ones_change_no_word(exact, monkeypat
     assert fewer < steps / 2
 
 
+@pytest.mark.slow
+def test_guesses_change_no_sampled_reply_in_a_batch_with_a_tool_or_after_a_cancel(
+    exact, monkeypatch
+):
+    def run(lookup_tokens):
+        sampling = ChatSampling(temperature=0.8, repetition_penalty=1.1, max_tokens=12)
+        config = msgspec.structs.replace(CONFIG, sampling=sampling, lookup_tokens=lookup_tokens)
+        monkeypatch.setattr(exact, "_config", config)
+        cut = exact.begin(1, echo := prompt("Repeat: bus 12 is late again today."), 1)
+        while cut.written < 6:
+            exact.step([cut])
+        exact.release(1, cut)
+        heard = exact._chat.tokenizer.decode(cut.tokens[cut.reply_start :][:6])
+        later = prompt(echo.messages[-1].text, heard, "Again.")
+        call = Prompt(echo.messages[-1:], tools=[Tool("bus"), Tool("car")], must_call=True)
+        drafts = [exact.begin(n, each, n) for n, each in enumerate([later, echo, call], 1)]
+        assert drafts[0].cached_tokens >= cut.reply_start + 5
+        while not all(draft.ended for draft in drafts):
+            exact.step(drafts)
+            assert not any(draft.error for draft in drafts)
+        for draft in drafts:
+            exact.release(draft.session, draft)
+            exact.forget(draft.session)
+        return [draft.tokens for draft in drafts]
+
+    guessed, guess = [], Draft.guesses
+    monkeypatch.setattr(Draft, "guesses", lambda *a: guessed.append(guess(*a)) or guessed[-1])
+    assert run(0) == run(3)
+    assert any(guessed)
+
+
 def test_the_guess_is_what_last_followed_the_same_tokens_within_the_replys_room(writer):
     draft = writer.begin(1, prompt("Hi"), 0)
     draft.tokens += [7, 8, 9, 10, 7, 8, 9, 11]
@@ -128,6 +161,12 @@ def test_a_reply_does_not_end_before_min_tokens(writer, monkeypatch):
     assert written() < 12
     monkeypatch.setattr(writer._composer, "_min_tokens", 12)
     assert written() == 12
+
+
+def test_the_vocabulary_is_indexed_as_an_agents_tools_are_read_ahead(writer):
+    vars(writer._composer).pop("_guides", None)
+    writer.release(0, writer.begin(0, Prompt([], max_tokens=0, tools=[Tool("hang_up")]), 0))
+    assert "_guides" in vars(writer._composer)
 
 
 def test_the_next_turn_reads_only_what_is_new_even_after_a_truncation(writer):

@@ -1,6 +1,7 @@
 """Level 1 of sleep mode, for models that are made of the shared parts."""
 
 import contextlib
+import threading
 from functools import partial
 
 import pytest
@@ -16,6 +17,7 @@ from duplex_stages.nn.streaming.ring import KvRing, RingAttention
 from duplex_stages.nn.streaming.rows import Rows
 from duplex_stages.nn.streaming.ticker import Ticker
 from duplex_stages.sleep.parts import put_to_sleep
+from duplex_stages.voice_cache import ClonedVoice, VoiceCache
 from tests.stages.nn.checkpoints import ARCHITECTURES, write_random
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -91,6 +93,19 @@ def test_a_streaming_model_sleeps_without_its_ring_and_wakes_to_the_same_output(
         assert bytes_of(ring.store) == 0
         assert (bytes_of(project.keywords["weight"]) == 0) == (device == "cuda")
     assert torch.equal(call(), before)
+
+
+def test_a_voice_that_is_still_being_cloned_finishes_before_the_tensors_are_taken():
+    state, cache, is_slow = torch.zeros(1 << 20), VoiceCache(1), threading.Event()
+
+    def clone():
+        is_slow.wait(0.2)
+        return bytes_of(state)
+
+    voice = cache.hold(b"clip", lambda thread: ClonedVoice(thread.submit(clone)))
+    cache.give_back(voice)
+    with put_to_sleep([state, cache]):
+        assert (bytes_of(state), voice.features.result()) == (0, 4 << 20)
 
 
 @needs_gpu
