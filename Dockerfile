@@ -12,10 +12,14 @@ COPY constraints.txt .
 RUN python -m venv /opt/duplex \
     && pip install --no-deps torch ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"}
 COPY . .
-RUN pip install ".${EXTRAS:+[$EXTRAS]}"
+# vLLM needs older releases of several packages than those that are pinned.
+RUN case "$EXTRAS" in *vllm*) unset PIP_CONSTRAINT ;; esac; pip install ".${EXTRAS:+[$EXTRAS]}"
 
 FROM python:3.11-slim
 
+# On a GPU, Triton compiles the kernels of vLLM and of the 8-bit KV ring as a stage starts.
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --create-home --home-dir /var/lib/duplex duplex \
     && install -d -o duplex -g duplex /models
 COPY --from=build /opt/duplex /opt/duplex

@@ -90,13 +90,10 @@ test-ray: .venv/.ray
 test-webrtc: $(READY) .venv/agents-realtime/package
 	tests/support/loopback-only $(BIN)/pytest -m slow tests/webrtc $(ARGS)
 
-# Triton is kept apart, since torch behaves differently when it can import it.
-.venv/triton: | $(READY)
-	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ triton==3.9.0
-
-test-gpu-ready: .venv/.references .venv/triton
+# Triton is a large download, and vLLM's environment has it already.
+test-gpu-ready: .venv/.references .vllm/.installed
 	$(BIN)/pytest -m slow tests/gpu --ignore tests/gpu/test_int8_kernel.py $(ARGS)
-	PYTHONPATH=.venv/triton TRITON_INTERPRET=1 $(BIN)/pytest -m slow tests/gpu/test_int8_kernel.py
+	TRITON_INTERPRET=1 .vllm/bin/pytest -m slow tests/gpu/test_int8_kernel.py
 
 # These two need no .venv. GPU_PYTHON is the version on the GPU's machine, which is x86-64 Linux.
 GPU_PYTHON ?= 3.12

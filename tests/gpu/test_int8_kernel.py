@@ -1,6 +1,6 @@
 """With no GPU, Triton can still interpret our kernel, and compile it for one.
 
-`make test-gpu-ready` runs this, with Triton on the path and TRITON_INTERPRET=1.
+`make test-gpu-ready` runs this in an environment that has Triton, with TRITON_INTERPRET=1.
 """
 
 import os

@@ -34,6 +34,15 @@ def test_the_vllm_extra_brings_the_cublas_that_ctranslate2_opens():
     assert "duplex-server[cuda]" in extras["vllm"]
 
 
+@pytest.mark.parametrize(("extras", "pins"), [("", "pins"), ("mcp", "pins"), ("mcp,vllm", "")])
+def test_the_image_does_not_hold_vllm_to_pins_that_it_cannot_meet(extras, pins):
+    [step] = re.findall(r"^RUN (.*EXTRAS.*)", (ROOT / "Dockerfile").read_text(), re.M)
+    script = f'pip() {{ echo "$PIP_CONSTRAINT|$2"; }}; {step}'
+    env = {"EXTRAS": extras, "PIP_CONSTRAINT": "pins"}
+    said = subprocess.check_output(["/bin/sh", "-c", script], env=env, text=True)
+    assert said == f"{pins}|.{extras and f'[{extras}]'}\n"
+
+
 @pytest.mark.slow
 def test_pips_cublas_is_found_by_name_once_it_has_been_opened(tmp_path):
     (folder := tmp_path / "nvidia/cublas/lib").mkdir(parents=True)
