@@ -35,7 +35,7 @@ PARTS = [
     Part("personaplex", "benchmarks.gpu.personaplex after-30-s", 90),
     Part("personaplex-full", "benchmarks.gpu.personaplex full-rings", 60),
     Part("personaplex-int8", "benchmarks.gpu.personaplex full-int8-rings", 70),
-    Part("qwen3-tts", "benchmarks.gpu.qwen3_tts", 40),
+    Part("qwen3-tts", "benchmarks.gpu.qwen3_tts", 70),
     Part("minicpmo", "benchmarks.gpu.minicpmo", 110),
 ]
 _TINY_PATIENCE = 20  # CI runs this only when the cores are idle, and nothing is being timed

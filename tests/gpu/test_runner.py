@@ -49,6 +49,7 @@ def test_every_part_runs_at_a_tiny_size_with_only_torch_numpy_and_the_wheels(tmp
     assert done.returncode == 0, summary
     assert summary.count(": passed") == len(PARTS)
     assert summary.count("calls run in real time") >= 4
+    assert summary.count("first audio in") == 2
 
 
 def test_the_limits_leave_a_minute_of_the_ten():
