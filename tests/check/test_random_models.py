@@ -1,9 +1,11 @@
 """The models that `--random` writes can be run by their stages. These are small ones."""
 
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
 from duplex import load_config
+from duplex.audio.formats import audible_span
 from duplex.check.trial import Ran, Trial
 from duplex.stage.payloads import Prompt
 from duplex_stages.asr.whisper import stand_in as whisper
@@ -27,3 +29,19 @@ async def test_a_random_model_of_the_cascade_answers_a_sample(stage, tmp_path, m
     trial = Trial(random, Prompt([], max_tokens=0), [1], stall_s=60)
     [ran] = [each async for each in trial() if isinstance(each, Ran)]
     assert ran.answers[0].text
+
+
+async def test_with_no_voice_at_hand_a_random_one_makes_sound_at_the_pace_of_speech(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    random = load_config("cpu").stages["tts"].with_random_weights(tmp_path)
+    assert random.has_random_weights()
+    trial = Trial(random, Prompt([], max_tokens=0), [1], stall_s=60)
+    [ran] = [each async for each in trial() if isinstance(each, Ran)]
+    sound = np.concatenate(ran.answers[0].numbers["pcm"])
+    assert audible_span(sound)
+    assert 2 < len(ran.answers[0].text.split()) / (len(sound) / 22_050) < 5
+    assert list(tmp_path.rglob("flow.onnx"))  # it is converted as a real one is

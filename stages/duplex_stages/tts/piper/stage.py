@@ -5,6 +5,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -28,6 +29,7 @@ from duplex_stages.tts.spoken.pronouncer import Pronouncer
 if TYPE_CHECKING:
     from duplex_stages.tts.piper.voice import PlannedClause
 
+_PUBLISHED = "rhasspy/piper-voices"
 # Slices start short, for a waiting listener, and double: each also pays for context at its edges.
 _FIRST_SLICE_S = 0.4
 _MAX_SLICE_S = 1.0  # another caller may have to wait for it
@@ -37,7 +39,7 @@ _MAX_PHRASE_PHONEMES = 110  # one core plans this many in about 0.15 s
 class PiperConfig(ModelConfig, frozen=True, kw_only=True):
     """A `PiperConfig` holds the keys of a `piper` stage."""
 
-    model: str = "rhasspy/piper-voices"
+    model: str = _PUBLISHED
     voices: Annotated[tuple[str, ...], Meta(min_length=1)] = ("en_US-ljspeech-medium",)
     # Clauses differ in length, so those of a step are voiced in turn.
     batch_size: Count = 1
@@ -46,6 +48,8 @@ class PiperConfig(ModelConfig, frozen=True, kw_only=True):
     # A name or a number, for a voice with several speakers. A table gives one for each voice.
     speaker: str | int | dict[str, str | int] | None = None
     lexicon: dict[str, Any] = msgspec.field(default_factory=dict)
+    # Set by `duplex check --random`: `model` has random voices, in the place of this one's.
+    stands_in_for: str = ""
 
     def __post_init__(self) -> None:
         check_lexicon(self.lexicon)
@@ -74,12 +78,20 @@ class PiperConfig(ModelConfig, frozen=True, kw_only=True):
             return from_name  # if the file is at fault, loading the voice will say how
 
     def with_random_weights(self, folder: Path) -> Self | None:
-        """There is no random voice, but real ones that are on this machine need no download."""
-        try:
+        """Real voices that are on this machine need no download, and so are kept."""
+        with suppress(StageError):
             PiperStage.pull(self)
-        except StageError:
+            return self
+        is_published = self.model == _PUBLISHED and self.speaker is None
+        if not is_published or not all(name.endswith("-medium") for name in self.voices):
             return None
-        return self
+        from duplex_stages.tts.piper.stand_in import write_random
+
+        write_random(self.voices, folder)
+        return replace(self, model=str(folder), stands_in_for=self.model)
+
+    def has_random_weights(self) -> bool:
+        return bool(self.stands_in_for)
 
 
 @dataclass
