@@ -72,6 +72,10 @@ class Difference(NamedTuple):
     error: float | None
     """The largest relative error in the other rows, or None if they have no numbers."""
 
+    @property
+    def is_none(self) -> bool:
+        return not self.parted and not self.error
+
     def verdict(self, tolerance: float) -> tuple[Status, str]:
         if not self.tokens and self.error is None:
             return Status.SKIPPED, "the stage gave no text, tokens or numbers to compare"

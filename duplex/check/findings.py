@@ -38,6 +38,8 @@ class Timing(NamedTuple):
     """The time that the jobs took, over the time of the calls that they stand for."""
     cores: float
     """Their CPU time, over the same."""
+    batches: tuple[int, ...] = ()
+    """The number of rows in each step, if the steps can be seen."""
 
 
 @dataclass

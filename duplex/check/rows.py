@@ -71,7 +71,8 @@ async def run_rows(
         stage.leave(row.session)
     call_s, steps_s = statistics.fmean(row.sample.call_s for row in rows), steps_s or [0]
     mean_s = statistics.fmean(steps_s)
-    timing = Timing(len(rows), mean_s, max(steps_s), took_s / call_s, cpu_s / call_s)
+    batches = tuple(run.batches) if run else ()
+    timing = Timing(len(rows), mean_s, max(steps_s), took_s / call_s, cpu_s / call_s, batches)
     return [row.outputs for row in rows], timing
 
 
@@ -91,6 +92,7 @@ class _Steps:
     def __init__(self, stage: BatchStage[Any], rows: Sequence[Row], stall_s: float) -> None:
         self._stage, self._rows, self._stall_s = stage, rows, stall_s
         self._steps_s: list[float] = []
+        self.batches: list[int] = []
 
     async def feed(self, inputs: Sequence[Sequence[Payload]]) -> None:
         for tick in itertools.zip_longest(*inputs):
@@ -104,6 +106,7 @@ class _Steps:
     async def finish(self) -> list[float]:
         """Run all that follows the opening, and return the time of each of those steps."""
         self._steps_s.clear()
+        self.batches.clear()
         await self.feed([row.sample.payloads for row in self._rows])
         for row in self._rows:
             row.input_ended = row.sample.ends
@@ -122,6 +125,7 @@ class _Steps:
                 began_at = time.monotonic()
                 self._stage.step(ready)
                 self._steps_s.append(time.monotonic() - began_at)
+                self.batches.append(len(ready))
                 if len(self._steps_s) > _MAX_STEPS:
                     raise StageError(f"its jobs were still ready after {_MAX_STEPS} steps")
             elif (wake_at := self._stage.wake_at()) == math.inf:

@@ -7,7 +7,7 @@ from duplex.check import machine
 from duplex.check.child import ChildError, Children
 from duplex.check.comparison import difference
 from duplex.check.findings import Finding, Measured, Status, milliseconds
-from duplex.check.trial import Alone, Loaded, Ran, Trial
+from duplex.check.trial import Alone, Loaded, Neighboured, Ran, Trial
 from duplex.config.kinds import find_kind
 from duplex.config.schema import Config
 from duplex.pipeline.host.pipeline import opening_prompt
@@ -40,6 +40,7 @@ class StageCheck:
         self._trial = Trial(stage.config, opening, counts, stall_s, inputs, compares=most > 1)
         self._runs: list[Ran] = []
         self._alone: Alone | None = None
+        self._neighboured: Neighboured | None = None
 
     @property
     def outputs(self) -> Sequence[Sample]:
@@ -59,6 +60,8 @@ class StageCheck:
                         self._runs.append(result)
                     case Alone():
                         self._alone = result
+                    case Neighboured():
+                        self._neighboured = result
         except ChildError as error:
             rows = f"after a run of {self._runs[-1].timing.rows} rows, " if self._runs else ""
             yield self._finding(check, Status.FAILED, f"{rows}{error}", error.log)
@@ -86,7 +89,15 @@ class StageCheck:
                 "a lone row does not repeat itself: the stage ignores its job's seed, or keeps "
                 "something of earlier jobs"
             )
-        return status, f"{batch.timing.rows} rows against each alone: {detail}"
+        detail = f"{batch.timing.rows} rows against each alone: {detail}"
+        if status != Status.PASSED or not self._neighboured:
+            return status, detail
+        change, could_be_rounding = self._neighboured
+        if change.is_none:
+            return status, f"{detail}; beside other rows, exactly the same"
+        if could_be_rounding:
+            return status, f"{detail}; beside other rows, not exactly the same, as rounding allows"
+        return Status.FAILED, f"a row depends on the others in its batch: {change.verdict(0)[1]}"
 
     async def _compare_graphs(self) -> Finding:
         config = self._stage.config

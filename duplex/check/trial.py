@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from duplex.check import machine, samples
-from duplex.check.comparison import Answer
+from duplex.check.comparison import Answer, Difference, difference
 from duplex.check.findings import Timing
 from duplex.check.rows import run_rows
 from duplex.config.kinds import find_kind
@@ -17,6 +17,7 @@ from duplex.stage.contract import Stage, StageConfig, StageError
 from duplex.stage.payloads import Prompt
 
 COMPARED_ROWS = 4
+_OTHER_ROWS = COMPARED_ROWS + 1  # a row so much further on has another sample and seed
 _HOPELESS_SHARE = 2  # of real time. More rows would take minutes and tell nothing.
 
 
@@ -43,6 +44,13 @@ class Alone(NamedTuple):
     answers: list[Answer]
 
 
+class Neighboured(NamedTuple):
+    """`Neighboured` says how rows changed when the others of their batch were replaced."""
+
+    change: Difference
+    could_be_rounding: bool
+
+
 @dataclass(frozen=True)
 class Trial:
     """A `Trial` says what to load, and which numbers of rows to run."""
@@ -55,7 +63,7 @@ class Trial:
     """These are used if the stage has no samples, and takes nothing that a session sends."""
     compares: bool = False
 
-    async def __call__(self) -> AsyncIterator[Loaded | Ran | Alone]:
+    async def __call__(self) -> AsyncIterator[Loaded | Ran | Alone | Neighboured]:
         free, began_at = machine.free_bytes(), time.monotonic()
         stage = find_kind(self.config.kind)(self.config)
         await stage.warm(self.opening)
@@ -65,14 +73,27 @@ class Trial:
             return
         if not stage.remote:  # the first use of a shape is slow
             await run_rows(stage, {0: first}, self.stall_s)
-        count = 1
+        count, small = 1, None
         for count in self.counts:
             yield (ran := await self._run(stage, range(count), free))
+            small = ran if 1 < count <= COMPARED_ROWS else small
             if count > 1 and ran.timing.share > _HOPELESS_SHARE:
                 break
         if self.compares:
             rows = range(min(count, COMPARED_ROWS))
             yield Alone([(await self._run(stage, [row], {})).answers[0] for row in rows])
+            if small:
+                yield await self._replace_neighbours(stage, small)
+
+    async def _replace_neighbours(self, stage: Stage, first: Ran) -> Neighboured:
+        """Steps of the same shapes round alike, so the rows that stay must give just the same."""
+        rows = range(first.timing.rows)
+        mixed = await self._run(stage, [row if row % 2 else row + _OTHER_ROWS for row in rows], {})
+        change = difference(first.answers[1::2], mixed.answers[1::2])
+        is_alike = self.config.has_fixed_shapes() and mixed.timing.batches == first.timing.batches
+        if is_alike and not change.is_none:  # some kernels add up in another order each time
+            is_alike = difference(first.answers, (await self._run(stage, rows, {})).answers).is_none
+        return Neighboured(change, could_be_rounding=not is_alike)
 
     def _sample(self, stage: Stage, row: int) -> Sample | None:
         instructions = "".join(message.text for message in self.opening.messages)

@@ -112,6 +112,10 @@ class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         """How far rounding may move an answer: as a relative error, or a share of its tokens."""
         return 0.02
 
+    def has_fixed_shapes(self) -> bool:
+        """Whether steps of as many sample jobs have the same shapes, and so round alike."""
+        return False
+
 
 class BatchStageConfig(StageConfig, frozen=True, kw_only=True):
     """A `BatchStageConfig` adds the keys that every `BatchStage` has."""

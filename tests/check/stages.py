@@ -45,6 +45,12 @@ class SingerConfig(BatchStageConfig, frozen=True, kw_only=True):
     def captures_graphs(self):
         return self.fault in ("", "graphs")
 
+    def tolerance(self):
+        return 0.25
+
+    def has_fixed_shapes(self):
+        return self.fault != "rounding"
+
 
 class Singer(BatchStage):
     Config = SingerConfig
@@ -70,8 +76,9 @@ class Singer(BatchStage):
             if not job.inbox:
                 job.finish()
                 continue
+            level = 0.3 + hz / 20_000 * (self.fault in ("faint-leak", "rounding"))
             hz = job.inbox.popleft().hz + hz * (self.fault == "leak")
             hz += 50 * (self.fault == "graphs" and not is_eager())
             hz += 500 * random.random() * (self.fault == "unseeded")
-            sound = 0.3 * np.sin(np.arange(8000, dtype=np.float32) * 2 * np.pi * hz / 16000)
+            sound = level * np.sin(np.arange(8000, dtype=np.float32) * 2 * np.pi * hz / 16000)
             job.emit(payloads.Speech(to_pcm16(sound), 16000, []))

@@ -55,7 +55,7 @@ def with_faults(folder, faults, *arguments):
 
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
-    faults = "library", "gated", "crash", "leak", "graphs", "unseeded", ""
+    faults = "library", "gated", "crash", "leak", "graphs", "unseeded", "", "faint-leak", "rounding"
     return with_faults(tmp_path_factory.mktemp("faulty"), faults)
 
 
@@ -73,6 +73,9 @@ def faulty(tmp_path_factory):
         ("singer[5]", "batch", "skipped: a lone row does not repeat itself"),
         ("singer[6]", "jobs", "ok: a step, by rows: .* ms at 1, .* ms at 2"),
         ("singer[6]", "graphs", "ok: against eager steps"),
+        ("singer[6]", "batch", "ok: .*beside other rows, exactly the same"),
+        ("singer[7]", "batch", "FAILED: a row depends on the others in its batch"),
+        ("singer[8]", "batch", "ok: .*beside other rows, not exactly the same"),
         ("pipeline", "call", r"skipped: no job has run on singer\[0\]"),
     ],
 )

@@ -55,3 +55,6 @@ class TalkerConfig(MiniCPMConfig, frozen=True, kw_only=True):
 
     def tolerance(self) -> float:
         return dtype_tolerance(self.dtype)
+
+    def has_fixed_shapes(self) -> bool:
+        return True

@@ -76,3 +76,6 @@ class MoshiConfig(SeededConfig, frozen=True, kw_only=True):
 
     def tolerance(self) -> float:
         return dtype_tolerance(self.dtype)
+
+    def has_fixed_shapes(self) -> bool:
+        return True
