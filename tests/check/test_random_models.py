@@ -31,6 +31,13 @@ async def test_a_random_model_of_the_cascade_answers_a_sample(stage, tmp_path, m
     assert ran.answers[0].text
 
 
+def test_smart_turn_is_checked_only_if_its_model_is_at_hand(tmp_path):
+    config = load_config("cpu-smart-turn", {"stages.judge.model": str(tmp_path)}).stages["judge"]
+    assert not config.with_random_weights(tmp_path)
+    (tmp_path / config.file).touch()
+    assert config.with_random_weights(tmp_path) == config
+
+
 async def test_with_no_voice_at_hand_a_random_one_makes_sound_at_the_pace_of_speech(
     tmp_path, monkeypatch
 ):

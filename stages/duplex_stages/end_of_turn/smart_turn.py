@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
 from msgspec import Meta
 
 from duplex.audio.formats import from_pcm16
-from duplex.stage.contract import Count, Job
+from duplex.stage.contract import Count, Job, StageError
 from duplex.stage.payloads import LISTEN_RATE_HZ, Completeness, Pause
 from duplex_stages.hub import ModelFiles
 from duplex_stages.mel import HOP, log_mel
@@ -28,6 +28,14 @@ class SmartTurnConfig(ModelConfig, frozen=True, kw_only=True):
     batch_size: Count = 1
     # At 0.5 it holds back many turns that are over.
     threshold: Annotated[float, Meta(ge=0, le=1)] = 0.02
+
+    def with_random_weights(self, folder: Path) -> Self | None:
+        """There is no random model, but the real one needs no download if it is on this machine."""
+        try:
+            SmartTurnStage.pull(self)
+        except StageError:
+            return None
+        return self
 
 
 class SmartTurnStage(SleepingStage[None]):
