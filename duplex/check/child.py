@@ -13,7 +13,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import uvloop
@@ -44,6 +44,8 @@ class Children:
 
     environment: Mapping[str, str]
     on_progress: Callable[[str], None]
+    log: deque[str] = field(default_factory=lambda: deque(maxlen=_LOG_LINES))
+    """The end of the latest child's log."""
 
     async def run(
         self, work: Callable[[], AsyncIterator[T]], **variables: str
@@ -60,8 +62,8 @@ class Children:
         )
         assert process.stdin
         assert process.stderr
-        log: deque[str] = deque(maxlen=_LOG_LINES)
-        logging = asyncio.create_task(self._read_log(process.stderr, log))
+        self.log.clear()
+        logging = asyncio.create_task(self._read_log(process.stderr))
         process.stdin.write(pickle.dumps(work))
         failure, timeout_s = None, LOAD_TIMEOUT_S
         try:
@@ -77,17 +79,19 @@ class Children:
             with contextlib.suppress(TimeoutError):  # a process outside the group may hold the log
                 await asyncio.wait_for(asyncio.gather(process.wait(), logging), 30)
         if failure:
-            failure.log = "\n".join(log)
+            failure.log = "\n".join(self.log)
             raise failure
 
-    async def _read_log(self, stream: asyncio.StreamReader, log: deque[str]) -> None:
+    async def _read_log(self, stream: asyncio.StreamReader) -> None:
         while not stream.at_eof():
             with contextlib.suppress(ValueError):  # the line is too long, and has been dropped
                 if line := (await stream.readline()).decode(errors="replace").rstrip():
-                    log.append(line[-_LOG_LINE_CHARS:])
+                    self.log.append(line[-_LOG_LINE_CHARS:])
                     match json.loads(line):
                         case {"event": "downloading", "file": file, "progress": progress}:
                             self.on_progress(f"downloading {file}: {progress}")
+                        case {"event": "waiting for the endpoint", "cause": cause}:
+                            self.on_progress(f"waiting up to start_timeout_s, since {cause}")
 
 
 async def _next_result(process: asyncio.subprocess.Process, timeout_s: float) -> Any:

@@ -8,15 +8,15 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 
 from duplex.check import machine
-from duplex.check.findings import Finding, Status, milliseconds
+from duplex.check.findings import Status, milliseconds
 from duplex.check.redaction import Redaction
 from duplex.check.run import Check
 
 
-def summary(findings: Iterable[Finding], *, is_whole: bool) -> str:
-    counts = Counter(each.status for each in findings)
+def summary(check: Check, *, is_whole: bool) -> str:
+    counts = Counter(each.status for each in check.findings)
     told = ", ".join(f"{counts[status]} {status.name.lower()}" for status in Status)
-    return told if is_whole else f"{told}, and then it was interrupted"
+    return told if is_whole else f"{told}, and then it was interrupted while {check.doing}"
 
 
 def render(check: Check, source: str, hardware: Mapping[str, str], *, is_whole: bool) -> str:
@@ -30,7 +30,7 @@ def _sections(
 ) -> Iterator[str]:
     yield "# duplex check"
     facts = {
-        "Result": summary(check.findings, is_whole=is_whole),
+        "Result": summary(check, is_whole=is_whole),
         "Config": source + (", with --random" if check.random else ""),
         "Version": version("duplex-server"),
         "Time": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
@@ -60,6 +60,9 @@ def _sections(
         if finding.log:
             yield f"## Log of {_cell(finding.subject)}: {finding.check}"
             yield _block(redact(finding.log))
+    if check.log and not is_whole:
+        yield "## Log at the interruption"
+        yield _block(redact("\n".join(check.log)))
     yield "## Config"
     tables = {name: each for name, each in redact.config.items() if name != "stages"}
     tables |= {f"stages.{name}": each for name, each in redact.config["stages"].items()}

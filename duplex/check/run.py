@@ -34,6 +34,9 @@ class Check:
     ) -> None:
         self.config, self.random = config, random
         self.findings: list[Finding] = []
+        self.doing = "starting"
+        self.log: Sequence[str] = ()
+        """The end of the log of what it is `doing`."""
         self._on_finding, self._on_progress = on_finding, on_progress
         self._routes, replicas = route(config), replicate(config.stages)
         # A stage comes after those that feed it.
@@ -58,6 +61,7 @@ class Check:
             # What is converted from random weights is of no use later.
             offline = {"HF_HUB_OFFLINE": "1", "HF_ASSETS_CACHE": f"{scratch}/assets"}
             children = Children(offline if self.random else {}, self._on_progress)
+            self.log = children.log
             for stage in self.measured if self.random else ():
                 await self._randomise(stage, children, Path(tempfile.mkdtemp(dir=scratch)), free)
             for name, replicas in self._stages.items():
@@ -71,7 +75,7 @@ class Check:
     ) -> None:
         """Give the stage random weights, or else a finding that says why it will not be loaded."""
         found = partial(Finding, stage.name, stage_check.LOAD)
-        self._on_progress(f"preparing random weights for {stage.name}")
+        self._begin(f"preparing random weights for {stage.name}")
         try:
             made = [each async for each in children.run(partial(randomised, stage.config, folder))]
         except ChildError as error:
@@ -88,7 +92,7 @@ class Check:
         self._skip_rest(stage.name, stage_check.CHECKS, "the stage was not loaded")
 
     async def _check_stage(self, name: str, stage: Measured, children: Children) -> None:
-        self._on_progress(f"loading {stage.name}")
+        self._begin(f"checking {stage.name}")
         check = stage_check.StageCheck(stage, self.config, children, self._inputs.get(name, ()))
         await self._add_all(check.run())
         self._skip_rest(stage.name, stage_check.CHECKS, "the stage has run no job")
@@ -114,7 +118,7 @@ class Check:
         if lack:
             self._add(found(conversation.START, Status.FAILED, f"at full size it {lack}"))
         elif memory.status != Status.FAILED:
-            self._on_progress("starting the server")
+            self._begin("checking the whole server")
             await self._add_all(conversation.converse(self._as_checked(), children, outbox))
         self._skip_rest(PIPELINE, conversation.CHECKS, "no answer was heard")
 
@@ -128,6 +132,10 @@ class Check:
             copies = tuple(tables) if self.config.stages[name].replicas else ()
             stages[name] = replace(replicas[0].config, replicas=copies)
         return replace(self.config, stages=stages)
+
+    def _begin(self, doing: str) -> None:
+        self.doing = doing
+        self._on_progress(doing)
 
     def _add(self, finding: Finding) -> None:
         self.findings.append(finding)

@@ -52,7 +52,7 @@ def check(
         typer.echo(f"{status}  {printable(what)}")
 
     def show_progress(text: str) -> None:
-        typer.secho(printable(f"... {text}"), dim=True, err=True)
+        typer.secho(printable(f"... {redact(text)}"), dim=True, err=True)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the report is written
     running, is_whole = Check(loaded, show, show_progress, random=random), False
@@ -64,7 +64,7 @@ def check(
     finally:
         with explained():
             _write(out, report.render(running, config, hardware, is_whole=is_whole), "w")
-        result = report.summary(running.findings, is_whole=is_whole)
+        result = report.summary(running, is_whole=is_whole)
         typer.echo(printable(f"{result}. The report is in {out}"))
     raise typer.Exit(int(running.has_failed))
 

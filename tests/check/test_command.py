@@ -2,6 +2,10 @@
 
 import asyncio
 import re
+import signal
+import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -105,6 +109,23 @@ def test_a_report_that_cannot_be_written_is_known_before_anything_loads(tmp_path
     result = duplex("check", *SCRIPTED, "--out", tmp_path / "absent" / "report.md")
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr.startswith("duplex: cannot write")
+
+
+@pytest.mark.slow
+def test_a_dead_endpoint_is_named_at_once_and_ctrl_c_keeps_its_log(tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}/v1?key=not-for-the-report"
+        command = [sys.executable, "-m", "duplex", "check", "--llm", "any", "--llm-url", url]
+        with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as check:
+            waiting = next(line for line in check.stderr if "waiting" in line or "vad" in line)
+            check.send_signal(signal.SIGINT)
+            assert check.wait(60) == 130
+    assert "the connection to the language model" in waiting
+    report = (tmp_path / "duplex-check.md").read_text()
+    assert "interrupted while checking llm" in report
+    assert "waiting for the endpoint" in report
+    assert "not-for-the-report" not in report + waiting
 
 
 @pytest.mark.slow
