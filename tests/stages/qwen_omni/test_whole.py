@@ -95,11 +95,12 @@ async def test_callers_who_show_a_picture_together_are_answered_in_their_own_voi
 @pytest.mark.slow
 async def test_speech_over_a_reply_stops_it_and_is_answered_and_the_call_replays(server, folder):
     text = "One two three four five six seven eight nine ten eleven twelve thirteen fourteen."
+    interruption = synthesise(SENTENCES[1])
     async with calling_natively(server.address, max_tokens=4) as caller:
         session = (await caller.next("opened"))["session_id"]
         await caller.call.send(events.Respond(say=text))
         await caller.next("audio_delta")
-        caller.microphone.say(synthesise(SENTENCES[1]))
+        caller.microphone.say(interruption)
         first, second = await next_reply(caller), await next_reply(caller)
     assert first["status"] == "cancelled"
     assert text.startswith(first["text"])
