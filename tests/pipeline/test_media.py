@@ -7,7 +7,7 @@ import pytest
 
 from duplex.pipeline.chunks import End
 from duplex.pipeline.priority import Urgency
-from duplex.stage.payloads import AudioPart, Message, Prompt
+from duplex.stage.payloads import AudioPart, Message, Prompt, Voice
 from tests.pipeline.test_stage_actor import bench  # noqa: F401
 from tests.support.pictures import image_part
 
@@ -92,6 +92,14 @@ async def test_a_stage_that_has_restarted_is_sent_the_media_again(asker):
     asker.bench.configure()
     assert await asker.cost(FIRST, SECOND) == 3
     assert await asker.cost(FIRST, SECOND) == 0
+
+
+async def test_a_voices_clip_is_sent_when_it_is_new_and_after_a_restart(asker):
+    said, (mine, yours) = Message("user", "a"), (Voice(clip=os.urandom(100_000)) for _ in range(2))
+    voices = mine, mine, None, Voice("ada"), mine, yours, yours
+    assert [await asker.cost(said, voice=voice) for voice in voices] == [1, 0, 0, 0, 0, 1, 0]
+    asker.bench.configure()
+    assert [await asker.cost(said, voice=yours) for _ in range(2)] == [1, 0]
 
 
 async def test_one_session_cannot_name_the_media_of_another(asker):

@@ -32,7 +32,7 @@ from duplex.pipeline.chunks import (
 )
 from duplex.pipeline.host.local import serve_locally
 from duplex.pipeline.host.occupancy import Occupancy
-from duplex.pipeline.media import MediaCache
+from duplex.pipeline.media import MediaCache, has_media
 from duplex.pipeline.priority import Urgency
 from duplex.pipeline.seat import Seat
 from duplex.stage.contract import StreamStage
@@ -192,7 +192,7 @@ class PipelineClient:
         elif max(backlog_bytes, 2 * queued[connection.session]) > _MAX_BACKLOG_BYTES:
             self._end(job, Failed(f"stage {entry} is not keeping up"))
             return
-        if isinstance(payload, Prompt) and any(each.content for each in payload.messages):
+        if isinstance(payload, Prompt) and has_media(payload):
             job.prompt, payload = payload, connection.media.strip(payload)
         sender.send(Chunk(job.stamp, job.sent, payload))
         if added_bytes := sender.backlog_bytes - backlog_bytes:

@@ -16,7 +16,7 @@ from duplex.ipc.board import Board
 from duplex.ipc.channel import Receiver, Sender
 from duplex.pipeline import chunks
 from duplex.pipeline.chunks import Chunk, End, Expect, Failed, Gone, Left, Resend, Signal, Stamp
-from duplex.pipeline.media import MediaCache
+from duplex.pipeline.media import MediaCache, has_media
 from duplex.pipeline.plan import Wiring
 from duplex.pipeline.seat import home_of
 from duplex.stage.contract import ContextError, EndReason, InputError, Stage, StageError
@@ -156,7 +156,7 @@ class StageActor(ABC):
                     self._part_with([each for each in self._sessions if start <= each < stop])
                 case Expect():
                     self._expect()
-                case Prompt() as prompt if any(each.content for each in prompt.messages):
+                case Prompt() as prompt if has_media(prompt):
                     # The media of a cancelled job are kept too, since its successor names them.
                     whole = self._fill(chunk.stamp.session, prompt)
                     if self._board.is_live(chunk.stamp.job):
