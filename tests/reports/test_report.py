@@ -18,6 +18,7 @@ from duplex.session.assignment import Assignment
 from duplex.session.core import Close, Core, Link
 from duplex.stage.payloads import Prompt, Tool, ToolRequest, ToolResult
 from tests.recording.recorded import barge_in, record, replay
+from tests.support.pictures import image_part
 from tests.support.serving import ROOT, SCRIPTED
 
 SCHEMA = {"type": "object", "properties": {"colour": {"type": "string"}}, "required": ["colour"]}
@@ -261,3 +262,17 @@ def test_an_old_recording_has_a_report(name):
 def test_a_bad_schema_stops_the_start(schema, cause):
     with pytest.raises(ConfigError, match=cause):
         load_config(SCRIPTED[1], {"agents.clinic.report_schema": schema})
+
+
+def test_frames_are_no_part_of_the_transcript_but_words_beside_a_picture_are(tmp_path):
+    images = (events.ImageFile.of(image_part("blue")),)
+
+    def script(rig):
+        for _ in range(5):
+            rig.send(events.AddItem("user", images=images))
+        exchange(rig)
+        rig.send(events.AddItem("user", "look", images=images))
+
+    seeing = {"stages.llm.kind": "tests.support.scripted:SeeingLlm"}
+    report, _, _ = reported(tmp_path, script, **seeing)
+    assert [text for _, text, _ in said(report)] == ["red", "blue blue blue red", "look"]

@@ -12,6 +12,7 @@ from duplex.session.assignment import Assignment
 from duplex.session.core import Close, Core
 from duplex.stage.payloads import Tool, ToolRequest, ToolResult
 from tests.session.rig import Rig
+from tests.support.pictures import image_part
 from tests.support.receiver import receiving
 from tests.support.serving import SCRIPTED
 
@@ -29,6 +30,8 @@ async def test_a_call_is_a_trace_of_turns_stages_and_tools_with_no_words():
             with mock.patch.object(Core, "handle", observed):
                 rig = Rig(agent=Assignment(name="a", instructions="Hush", tools=(Tool("clock"),)))
                 rig.delays_s[ToolRequest], rig.tool_result = 1.0, ToolResult("noon", failed=True)
+                frame = events.AddItem("user", images=(events.ImageFile.of(image_part()),))
+                rig.send(frame)  # it begins no turn
                 rig.play(200, "what time")
                 rig.play_until(events.AudioDelta)
                 rig.play(300, "stop")

@@ -18,6 +18,7 @@ from websockets.exceptions import InvalidStatus
 
 from tests.support import tones
 from tests.support.caller import Caller, Microphone, words_of
+from tests.support.pictures import data_uri, painted
 from tests.support.serving import ROOT, SCRIPTED_LEAD, duplex, serving
 from tests.support.webrtc import RtcCaller, calling_by_webrtc, post, post_offer
 from tests.web.browsing import until
@@ -182,6 +183,21 @@ async def test_a_sideband_sees_the_call_answers_its_tool_and_ends_with_it(server
         assert tones.hear(caller.audio()) == "you said nine"
         await caller.connection.close()
         await asyncio.wait_for(joined.listening, 20)
+
+
+async def test_a_small_picture_fits_the_channel_and_a_large_one_a_sideband(server, caller):
+    def frame(colour, size):
+        part = {"type": "input_image", "image_url": data_uri(painted(colour) + bytes(size))}
+        return {"type": "message", "role": "user", "content": [part]}
+
+    await caller.send("conversation.item.create", item=frame("red", 180_000))
+    await caller.next("conversation.item.added")
+    async with sideband(server, caller.id) as joined:
+        await joined.send("conversation.item.create", item=frame("blue", 5_000_000))
+        await joined.type("one")
+        assert words_of(await caller.response()) == "red blue one"
+    with pytest.raises(ValueError, match="262144 bytes"):  # the answer told the client the limit
+        await caller.send("conversation.item.create", item=frame("red", 200_000))
 
 
 async def test_a_sideband_and_a_hang_up_find_their_call_through_the_other_gateway(server, caller):
