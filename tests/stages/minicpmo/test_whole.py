@@ -11,9 +11,11 @@ from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.config.errors import ConfigError
 from duplex.config.loading import load_config
 from duplex.config.replicas import flatten, replicate
+from duplex.recording.reader import read_recording
 from duplex.session import events
 from tests.support import tones
 from tests.support.native_caller import calling_natively
+from tests.support.pictures import painted
 from tests.support.serving import duplex, serving
 from tests.support.speech import SENTENCES, synthesise
 
@@ -116,6 +118,40 @@ async def test_speech_over_the_model_stops_it_and_the_call_replays(leading, reco
             assert reply["status"] == "cancelled"
         assert np.abs(reply["audio"]).max() > 0.01
     [path] = recordings.glob(f"*{session}*")
+    assert "did the same" in duplex("replay", path, "--check").stdout
+
+
+@pytest.mark.slow
+async def test_a_camera_is_seen_second_by_second_and_the_call_replays(leading, recordings):
+    async with calling_natively(leading.address, sampling={"seed": 0}) as caller:
+        opened = await caller.next("opened")
+        await caller.call.send_picture(painted("red", (1280, 720)))
+        await caller.next("audio_delta")
+        await caller.call.send_picture(painted("blue", (480, 640), "PNG"))
+        reply = await next_reply(caller)
+        await caller.next("audio_delta")
+    assert opened["sees"]
+    assert reply["status"] == "completed"
+    [path] = recordings.glob(f"*{opened['session_id']}*")
+    fed = [each.get("payload", {}) for step in read_recording(path).steps for each in step.effects]
+    assert [each["image"]["width"] for each in fed if "image" in each] == [1280, 480]
+    assert "did the same" in duplex("replay", path, "--check").stdout
+
+
+@pytest.mark.slow
+async def test_an_answer_depends_on_the_picture_and_the_call_replays(answering, recordings):
+    async def call(colour):
+        settings = {"speak": False, "max_tokens": 16, "sampling": {"seed": 0}}
+        async with calling_natively(answering.address, **settings) as caller:
+            session = (await caller.next("opened"))["session_id"]
+            await caller.call.send_picture(painted(colour, (640, 480)))
+            await caller.call.send_text("What is it?")
+            return await next_reply(caller) | {"session": session}
+
+    red, twin, blue = await asyncio.gather(*map(call, ("red", "red", "blue")))
+    assert red["image_tokens"] == 3 * 64
+    assert twin["text"] == red["text"] != blue["text"]
+    [path] = recordings.glob(f"*{red['session']}*")
     assert "did the same" in duplex("replay", path, "--check").stdout
 
 

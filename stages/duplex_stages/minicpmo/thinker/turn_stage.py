@@ -1,5 +1,6 @@
 """In the `minicpmo-turn-thinker` stage, the model hears whole turns and answers when asked."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -9,7 +10,13 @@ from duplex.stage.contract import ContextError, EndReason, Job, StageError
 from duplex.stage.payloads import Prompt, Text, Usage
 from duplex_stages.minicpmo.payloads import Cast, Place, Thought
 from duplex_stages.minicpmo.thinker.config import TurnThinkerConfig
-from duplex_stages.minicpmo.thinker.entries import Entry, MediaEntry, Source
+from duplex_stages.minicpmo.thinker.entries import (
+    AudioClip,
+    Entry,
+    MediaEntry,
+    SlicedPicture,
+    Source,
+)
 from duplex_stages.minicpmo.thinker.stage import BaseThinkerStage
 from duplex_stages.threads import use_torch_threads
 
@@ -29,6 +36,8 @@ class TurnThinkerState:
     entries: list[Entry]
     max_tokens: int
     is_spoken: bool
+    media: Counter[type]
+    """The positions that each kind of source takes in the prompt."""
     block: list[int] = field(default_factory=list)
     """The tokens that the Talker has not been given yet."""
 
@@ -38,7 +47,8 @@ class TurnThinkerState:
 
     @property
     def usage(self) -> Usage:
-        return Usage(self.sequence.prompt_length, self.written, self.sequence.cached)
+        heard, seen = self.media[AudioClip], self.media[SlicedPicture]
+        return Usage(self.sequence.prompt_length, self.written, self.sequence.cached, heard, seen)
 
 
 class TurnThinkerStage(BaseThinkerStage[TurnThinkerState]):
@@ -83,7 +93,8 @@ class TurnThinkerStage(BaseThinkerStage[TurnThinkerState]):
         if prompt.voice and wanted:
             job.emit(Cast(prompt.voice, prompt.sampling, is_duplex=False))
         max_tokens = min(wanted, config.context_tokens - len(entries))
-        return TurnThinkerState(sequence, entries, max_tokens, is_spoken)
+        media = Counter[type](type(each.source) for each in entries if isinstance(each, MediaEntry))
+        return TurnThinkerState(sequence, entries, max_tokens, is_spoken, media)
 
     def is_ready(self, job: Job[TurnThinkerState]) -> bool:
         return True
