@@ -4,6 +4,9 @@ SERVING := .venv/.serving
 READY := .venv/.installed
 MODEL_TESTS := tests/stages/personaplex tests/stages/minicpmo tests/stages/qwen3_tts tests/stages/qwen_omni
 
+# Many images set this. Each of the servers that the tests start would then compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install serve test test-models test-web test-parity test-slow test-slow-runtime test-slow-cascade
 .PHONY: test-install test-interop test-vllm test-ray test-webrtc fuzz soak lint bench
 .PHONY: test-gpu-ready gpu gpu-wheels
