@@ -3,14 +3,10 @@
 python -m benchmarks.qwen3_omni [--layers 20]
 
 A frame is one pass of the Talker and fifteen of the code predictor. Both sides have the same
-weights, and each row has a text of its own. The target is a frame twice as fast at 1 row, and four
-times the throughput at 8. Each of the Talker's 20 layers takes 0.6 GB in float32.
+weights, and each row has its own text. Each of the Talker's 20 layers takes 0.6 GB in float32.
 """
 
-import argparse
-import gc
 import math
-import statistics
 import time
 import warnings
 import zlib
@@ -21,6 +17,7 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
+from benchmarks.qwen3_frames import ROWS, frame_parser, show, show_header
 from duplex.stage.payloads import Sampling
 from duplex_stages.qwen_omni import dummy
 from duplex_stages.qwen_omni.config import TalkerConfig
@@ -29,7 +26,6 @@ from duplex_stages.qwen_omni.talker.stage import TalkerStage
 from tests.parity.qwen_omni_reference import reference_config
 from tests.stages.jobs import FakeJob
 
-ROWS = 1, 8
 PROMPT_TOKENS = 16
 
 
@@ -79,7 +75,7 @@ def their_frames(table, weights, dtype, frames):
             output_hidden_states=True,
             return_dict_in_generate=True,
         )
-        yield statistics.median(np.diff(stamps))
+        yield rows, [np.diff(stamps)]
 
 
 def our_frames(table, weights, quantization, frames):
@@ -106,17 +102,11 @@ def our_frames(table, weights, quantization, frames):
         for job in jobs:
             assert len(job.outputs) == frames + 1
             stage.close(job)
-        yield statistics.median(np.diff(stamps))
+        yield rows, [np.diff(stamps)]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=8, help="of the Talker")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--frames", type=int, default=5)
-    parser.add_argument("--theirs", nargs="*", default=["float32", "bfloat16"])
-    parser.add_argument("--ours", nargs="*", default=["none", "fp16", "int8"])
-    arguments = parser.parse_args()
+    arguments = frame_parser(__doc__, layers=8).parse_args()
     torch.set_num_threads(arguments.threads)
     transformers.logging.set_verbosity_error()
     warnings.filterwarnings("ignore", "Passing `repetition_penalty`")
@@ -124,11 +114,9 @@ def main():
     table["talker_config"]["text_config"]["num_hidden_layers"] = arguments.layers
     sides = [(f"transformers, {each}", their_frames, each) for each in arguments.theirs]
     sides += [(f"ours, quantization = {each}", our_frames, each) for each in arguments.ours]
-    print(f"{'Milliseconds a frame (medians)':32}{'1 row':>8}{'8 rows':>8}")
+    show_header("Talker")
     for name, measure, form in sides:
-        one, eight = measure(table, weights, form, arguments.frames)
-        print(f"{name:32}{1000 * one:8.0f}{1000 * eight:8.0f}", flush=True)
-        gc.collect()
+        show(name, dict(measure(table, weights, form, arguments.frames)))
 
 
 if __name__ == "__main__":

@@ -2,26 +2,21 @@
 
 python -m benchmarks.qwen3_tts   # the 0.6B model's published sizes, with random weights
 
-The target is a frame twice as fast at 1 row, and four times the throughput at 8. For first audio on
-a GPU, see benchmarks/gpu/qwen3_tts.py.
+For first audio on a GPU, see benchmarks/gpu/qwen3_tts.py.
 """
 
-import argparse
-import gc
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
 from benchmarks.gpu.qwen3_tts import TEXT
+from benchmarks.qwen3_frames import ROWS, frame_parser, show, show_header
 from duplex.stage.payloads import Say, Voice
 from duplex_stages.qwen_speech.payloads import Frame
 from duplex_stages.tts.qwen3 import dummy
 from tests.parity import qwen_tts_reference as reference
 from tests.stages.qwen3_tts import speaking
 from tests.stages.qwen3_tts.speaking import Job, advance
-
-ROWS = 1, 8
 
 
 def write_checkpoint(folder, size, layers):
@@ -64,14 +59,7 @@ def race(arguments, folder):
     calls = [
         ("time_frames", folder, dtype, threads, TEXT, ROWS, frames) for dtype in arguments.theirs
     ]
-    print("Milliseconds a frame (medians)      Talker, 1 row  8 rows   Codec, 1 row  8 rows")
-
-    def show(name, times):
-        cells = [1000 * statistics.median(each[part]) for part in (0, 1) for each in times.values()]
-        print(
-            f"{name:35}{cells[0]:14.0f}{cells[1]:8.0f}{cells[2]:15.0f}{cells[3]:8.0f}", flush=True
-        )
-
+    show_header("Talker", "Codec")
     for dtype, times in zip(arguments.theirs, reference.call(*calls), strict=True):
         show(f"qwen-tts, {dtype}", times)
     for quantization in arguments.ours:
@@ -79,17 +67,11 @@ def race(arguments, folder):
             f"ours, quantization = {quantization}",
             our_frames(folder, quantization, threads, frames),
         )
-        gc.collect()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = frame_parser(__doc__, layers=28)
     parser.add_argument("--size", choices=["0.6B", "1.7B"], default="0.6B")
-    parser.add_argument("--layers", type=int, default=28, help="of the Talker")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--frames", type=int, default=5)
-    parser.add_argument("--theirs", nargs="*", default=["float32"], help="or bfloat16")
-    parser.add_argument("--ours", nargs="*", default=["none", "fp16", "int8"])
     parser.add_argument("--folder", type=Path, help="keep the checkpoint here for the next run")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
