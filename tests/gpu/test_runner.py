@@ -16,6 +16,8 @@ from benchmarks.gpu.__main__ import PARTS, Part, run
 from benchmarks.gpu.calls import most_that
 
 ROOT = Path(__file__).parents[2]
+ENV = os.environ | {"PYTHONPATH": "stages"}
+FAMILIES = "codecs", "minicpmo", "personaplex", "qwen_omni", "qwen_speech", "tts/qwen3"
 pytestmark = pytest.mark.slow
 
 
@@ -26,8 +28,10 @@ def with_needs(name):
             yield from with_needs(need.name)
 
 
-def bare_python(folder):
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
     """A Python that has torch, NumPy and the wheels, and not even this project."""
+    folder = tmp_path_factory.mktemp("bare")
     venv.create(folder, symlinks=True)
     site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     lines = (ROOT / "benchmarks/gpu/requirements.txt").read_text().splitlines()
@@ -39,17 +43,24 @@ def bare_python(folder):
     return folder / "bin/python"
 
 
-def test_every_part_runs_at_a_tiny_size_with_only_torch_numpy_and_the_wheels(tmp_path):
-    python, env = bare_python(tmp_path / "bare"), os.environ | {"PYTHONPATH": "stages"}
-    absent = subprocess.run([python, "-c", "import onnxruntime"], env=env, capture_output=True)
+def test_every_part_runs_at_a_tiny_size_with_only_torch_numpy_and_the_wheels(python, tmp_path):
+    absent = subprocess.run([python, "-c", "import onnxruntime"], env=ENV, capture_output=True)
     assert b"ModuleNotFoundError" in absent.stderr
     command = [python, "-m", "benchmarks.gpu", "--tiny", "--results", tmp_path]
-    done = subprocess.run(command, cwd=ROOT, env=env, check=False)
+    done = subprocess.run(command, cwd=ROOT, env=ENV, check=False)
     summary = (tmp_path / "summary.md").read_text()
     assert done.returncode == 0, summary
     assert summary.count(": passed") == len(PARTS)
     assert summary.count("calls run in real time") >= 4
     assert summary.count("first audio in") == 2
+
+
+def test_the_wheels_also_cover_what_a_stage_imports_only_as_it_loads(python):
+    stages = ROOT / "stages"
+    paths = [path for each in FAMILIES for path in (stages / "duplex_stages" / each).rglob("*.py")]
+    names = [".".join(path.relative_to(stages).with_suffix("").parts) for path in paths]
+    script = f"import {', '.join(name.removesuffix('.__init__') for name in names)}"
+    subprocess.run([python], input=script, text=True, cwd=ROOT, env=ENV, check=True)
 
 
 def test_the_limits_leave_a_minute_of_the_ten():

@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 from duplex.stage.contract import StageError
 from duplex_stages.llm.local.config import DecoderConfig
-from duplex_stages.nn.int8.conversion import converted
-from duplex_stages.nn.int8.engine import Int8Engine
 from duplex_stages.nn.prefix_cache import KVPool
 from duplex_stages.nn.shape import DecoderShape
 
@@ -34,6 +32,9 @@ class Engine(Protocol):
 
 def load_engine(config: DecoderConfig, shape: DecoderShape, context_tokens: int) -> Engine:
     if config.is_int8:
+        from duplex_stages.nn.int8.conversion import converted
+        from duplex_stages.nn.int8.engine import Int8Engine
+
         positions = context_tokens + max(config.prefill_tokens, config.max_guesses) + 2
         try:
             graph = converted(config.model)

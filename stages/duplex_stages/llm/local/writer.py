@@ -22,7 +22,6 @@ from duplex_stages.llm.local.draft import Draft
 from duplex_stages.llm.local.ending import EndOfTurnScorer
 from duplex_stages.llm.local.engine import Engine, load_engine
 from duplex_stages.logits import Logits
-from duplex_stages.nn.int8.conversion import can_convert, converted
 from duplex_stages.nn.prefix_cache import PrefixCache
 from duplex_stages.nn.shape import DecoderShape
 from duplex_stages.nn.tensor_files import Arrays
@@ -31,6 +30,8 @@ from duplex_stages.prefixes import common_length
 
 def fetch(config: DecoderConfig) -> list[Path]:
     """Open every file that a `Writer` reads, and convert the weights if it needs that."""
+    from duplex_stages.nn.int8.conversion import can_convert, converted  # `make gpu` has no ONNX
+
     files = ModelFiles(config.model)
     shape = DecoderShape.read(files)
     for read in (Chat, Arrays):
