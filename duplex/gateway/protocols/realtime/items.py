@@ -67,7 +67,7 @@ def describe_item(item: ItemView) -> dict[str, Any]:
     if item.spoken:
         parts = around_speech({"type": f"{side}_audio", "transcript": item.text}, pictures)
     else:
-        pieces = [*within_text(item.text or "", pictures)] or [item.text]
+        pieces: Sequence[object] = [*within_text(item.text or "", pictures)] or [item.text]
         written = f"{side}_text"
         parts = [p if isinstance(p, dict) else {"type": written, "text": p} for p in pieces]
     return head | {"type": "message", "role": item.role, "content": parts}

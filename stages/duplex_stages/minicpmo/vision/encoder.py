@@ -54,7 +54,8 @@ class VisionEncoder:
     @torch.inference_mode()
     def encode(self, tiles: Sequence[Tile]) -> list[Tensor]:
         """Return [queries, width] for each tile."""
-        by_size, embeddings = defaultdict(list), {}
+        by_size = defaultdict(list)
+        embeddings: dict[int, Tensor] = {}
         for index, tile in enumerate(tiles):
             by_size[tile.shape].append(index)
         for alike in by_size.values():
