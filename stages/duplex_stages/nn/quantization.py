@@ -50,7 +50,7 @@ class Dequantized(Checkpoint):
                 f"{self._owner} explains"
             )
         # Activations are not quantized here, so their scales have no use.
-        self.leave_out(f"{name.removesuffix('weight')}input_scale")
+        self._untaken.pop(f"{name.removesuffix('weight')}input_scale", None)
         return tensor.float().mul_(self._scales(name, *shape))
 
     def finish(self, ignoring: tuple[str, ...] = ("rotary_emb.inv_freq",)) -> None:

@@ -38,6 +38,7 @@ class OmniPart:
             scheme = in_scope(own, self._top.get("quantization_config"), prefixes)
             self.weights = Dequantized(self.files, prefixes, scheme, self.whose)
         else:
+            place(config.device, config.dtype)  # they are drawn there, so it must exist
             structlog.get_logger().warning(f"{_TITLES[name]} has random weights: it makes noise")
             self.weights = dummy.DummyWeights(seed or 0, config.device)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from duplex.stage.contract import StageError
 from duplex.stage.payloads import Message, Prompt, Sampling, Speech, Voice
 from duplex_stages.nn.layers.linear import Placement
 from duplex_stages.qwen_omni import checkpoint
@@ -116,6 +117,11 @@ def test_no_step_mixes_the_hosts_tensors_with_the_devices():
     with strict_meta_device(), graphs_on_cpu(), placed:
         call = rig.answer(rig.load_all(thinker=SMALL, talker=SHORT, batch_size=1), prompt())
     assert len(call.sound) == 1920 * len(call.codes) - 555
+
+
+def test_random_weights_for_a_gpu_that_is_not_there_are_refused_by_its_name():
+    with pytest.raises(StageError, match='device is "cuda:99", but torch finds'):
+        rig.load(TalkerStage, device="cuda:99", random_size="full")
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])

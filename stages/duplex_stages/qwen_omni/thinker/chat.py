@@ -10,7 +10,7 @@ from duplex_stages.llm.chat.template import Chat
 from duplex_stages.qwen_omni.thinker.media import Medium
 from duplex_stages.qwen_speech.tokenizer import load_tokenizer
 
-_PLACEHOLDERS = {
+_PLACEHOLDERS: dict[type, str] = {
     AudioPart: "<|audio_start|><|audio_pad|><|audio_end|>",
     ImagePart: "<|vision_start|><|image_pad|><|vision_end|>",
 }
@@ -25,8 +25,8 @@ class OmniChat(Chat):
 
     def __init__(self, files: ModelFiles, grid_of: Callable[[Media], tuple[int, ...]]) -> None:
         super().__init__(files, load_tokenizer(files))
-        self._grid_of = grid_of
-        self._pads = set()
+        self._grid_of, self._pads = grid_of, set()
+        self.placeholders |= _PLACEHOLDERS
         for text in _PLACEHOLDERS.values():
             if len(tokens := self.tokens(text)) != 3:
                 raise StageError(f'the tokenizer of "{files.name}" lacks the tokens {text}')
@@ -46,10 +46,3 @@ class OmniChat(Chat):
             else:
                 tokens.append(token)
         return tokens
-
-    def _as_plain_message(self, message: Message) -> Message:
-        text = "".join(
-            self._as_plain(part) if isinstance(part, str) else _PLACEHOLDERS[type(part)]
-            for part in message.parts
-        )
-        return Message(message.role, text, super()._as_plain_message(message).calls)
