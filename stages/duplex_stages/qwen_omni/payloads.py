@@ -58,3 +58,10 @@ class TalkerText(Payload, frozen=True):
 
     text: str
     rows: Embeddings
+
+
+class TalkerTextEnd(Payload, frozen=True):
+    """`TalkerTextEnd` says that the words are over, though the Thinker goes on with a tool call.
+
+    The Talker reads several tokens ahead of its speech, so it would stop in mid-word for the call.
+    """

@@ -1,6 +1,7 @@
 """The Thinker's stage, on the dummy's random weights."""
 
 import json
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import numpy as np
@@ -27,6 +28,7 @@ from tests.stages.qwen_omni.rig import clip, picture
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
 WEATHER = Tool("weather", "Gives the weather.", CITY)
+CLOCK = Tool("clock", "Gives the time.", CITY)
 HELLO = Message("user", "Hello.")
 
 
@@ -45,7 +47,8 @@ def ask(thinker, *messages, session=0, **keys):
     return rig.answer([thinker], prompt, session=session)
 
 
-def write(thinker, reply, **keys):
+@contextmanager
+def writing(thinker, reply):
     """Have the model write `reply`, as far as the writer lets it choose."""
     chat, engine = thinker.thinker.chat, thinker.thinker.engine
     script, step = iter(chat.tokens(reply)), engine.step
@@ -56,6 +59,11 @@ def write(thinker, reply, **keys):
         return logits
 
     with patch.object(engine, "step", scripted):
+        yield
+
+
+def write(thinker, reply, **keys):
+    with writing(thinker, reply):
         return ask(thinker, HELLO, **{"max_tokens": 200} | keys)
 
 
@@ -71,6 +79,20 @@ def test_the_words_before_a_call_are_spoken_and_the_call_is_not(thinker):
     assert_says(thinker, call, " da no.")
     [made] = call.of(ToolCall)
     assert (made.name, json.loads(made.arguments)) == ("weather", {"city": "Oslo"})
+
+
+def test_the_words_before_a_call_are_said_to_their_end_while_the_call_is_written(stages):
+    call = rig.Call(stages, Prompt([HELLO], Voice(), tools=(WEATHER, CLOCK)))
+    with writing(stages[0], " da no.<tool_call>"):
+        for _ in range(4):
+            rig.step([call], only=0)
+        while rig.step([call], only=1) | rig.step([call], only=2):
+            pass
+        assert "".join(word.text for word in call.words) == " da no."
+        assert not call.of(ToolCall)
+        assert not any(job.reason for job in call.jobs)
+        rig.finish(call)
+    assert (len(call.of(ToolCall)), call.jobs[-1].reason) == (1, "complete")
 
 
 def test_a_reply_that_is_only_a_call_starts_no_speech(thinker):

@@ -13,7 +13,13 @@ from duplex.stage.contract import Job, StageError
 from duplex.stage.payloads import Sampling
 from duplex_stages.qwen_omni.code2wav import FRAME_SAMPLES, RATE_HZ
 from duplex_stages.qwen_omni.config import TalkerConfig
-from duplex_stages.qwen_omni.payloads import MARK_ROWS, Embeddings, TalkerPrompt, TalkerText
+from duplex_stages.qwen_omni.payloads import (
+    MARK_ROWS,
+    Embeddings,
+    TalkerPrompt,
+    TalkerText,
+    TalkerTextEnd,
+)
 from duplex_stages.qwen_speech.frame_sender import FrameSender
 from duplex_stages.qwen_speech.payloads import Frame
 from duplex_stages.sleep.stage import SleepingStage
@@ -49,7 +55,7 @@ class TalkerStage(SleepingStage[TalkerReply]):
     """A `TalkerStage` draws one frame in each step for every reply that has text to say."""
 
     Config = TalkerConfig
-    takes = (TalkerPrompt, TalkerText)
+    takes = (TalkerPrompt, TalkerText, TalkerTextEnd)
     gives = (Frame,)
 
     @classmethod
@@ -92,6 +98,8 @@ class TalkerStage(SleepingStage[TalkerReply]):
             try:
                 if (speaking := self._feed(job)) and speaking.row.is_ready:
                     rows[speaking.row] = job
+                else:
+                    self._finish_if_over(job)
             except StageError as error:
                 job.fail(str(error))
         frames = self.talker.step([*rows]) if rows else {}
@@ -101,8 +109,7 @@ class TalkerStage(SleepingStage[TalkerReply]):
             except StageError as error:
                 job.fail(str(error))
             else:
-                if row.ending:
-                    job.finish("length" if row.ending == "length" else None)
+                self._finish_if_over(job)
 
     def close(self, job: Job[TalkerReply]) -> None:
         if speaking := job.state.speaking:
@@ -112,6 +119,11 @@ class TalkerStage(SleepingStage[TalkerReply]):
     def leave(self, session: int) -> None:
         self.talker.prefix_cache.forget(session)
 
+    def _finish_if_over(self, job: Job[TalkerReply]) -> None:
+        """The job outlasts the Thinker's, whose tool call may still be on its way."""
+        if job.input_ended and (speaking := job.state.speaking) and speaking.row.ending:
+            job.finish("length" if speaking.row.ending == "length" else None)
+
     def _feed(self, job: Job[TalkerReply]) -> "Speaking | None":
         """Give the job a row if there is one, and give its row the text that has come."""
         reply = job.state
@@ -119,14 +131,15 @@ class TalkerStage(SleepingStage[TalkerReply]):
             reply.speaking = self.talker.join(job.session, reply.prompt, job.seed)
         if not (speaking := reply.speaking) or reply.has_all_text:
             return speaking
-        row, pieces = speaking.row, [*job.inbox]
+        row, pieces = speaking.row, [each for each in job.inbox if isinstance(each, TalkerText)]
+        is_last = job.input_ended or len(pieces) < len(job.inbox)
         job.inbox.clear()
         if pieces:
             row.feed(text := self.talker.text_rows([piece.rows for piece in pieces]))
             reply.tokens += len(text)
             row.max_frames = self._config.budget.frames_for(reply.tokens)
         words = _WORD.findall(reply.last_word + "".join(piece.text for piece in pieces))
-        if job.input_ended:
+        if is_last:
             row.feed(speaking.eos[None])
             row.end_text(speaking.pad)
             reply.has_all_text = True

@@ -24,7 +24,7 @@ from duplex.stage.payloads import (
     Voice,
 )
 from duplex_stages.qwen_omni.config import ThinkerConfig
-from duplex_stages.qwen_omni.payloads import TalkerPrompt, TalkerText
+from duplex_stages.qwen_omni.payloads import TalkerPrompt, TalkerText, TalkerTextEnd
 from duplex_stages.sleep.stage import SleepingStage
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ class ThinkerReply:
     draft: "Draft"
     spoken: "SpokenTokens"
     has_spoken: bool = False
+    is_calling: bool = False
 
 
 ThinkerJob = Job[ThinkerReply | None]  # a given text has no state
@@ -51,7 +52,7 @@ class ThinkerStage(SleepingStage[ThinkerReply | None]):
 
     Config = ThinkerConfig
     takes = (Prompt, Say)
-    gives = (TalkerPrompt, TalkerText, Text, ToolCall, Usage)
+    gives = (TalkerPrompt, TalkerText, TalkerTextEnd, Text, ToolCall, Usage)
     hears = sees = True
 
     @classmethod
@@ -129,12 +130,15 @@ class ThinkerStage(SleepingStage[ThinkerReply | None]):
 
     def _speak(self, job: ThinkerJob, reply: ThinkerReply, said: str) -> None:
         draft = reply.draft
-        text, tokens = reply.spoken.take(said, is_last=draft.ended is not None)
+        text, tokens = reply.spoken.take(said, is_last=bool(draft.ended or draft.guide))
         if tokens and draft.prompt.voice:
             if not reply.has_spoken:
                 job.emit(self.thinker.talker_prompt(draft.prompt.voice, draft))
                 reply.has_spoken = True
             job.emit(self.thinker.talker_text(text, tokens))
+        if draft.guide and reply.has_spoken and not reply.is_calling:
+            job.emit(TalkerTextEnd())
+            reply.is_calling = True
 
     def _pass_on(self, job: ThinkerJob) -> None:
         from duplex_stages.qwen_omni.thinker.model import MAX_SPOKEN_TOKENS
