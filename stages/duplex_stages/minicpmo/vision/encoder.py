@@ -9,10 +9,11 @@ import msgspec
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from duplex_stages.minicpmo.vision.slicing import PATCH, Tile
 from duplex_stages.nn.layers.biased import Layers
+from duplex_stages.nn.layers.encoder import EncoderLayer
 from duplex_stages.nn.layers.linear import Placement
 from duplex_stages.nn.weights import Weights
 
@@ -78,7 +79,7 @@ class Siglip:
         places = layers.tensor("embeddings.position_embedding.weight", self._side**2, width)
         self._places = places.view(self._side, self._side, width)
         self._layers = [
-            _SiglipLayer(shape, layers.under(f"encoder.layers.{index}"))
+            _siglip_layer(shape, layers.under(f"encoder.layers.{index}"))
             for index in range(shape.num_hidden_layers - vision.drop_vision_last_layer)
         ]
         self._norm = layers.norm("post_layernorm", width, shape.layer_norm_eps)
@@ -90,27 +91,22 @@ class Siglip:
         rows, columns = (table_entries(count, self._side).to(x.device) for count in grid)
         x = (x + self._places[rows[:, None], columns]).flatten(1, 2)
         for layer in self._layers:
-            x = layer(x)
+            x = layer(x, lambda qkv: scaled_dot_product_attention(*qkv))
         return torch.unflatten(self._norm(x), 1, grid)
 
 
-class _SiglipLayer:
-    """A `_SiglipLayer` lets each patch attend to all those of its tile."""
-
-    def __init__(self, shape: SiglipShape, layers: Layers) -> None:
-        width, inner, eps = shape.hidden_size, shape.intermediate_size, shape.layer_norm_eps
-        self._heads = shape.num_attention_heads
-        self._attention_norm = layers.norm("layer_norm1", width, eps)
-        self._qkv = layers.fused([f"self_attn.{name}_proj" for name in "qkv"], width, width)
-        self._out = layers.linear("self_attn.out_proj", width, width)
-        self._mlp_norm = layers.norm("layer_norm2", width, eps)
-        self._up = layers.linear("mlp.fc1", inner, width)
-        self._down = layers.linear("mlp.fc2", width, inner)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        queries, keys, values = self._qkv(self._attention_norm(x)).chunk(3, dim=-1)
-        x = self._out(_attend(queries, keys, values, self._heads)).add_(x)
-        return self._down(gelu(self._up(self._mlp_norm(x)), approximate="tanh")).add_(x)
+def _siglip_layer(shape: SiglipShape, layers: Layers) -> EncoderLayer:
+    width, inner, eps = shape.hidden_size, shape.intermediate_size, shape.layer_norm_eps
+    return EncoderLayer(
+        shape.num_attention_heads,
+        layers.norm("layer_norm1", width, eps),
+        layers.fused([f"self_attn.{name}_proj" for name in "qkv"], width, width),
+        layers.linear("self_attn.out_proj", width, width),
+        layers.norm("layer_norm2", width, eps),
+        layers.linear("mlp.fc1", inner, width),
+        layers.linear("mlp.fc2", width, inner),
+        approximate="tanh",
+    )
 
 
 class Resampler:

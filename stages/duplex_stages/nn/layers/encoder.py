@@ -25,9 +25,10 @@ class EncoderLayer:
     approximate: str = "none"  # the kind of GELU
 
     def __call__(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-        """x [positions, width]. `attend` takes [3, heads, positions, head size]."""
-        qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1))
-        x = self.out(attend(qkv.permute(1, 2, 0, 3)).transpose(0, 1).flatten(1)).add_(x)
+        """x [..., positions, width]. `attend` takes [3, ..., heads, positions, head size]."""
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        attended = attend(qkv.movedim(-3, 0).transpose(-3, -2))
+        x = self.out(attended.transpose(-3, -2).flatten(-2)).add_(x)
         return self.down(gelu(self.up(self.mlp_norm(x)), approximate=self.approximate)).add_(x)
 
 
