@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import pytest_asyncio
 
-from duplex import ContextError, decode_picture
+from duplex import ContextError, StageError, decode_picture
 from duplex.audio.formats import from_pcm16, to_pcm16
 from duplex.stage.payloads import AudioPart, ImagePart, Message, Prompt, Text
 from duplex_stages.llm.vllm.stage import VllmConfig, VllmStage
@@ -122,3 +122,14 @@ async def test_a_prompt_whose_speech_is_too_long_says_how_much_fits_and_harms_no
 async def test_a_click_or_a_typed_placeholder_fails_no_reply(stage):
     outputs = await ask(stage, user(AudioPart.of(bytes(64)), "<|AUDIO|><|IMAGE|>"))
     assert len(text_of(outputs)) == TOKENS
+
+
+async def test_a_template_that_knows_no_parts_gets_vllms_placeholder_unless_it_is_numbered(
+    stage, monkeypatch
+):
+    monkeypatch.setattr(stage._chat, "placeholder_for", lambda modality: None)
+    monkeypatch.setitem(stage._chat.placeholders, ImagePart, stage._placeholder_for("image", ""))
+    outputs = await ask(stage, user(image_part("red"), "Or", image_part("blue")))
+    assert (len(text_of(outputs)), outputs[-2].image_tokens) == (TOKENS, 8)
+    with pytest.raises(StageError, match=r"hears is set, .* no place for audio"):
+        stage._placeholder_for("audio", "hears")

@@ -95,10 +95,12 @@ class Engine:
         return int(processor.info.allowed_mm_limits.get(modality, 0)) if processor else 0
 
     def placeholder_for(self, modality: str) -> str | None:
+        """Return vLLM's text for a part, unless it numbers the parts, which we do not."""
         from vllm.model_executor.model_loader import get_model_cls
 
-        text: str | None = get_model_cls(self._llm.model_config).get_placeholder_str(modality, 1)
-        return text
+        model = get_model_cls(self._llm.model_config)
+        first, second = (model.get_placeholder_str(modality, number) for number in (1, 2))
+        return str(first) if first and first == second else None
 
     async def render(
         self, tokens: list[int], session: str, media: Mapping[str, Sequence[tuple[str, Any]]]

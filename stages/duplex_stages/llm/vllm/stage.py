@@ -1,12 +1,14 @@
 """The `vllm` stage runs a language model on vLLM's engine, which does its own batching."""
 
 import asyncio
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+from cachetools import LRUCache, cached
 
 from duplex.audio.formats import from_pcm16
 from duplex.stage.contract import (
@@ -40,6 +42,13 @@ from duplex_stages.options import ChatSampling, dtype_tolerance
 _SENSES = {"audio": ("hears", AudioPart), "image": ("sees", ImagePart)}
 _OWN_KEYS = {"model": "model", "max_model_len": "context_tokens"}
 _OTHER_WEIGHTS = (".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".pt", ".pth", ".tflite")
+_KEPT_PIXELS = 64 << 20
+# Each prompt has all of its conversation's pictures, and a photo is slow to decode.
+_fitted_once = cached(
+    LRUCache(_KEPT_PIXELS, getsizeof=lambda picture: picture.width * picture.height),
+    key=lambda image, max_side: (image.digest, image.detail, max_side),
+    lock=threading.Lock(),
+)(fitted)
 
 
 class VllmConfig(StageConfig, frozen=True, kw_only=True):
@@ -114,15 +123,22 @@ class VllmStage(StreamStage):
         Engine.require()
         self._chat = Chat(files := ModelFiles(config.model))
         own = {"model": str(_fetch(files)), "max_model_len": config.context_tokens or -1}
-        self._engine = engine = Engine(own | _media_limits(config) | config.engine)
+        self._engine = Engine(own | _media_limits(config) | config.engine)
         for modality, (key, kind) in _SENSES.items():
             if getattr(config, key):
-                text = engine.max_items(modality) and (
-                    self._chat.placeholder_for(modality) or engine.placeholder_for(modality)
-                )
-                if not isinstance(text, str):
-                    raise StageError(f"{key} is set, but vLLM gives {config.model} no {modality}")
-                self._chat.placeholders[kind] = text
+                self._chat.placeholders[kind] = self._placeholder_for(modality, key)
+
+    def _placeholder_for(self, modality: str, key: str) -> str:
+        """Raises `StageError`."""
+        model = self._config.model
+        if not self._engine.max_items(modality):
+            raise StageError(f"{key} is set, but vLLM gives {model} no {modality}")
+        if text := self._chat.placeholder_for(modality) or self._engine.placeholder_for(modality):
+            return text
+        raise StageError(
+            f"{key} is set, but the chat template of {model} has no place for {modality}: "
+            "run the model with `vllm serve`, and use an openai-chat stage"
+        )
 
     async def warm(self, opening: Prompt) -> None:
         if opening.messages or opening.tools:
@@ -189,7 +205,7 @@ class VllmStage(StreamStage):
         side = self._config.max_picture_side
         items: dict[str, list[tuple[str, Any]]] = {
             "audio": [(part.digest, (from_pcm16(padded(part)), LISTEN_RATE_HZ)) for part in heard],
-            "image": [(part.digest + part.detail, fitted(part, side)) for part in seen],
+            "image": [(part.digest + part.detail, _fitted_once(part, side)) for part in seen],
         }
         return {modality: each for modality, each in items.items() if each}
 
