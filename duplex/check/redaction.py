@@ -13,7 +13,7 @@ from duplex.config.schema import Config
 HIDDEN = "<hidden>"
 _SAFE_KEY = re.compile(
     r"(.*_)?(kind|model|device|dtype|quantization|process|edges|voices?|languages?|size|detection"
-    r"|level|eagerness|encoding|choice|format)"
+    r"|level|eagerness|encoding|choice|format)|file|architecture|sub_config|task_type"
 )
 _SECRET_NAME = re.compile(r"key|secret|token|passw|auth|credential", re.IGNORECASE)
 _URL = re.compile(r"(\w+://)(?:([^/\s]*)@)?([^/?#\s]*)([^?#\s]*)([?#][^\s\"']*)?")

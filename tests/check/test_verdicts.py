@@ -84,6 +84,12 @@ def test_cards_are_numbered_as_a_stage_would_see_them(tmp_path, monkeypatch):
     assert machine.gpus() == {"cuda:0": machine.Gpu("B", "590.1", 200 << 20, 150 << 20)}
 
 
+def test_the_name_of_a_models_missing_file_is_shown():
+    config = load_config("cpu-smart-turn")
+    cause = f"cannot download {config.stages['judge'].file}"
+    assert Redaction(config)(cause) == cause
+
+
 def test_no_secret_of_a_config_or_the_environment_is_shown(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret_1")
     monkeypatch.setenv("MINE", "secret_2")
