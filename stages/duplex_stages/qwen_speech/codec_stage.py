@@ -13,6 +13,7 @@ from duplex.audio.formats import Samples, to_pcm16
 from duplex.stage.contract import Job
 from duplex.stage.payloads import Speech, Word
 from duplex_stages.options import ModelConfig
+from duplex_stages.qwen_speech.pace import Pacer
 from duplex_stages.qwen_speech.payloads import Frame, Primer
 from duplex_stages.sleep.stage import SleepingStage
 from duplex_stages.threads import use_torch_threads
@@ -31,6 +32,7 @@ class CodecStream:
     droppable: int  # how many more frames may be dropped, if there has been only silence
     dropped_words: list[Word] = field(default_factory=list)
     slot: int | None = None  # None while it waits for one
+    pacer: Pacer | None = None  # unless its speed is 1
     primer: _Codes = ()
     unprimed: deque[tuple[int, ...]] = field(default_factory=deque)
 
@@ -70,8 +72,9 @@ class CodecStage(SleepingStage[CodecStream]):
         work = []
         for job in jobs:
             if job.input_ended and not job.inbox:
-                if job.state.dropped_words:
-                    job.emit(Speech(b"", self._rate_hz, job.state.dropped_words))
+                rest = to_pcm16(job.state.pacer.end()) if job.state.pacer else b""
+                if rest or job.state.dropped_words:
+                    job.emit(Speech(rest, self._rate_hz, job.state.dropped_words))
                 job.finish()
             elif (slot := self._slot(job.state)) is not None and (frame := self._next(job, slot)):
                 work.append((job, slot, frame))
@@ -98,11 +101,17 @@ class CodecStage(SleepingStage[CodecStream]):
 
     def _emit(self, job: Job[CodecStream], sound: Samples, words: list[Word], took_ms: int) -> None:
         stream = job.state
+        if pacer := stream.pacer:
+            words = [
+                Word(word.text, int(word.start / pacer.speed), int(word.end / pacer.speed))
+                for word in words
+            ]
         if stream.droppable and np.abs(sound).max(initial=0) < _SILENT_PEAK:
             stream.droppable -= 1
             stream.dropped_words += [Word(word.text, 0, word.end - word.start) for word in words]
         else:
-            job.emit(Speech(to_pcm16(sound), self._rate_hz, stream.dropped_words + words, took_ms))
+            pcm = to_pcm16(pacer.push(sound) if pacer else sound)
+            job.emit(Speech(pcm, self._rate_hz, stream.dropped_words + words, took_ms))
             stream.droppable, stream.dropped_words = 0, []
 
     def _slot(self, stream: CodecStream) -> int | None:
@@ -123,10 +132,12 @@ class CodecStage(SleepingStage[CodecStream]):
                 return None
             if isinstance(payload, Primer):
                 self._begin(stream, slot, tuple(map(tuple, payload.codes)))
-            elif payload.codes:
+                continue
+            if payload.speed != 1 and not stream.pacer:
+                stream.pacer = Pacer(self._rate_hz, payload.speed)
+            if payload.codes:
                 return Frame(payload.codes, payload.words)
-            else:
-                self._emit(job, np.zeros(0, np.float32), payload.words, 0)
+            self._emit(job, np.zeros(0, np.float32), payload.words, 0)
         return Frame(list(stream.unprimed[0]), []) if stream.unprimed else None
 
     def _begin(self, stream: CodecStream, slot: int, primer: _Codes) -> None:

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 class FrameSender:
     """A `FrameSender` hands one utterance on to the codec."""
 
-    def __init__(self, rate_hz: int, frame_samples: int) -> None:
+    def __init__(self, rate_hz: int, frame_samples: int, speed: float = 1.0) -> None:
         self._timing = Timing([], rate_hz / USUAL_LETTERS_PER_S)
-        self._frame_samples = frame_samples
+        self._frame_samples, self._speed = frame_samples, speed
 
     def add(self, words: Iterable[Pronounced], row: "TalkerRow") -> None:
         """Take the words of the text that the row has just been fed."""
@@ -33,11 +33,12 @@ class FrameSender:
         end = row.frames * self._frame_samples
         if codes:
             start = end - self._frame_samples
-            job.emit(Frame(codes, self._timing.words_in(start, end, sys.maxsize, complete=False)))
+            words = self._timing.words_in(start, end, sys.maxsize, complete=False)
+            job.emit(Frame(codes, words, self._speed))
         if row.ending == "not finite":
             raise StageError("the Talker's logits are not finite: is its dtype too narrow?")
         if row.ending and (words := self._timing.words_in(end, end, end, complete=True)):
-            job.emit(Frame([], words))
+            job.emit(Frame([], words, self._speed))
         if row.ending == "length":
             structlog.get_logger(session=job.session).warning(
                 "the Talker did not stop, and was cut off", tokens=tokens, frames=row.frames

@@ -17,3 +17,4 @@ class Frame(Payload, frozen=True):
 
     codes: list[int]
     words: list[Word]
+    speed: float = 1.0  # the same in all the frames of a job

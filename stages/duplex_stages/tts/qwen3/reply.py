@@ -25,6 +25,7 @@ class Reply:
         opening: Opening,
         pronouncer: Pronouncer,
         seed: int,
+        speed: float,
     ) -> None:
         """Raises `InputError` if the voice leaves too little of the context to speak in."""
         max_tokens = (config.context_tokens - opening.positions) // _ROOMY_FRAMES_PER_TOKEN
@@ -40,6 +41,7 @@ class Reply:
         self.row: TalkerRow | None = None
         self.was_cut_off = False
         self._model, self._config, self._opening, self._seed = model, config, opening, seed
+        self._speed = speed
         self._passages = 0  # how many have been begun
         self._is_fed = False
         self._sender = self._new_sender()
@@ -95,4 +97,6 @@ class Reply:
 
     def _new_sender(self) -> FrameSender:
         codec = self._model.codec
-        return FrameSender(codec.output_sample_rate, codec.decoder_config.frame_samples)
+        return FrameSender(
+            codec.output_sample_rate, codec.decoder_config.frame_samples, self._speed
+        )

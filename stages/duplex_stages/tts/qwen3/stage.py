@@ -9,8 +9,6 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import structlog
-
 from duplex.stage.contract import Job, StageError
 from duplex.stage.payloads import Say, Voice
 from duplex_stages.qwen_speech.payloads import Frame, Primer
@@ -67,15 +65,11 @@ class Qwen3TalkerStage(SleepingStage[Request]):
         # A job keeps its place between passages. Otherwise it could wait here while it held a row
         # of the codec, for which the jobs that had taken the places were waiting.
         self._speaking: set[Request] = set()
-        self._has_told_of_speed = False
         for name in config.named_voices:  # so that one which cannot speak stops the start
             self._reply(Request(Voice(name), None), seed=0)
 
     def open(self, job: Job[Request]) -> Request:
         voice: Voice = job.inbox[0].voice
-        if voice.speed != 1 and not self._has_told_of_speed:
-            self._has_told_of_speed = True
-            structlog.get_logger().warning("Qwen3-TTS sets its own pace, so speed is ignored")
         request = Request(voice, self._voices.take(voice))
         if request.cloned:
             self._cloning.add(request)
@@ -142,7 +136,7 @@ class Qwen3TalkerStage(SleepingStage[Request]):
         config, opening = self._config, self._voices.opening(request.voice, request.cloned)
         pronouncer = self._pronouncer(expected=self._voices.language(request.voice))
         seed = seed if config.seed is None else config.seed
-        return Reply(self.model, config, opening, pronouncer, seed)
+        return Reply(self.model, config, opening, pronouncer, seed, request.voice.speed)
 
 
 def _take_text(job: Job[Request], reply: "Reply") -> None:
