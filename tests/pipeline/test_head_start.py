@@ -1,5 +1,6 @@
 """Replies under overload, in virtual time."""
 
+from duplex.pipeline.priority import Priority
 from duplex.pipeline.worker import head_start, scheduler
 from tests.pipeline.crowd import Crowd
 
@@ -27,6 +28,16 @@ def test_on_a_very_slow_machine_no_reply_is_kept_until_it_counts_as_stalled(monk
     waits_s = Crowd(monkeypatch, callers=1, slowness=30).run(400).waits_s
     assert len(waits_s) > 4
     assert max(waits_s) < 30
+
+
+def test_a_request_for_a_file_is_not_kept_back_on_a_slow_machine(monkeypatch):
+    def wait_s(priority):
+        crowd = Crowd(monkeypatch, callers=1, slowness=30)
+        steer = crowd.board.steer
+        crowd.board.steer = lambda job, deadline, _, credit: steer(job, deadline, priority, credit)
+        return crowd.run(200).waits_s[1]
+
+    assert wait_s(Priority.BULK) < wait_s(Priority.INTERACTIVE) - 5
 
 
 def test_a_lone_caller_is_not_held_back_on_a_machine_that_keeps_up(monkeypatch):

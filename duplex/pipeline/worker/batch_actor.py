@@ -20,6 +20,8 @@ _MAX_WAITING_JOBS = 2
 # Bulk work that has had no step for this long gets one, however busy the stage is.
 _MAX_BULK_WAIT_S = 2.0
 _BULK_S = SLACK_S[Priority.BULK]
+# The first is playing already. The second is a request for a file, whose client does the buffering.
+_NO_HEAD_START = Priority.REALTIME, Priority.BULK
 
 
 class Claim(NamedTuple):
@@ -153,7 +155,7 @@ class BatchActor(StageActor):
             return
         job, body = self._jobs.get(chunk.stamp.job), chunk.body
         if job and isinstance(body, Speech):
-            if not job.speech_s and self._board.priority(job.stamp.job) != Priority.REALTIME:
+            if not job.speech_s and self._board.priority(job.stamp.job) not in _NO_HEAD_START:
                 self._kept.setdefault(job, [])
             job.speech_s += body.length_s
         if job in self._kept:
