@@ -27,19 +27,25 @@ def call(
     voice_clip: Annotated[
         Path | None, file_option("Speech whose voice the agent takes, if it can clone.")
     ] = None,
+    voice_transcript: Annotated[
+        str, typer.Option(help="All that the clip says, for a closer clone.", show_default=False)
+    ] = "",
     model: Model = None,
     api_key: ApiKey = None,
 ) -> None:
     """Speak to a server, and print both sides and the latency."""
     with explained():
+        if voice_transcript and not voice_clip:
+            raise CallError("--voice-transcript is what a clip says; give --voice-clip as well")
         if audio_file:
-            _call_with_file(url, api_key, model, audio_file, voice_clip, out or Path("reply.wav"))
+            out = out or Path("reply.wav")
+            _call_with_file(url, api_key, model, audio_file, voice_clip, voice_transcript, out)
         elif out:
             raise CallError("--out saves the reply to a file; name the file to speak as well")
         else:
             clip = to_pcm16(_read_clip(voice_clip)) if voice_clip else None
             with suppress(KeyboardInterrupt):
-                uvloop.run(talk(url, api_key, _show, clip, model))
+                uvloop.run(talk(url, api_key, _show, clip, model, voice_transcript))
 
 
 def _read_clip(path: Path) -> Samples:
@@ -55,6 +61,7 @@ def _call_with_file(
     model: str | None,
     audio_file: Path,
     voice_clip: Path | None,
+    voice_transcript: str,
     out: Path,
 ) -> None:
     samples = read_audio(audio_file, file_call.RATE_HZ)
@@ -62,7 +69,7 @@ def _call_with_file(
     for source in filter(None, (audio_file, voice_clip)):
         if out.exists() and out.samefile(source):
             raise AudioFileError(f"the reply would overwrite {source}: choose another --out")
-    exchange = uvloop.run(file_call.call(url, api_key, samples, clip, model))
+    exchange = uvloop.run(file_call.call(url, api_key, samples, clip, model, voice_transcript))
     if exchange.heard:
         _show("You", " ".join(exchange.heard))
     _show("Agent", exchange.answer + " [still talking]" * exchange.cut_short)

@@ -266,14 +266,16 @@ async def connect(
     api_key: str | None = None,
     model: str | None = None,
     voice_clip: bytes | None = None,
+    voice_transcript: str = "",
     **settings: Any,
 ) -> AsyncIterator[Call]:
     """Open a call whose audio is mono 16-bit PCM at `rate_hz` both ways.
 
     `model` names one of the server's agents.
 
-    `voice_clip` is such audio too, whose voice the agent takes. If the server refuses it, the
-    call ends. `settings` are keys of the config's `[session]` table. Raises `CallError`.
+    `voice_clip` is such audio too, whose voice the agent takes, and `voice_transcript` is all that
+    it says. If the server refuses it, the call ends. `settings` are keys of the config's
+    `[session]` table. Raises `CallError`.
     """
     pcm = {"encoding": "pcm16", "rate_hz": rate_hz}
     try:
@@ -287,7 +289,7 @@ async def connect(
     try:
         if voice_clip is not None:
             clip = await asyncio.to_thread(_at_clip_rate, voice_clip, rate_hz)
-            await call.send(events.CloneVoice(clip, id=_CLIP_ID))
+            await call.send(events.CloneVoice(clip, voice_transcript, id=_CLIP_ID))
         yield call
     finally:
         listening.cancel()

@@ -62,6 +62,7 @@ async def call(
     samples: Samples,
     voice_clip: Samples | None = None,
     model: str | None = None,
+    voice_transcript: str = "",
 ) -> Exchange:
     """Raises `CallError`."""
     try:
@@ -75,7 +76,7 @@ async def call(
         raise unreachable(url, error) from error
     async with socket:
         try:
-            session = await _open(socket, voice_clip)
+            session = await _open(socket, voice_clip, voice_transcript)
             if model and session.get("agent", model) != model:
                 raise wrong_agent(model)
             kind = _ModelLedFileCaller if session.get("model_leads") else _FileCaller
@@ -84,7 +85,9 @@ async def call(
             raise CallError(f"the server closed the connection: {error}") from error
 
 
-async def _open(socket: ClientConnection, voice_clip: Samples | None) -> dict[str, Any]:
+async def _open(
+    socket: ClientConnection, voice_clip: Samples | None, transcript: str
+) -> dict[str, Any]:
     """Returns the session as the server first described it."""
     try:
         created = json.loads(await asyncio.wait_for(socket.recv(), _PATIENCE_S))
@@ -100,7 +103,7 @@ async def _open(socket: ClientConnection, voice_clip: Samples | None) -> dict[st
         session["include"] = ["input_audio_buffer.dropped"]
     if voice_clip is not None:
         soundfile.write(file := io.BytesIO(), voice_clip, RATE_HZ, format="WAV", subtype="PCM_16")
-        voice = {"audio": base64.b64encode(file.getvalue()).decode()}
+        voice = {"audio": base64.b64encode(file.getvalue()).decode(), "transcript": transcript}
         session["audio"]["output"] = {"voice": voice}
     await socket.send(json.dumps({"type": "session.update", "session": session}))
     return described

@@ -24,6 +24,7 @@ async def talk(
     show: Show,
     voice_clip: bytes | None = None,
     model: str | None = None,
+    voice_transcript: str = "",
 ) -> None:
     """Run until a hang-up, calling `show(label, text)` for each line. Raises `CallError`."""
     try:
@@ -35,7 +36,12 @@ async def talk(
     try:
         with sounddevice.RawStream(_RATE_HZ, _FRAME, channels=1, dtype="int16") as device:
             dialling = connect(
-                url, rate_hz=_RATE_HZ, api_key=api_key, model=model, voice_clip=voice_clip
+                url,
+                rate_hz=_RATE_HZ,
+                api_key=api_key,
+                model=model,
+                voice_clip=voice_clip,
+                voice_transcript=voice_transcript,
             )
             async with dialling as call:
                 show("Ready", "speak, with headphones if you can; Ctrl-C hangs up")

@@ -49,6 +49,7 @@ def test_call_prints_both_sides_and_the_latency_and_saves_the_reply(url, tmp_pat
         (tones.speak("crash"), (), "stage llm raised an error"),
         (tones.speak("red"), ("--out", "in.wav"), "would overwrite"),
         (tones.speak("one two three four"), ("--voice-clip", "in.wav"), "cannot clone"),
+        (tones.speak("red"), ("--voice-transcript", "Red."), "give --voice-clip"),
         (tones.speak("red"), ("--url", "ws://127.0.0.1:1"), "is `duplex serve` running"),
     ],
 )

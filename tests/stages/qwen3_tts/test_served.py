@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from openai import AsyncOpenAI
 
-from duplex.audio.files import write_wav
+from duplex.audio.files import read_audio, write_wav
 from duplex.audio.formats import from_pcm16
 from duplex.session import events
 from tests.stages.qwen3_tts import speaking
@@ -18,6 +18,7 @@ from tests.stages.qwen3_tts.speaking import CLIP, TRANSCRIPT, said, voiced
 from tests.support import tones
 from tests.support.native_caller import calling_natively
 from tests.support.serving import duplex, serving
+from tests.support.turnless_callers import calling_live
 
 pytestmark = pytest.mark.slow
 
@@ -109,12 +110,35 @@ async def test_a_realtime_client_gives_a_clip_with_its_transcript(server, folder
     )
 
 
+async def test_a_live_client_gives_a_clip_with_its_transcript(server, folder, expected):
+    write_wav(path := folder / "live.wav", from_pcm16(CLIP), 24_000)
+    voice = {"audio": base64.b64encode(path.read_bytes()).decode(), "transcript": TRANSCRIPT}
+    async with calling_live(server.address) as caller:
+        await caller.start(audio={"output": {"voice": voice}})
+        await caller.say("red")
+        await caller.until(lambda: caller.text.endswith("red."))
+        sound = np.concatenate(caller.frames)
+    wanted = expected(caller.text.strip(), clip=CLIP, transcript=TRANSCRIPT)
+    np.testing.assert_allclose(np.trim_zeros(sound)[:960], np.trim_zeros(wanted)[:960], atol=2e-4)
+
+
+def test_the_call_command_gives_a_clip_with_its_transcript(server, folder, expected):
+    write_wav(folder / "clip.wav", from_pcm16(CLIP), 24_000)
+    write_wav(folder / "in.wav", tones.speak("red"), 24_000)
+    voice = "--voice-clip", "clip.wav", "--voice-transcript", TRANSCRIPT
+    ran = duplex("call", "in.wav", "--url", f"ws://{server.address}", *voice, cwd=folder)
+    [text] = re.findall("Agent: +(.+)", ran.stdout)
+    wanted = expected(text, clip=CLIP, transcript=TRANSCRIPT)
+    np.testing.assert_allclose(read_audio(folder / "reply.wav", 24_000), wanted, atol=3e-4)
+
+
 def test_the_speech_route_streams_it(server, expected):
-    body = {"input": "Good morning.", "voice": "ada", "response_format": "pcm"}
+    body = {"input": "Good morning.", "voice": "ada", "speed": 1.25, "response_format": "pcm"}
     answer = httpx.post(
         f"http://{server.address}/v1/audio/speech", json=body, trust_env=False, timeout=60
     )
-    np.testing.assert_allclose(from_pcm16(answer.content), expected("Good morning."), atol=2e-4)
+    wanted = expected("Good morning.", speed=1.25)
+    np.testing.assert_allclose(from_pcm16(answer.content), wanted, atol=2e-4)
 
 
 async def test_a_barge_in_keeps_what_was_heard_and_the_call_replays(server, folder):
