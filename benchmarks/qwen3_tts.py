@@ -8,6 +8,9 @@ For first audio on a GPU, see benchmarks/gpu/qwen3_tts.py.
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
+
+import torch
 
 from benchmarks.gpu.qwen3_tts import TEXT
 from benchmarks.qwen3_frames import ROWS, frame_parser, show, show_header
@@ -27,8 +30,22 @@ def write_checkpoint(folder, size, layers):
     reference.call(("write", folder, table, dummy.codec_config("full"), [TEXT], "bfloat16"))
 
 
+def forced_logits(talker, say):
+    """Those of each code of two frames, if the same codes are drawn whatever the logits."""
+    seen = []
+
+    def draw(logits, *_):
+        seen.append(logits[0, :2048].clone())
+        return torch.tensor([len(seen)])
+
+    with mock.patch("duplex_stages.qwen_speech.talker.sample_each", draw):
+        advance(talker, job := Job(talker, *say), steps=2)
+    talker.close(job)
+    return torch.stack(seen).view(2, -1, 2048)
+
+
 def our_frames(folder, quantization, threads, frames):
-    """For each count of rows, the seconds of each frame in the Talker, and in the codec."""
+    """For each count of rows, the seconds of each frame in each stage. Then some logits."""
 
     def step_times(stage, inputs):
         jobs, times = [Job(stage, *payloads) for payloads in inputs], []
@@ -49,7 +66,7 @@ def our_frames(folder, quantization, threads, frames):
     say = [Say(TEXT, Voice(language="en"))]
     return {
         rows: (step_times(talker, [say] * rows), step_times(codec, [codes] * rows)) for rows in ROWS
-    }
+    }, forced_logits(talker, say)
 
 
 def race(arguments, folder):
@@ -62,11 +79,19 @@ def race(arguments, folder):
     show_header("Talker", "Codec")
     for dtype, times in zip(arguments.theirs, reference.call(*calls), strict=True):
         show(f"qwen-tts, {dtype}", times)
+    exact = None
     for quantization in arguments.ours:
-        show(
-            f"ours, quantization = {quantization}",
-            our_frames(folder, quantization, threads, frames),
-        )
+        times, logits = our_frames(folder, quantization, threads, frames)
+        show(f"ours, quantization = {quantization}", times)
+        if quantization == "none":
+            exact = logits
+        elif exact is not None:
+            errors = (logits - exact).norm(dim=2) / exact.norm(dim=2)
+            first, rest = errors[:, 0].mean(), errors[:, 1:].mean()
+            print(
+                f"  its logits differ by {first:.2%} for a first code, {rest:.2%} for the rest",
+                flush=True,
+            )
 
 
 def main():

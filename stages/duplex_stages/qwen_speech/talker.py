@@ -14,6 +14,7 @@ from duplex_stages.nn.layers.linear import Linear
 from duplex_stages.nn.paged.decoder import Backbone
 from duplex_stages.nn.sampling import sample_each
 from duplex_stages.nn.shape import DecoderShape
+from duplex_stages.options import ModelConfig
 from duplex_stages.qwen_speech.config import CodeSampling, TalkerSampling
 from duplex_stages.qwen_speech.predictor import CodePredictor
 
@@ -44,21 +45,17 @@ class Talker:
         *,
         codebooks: int,
         end_code: int,
-        rows: int,
+        config: ModelConfig,
     ) -> None:
-        """`layers` are those under "talker.", and `rows` is the most that draw at once."""
-        self.backbone, self.codebooks, self.end_code, self.rows = (
-            backbone,
-            codebooks,
-            end_code,
-            rows,
-        )
+        """`layers` are those under "talker.", and up to `batch_size` rows draw at once."""
+        self.backbone, self.codebooks, self.end_code = backbone, codebooks, end_code
+        self.rows = rows = config.batch_size
         size, width = backbone.shape.vocab_size, backbone.shape.hidden_size
         self.control_sizes = 7, 1, codebooks, size
         self._table = layers.tensor("model.codec_embedding.weight", size, width)
         self._head = layers.placement.linear(layers.tensor("codec_head.weight", size, width))
         under = layers.under("code_predictor")
-        self._predictor = CodePredictor(predictor, under, width, codebooks, bucket(rows))
+        self._predictor = CodePredictor(predictor, under, width, codebooks, config)
         codes = torch.arange(size, device=self._table.device)
         self._is_mark, self._is_end = codes >= predictor.vocab_size, codes == end_code
         self._graphs: Graphs[int] | None = None
@@ -91,18 +88,20 @@ class Talker:
         """This is what a graph holds, so it neither waits for the device nor branches on data."""
         settings, may_end, draws, drawn = controls.split(self.control_sizes, dim=1)
         logits, penalty = self._head(hidden).float(), settings[:, 3:4]
-        is_finite = logits.isfinite().all(dim=1)
+        checked = [logits]
         logits = torch.where(drawn > 0, torch.minimum(logits / penalty, logits * penalty), logits)
         logits.masked_fill_(self._is_mark & ~(self._is_end & (may_end > 0)), -torch.inf)
         temperature, top_k, top_p = settings[:, :3].unbind(1)
         first = sample_each(logits, temperature, top_k.long(), draws[:, 0], top_p)
         temperature, top_k, top_p = settings[:, 4:].unbind(1)
         top_k = top_k.long()
-        rest = self._predictor(
-            hidden,
-            torch.embedding(self._table, first),
-            lambda book, scores: sample_each(scores, temperature, top_k, draws[:, book], top_p),
-        )
+
+        def draw(book: int, scores: Tensor) -> Tensor:
+            checked.append(scores[:, :1])  # a state that has overflowed spoils every score
+            return sample_each(scores, temperature, top_k, draws[:, book], top_p)
+
+        rest = self._predictor(hidden, torch.embedding(self._table, first), draw)
+        is_finite = torch.cat(checked, dim=1).isfinite().all(dim=1)
         return torch.stack([first.masked_fill(~is_finite, NOT_FINITE), *rest], dim=1)
 
 

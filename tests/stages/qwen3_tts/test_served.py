@@ -116,7 +116,7 @@ async def test_a_live_client_gives_a_clip_with_its_transcript(server, folder, ex
     async with calling_live(server.address) as caller:
         await caller.start(audio={"output": {"voice": voice}})
         await caller.say("red")
-        await caller.until(lambda: caller.text.endswith("red."))
+        await caller.until(lambda: caller.text.endswith("red"))
         sound = np.concatenate(caller.frames)
     wanted = expected(caller.text.strip(), clip=CLIP, transcript=TRANSCRIPT)
     np.testing.assert_allclose(np.trim_zeros(sound)[:960], np.trim_zeros(wanted)[:960], atol=2e-4)

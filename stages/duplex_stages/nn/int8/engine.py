@@ -61,7 +61,7 @@ class Int8Engine:
         for name, array in inputs.items():
             self._binding.bind_cpu_input(name, array)
         logits = np.empty((len(wanted), self._vocabulary_size), np.float32)
-        self._binding.bind_output("logits", *_address(logits))
+        self._binding.bind_output("logits", *address(logits))
         self._session.run_with_iobinding(self._binding)
         return logits
 
@@ -69,9 +69,9 @@ class Int8Engine:
         """Attention writes in place when its past and its present have the same address."""
         self._bound = strips
         for name, tensor in zip(self._kv_names, self.pool.kv, strict=True):
-            address = _address(tensor[strips.start : strips.stop])
-            self._binding.bind_input(name, *address)
-            self._binding.bind_output(f"new.{name}", *address)
+            place = address(tensor[strips.start : strips.stop])
+            self._binding.bind_input(name, *place)
+            self._binding.bind_output(f"new.{name}", *place)
 
 
 def step_inputs(
@@ -94,5 +94,5 @@ def step_inputs(
     }
 
 
-def _address(array: NDArray[np.float32]) -> tuple[Any, ...]:
+def address(array: NDArray[np.float32]) -> tuple[Any, ...]:
     return "cpu", 0, np.float32, array.shape, array.ctypes.data

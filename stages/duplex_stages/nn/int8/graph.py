@@ -6,6 +6,7 @@ to one length, with each row at the place of its strip in the store.
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -19,6 +20,14 @@ Levels = Mapping[str, Floats]
 """The usual size of each channel that enters a product, by the name of the product."""
 
 
+class ArrayWeights(Protocol):
+    """`ArrayWeights` is where a graph gets its tensors, such as `Arrays`."""
+
+    def take(self, name: str, *shape: int) -> Floats: ...
+
+    def __contains__(self, name: str) -> bool: ...
+
+
 def write_graph(shape: DecoderShape, weights: Arrays, levels: Levels | None, path: Path) -> None:
     """With no `levels`, the graph is less exact, and also gives out what they are measured on."""
     with building(path) as graph:
@@ -26,15 +35,19 @@ def write_graph(shape: DecoderShape, weights: Arrays, levels: Levels | None, pat
     weights.finish(ignoring=UNUSED_TENSORS)
 
 
+def write_backbone(shape: DecoderShape, weights: ArrayWeights, path: Path) -> None:
+    """Write only the layers and the last norm. With no tokens to measure, it balances nothing."""
+    with building(path) as graph:
+        _DecoderGraph(graph, shape, weights, {}).write_backbone()
+
+
 class _DecoderGraph:
     """A `_DecoderGraph` adds the nodes of a decoder to a graph."""
 
     def __init__(
-        self, graph: GraphBuilder, shape: DecoderShape, weights: Arrays, levels: Levels | None
+        self, graph: GraphBuilder, shape: DecoderShape, weights: ArrayWeights, levels: Levels | None
     ) -> None:
         self._graph, self._shape, self._weights, self._levels = graph, shape, weights, levels
-        self._tokens = graph.input("tokens", np.int64, "tokens")
-        self._wanted = graph.input("wanted", np.int64, "wanted")
         self._padded = graph.input("padded", np.int64, "strips", "longest_new")
         self._packed = graph.input("packed", np.int64, "tokens")
         self._counts = graph.input("counts", np.int32, "strips")
@@ -51,11 +64,20 @@ class _DecoderGraph:
         if not shape.tie_word_embeddings:
             head = self._weights.take("lm_head.weight", *size)
         # The table is mapped, so only the rows that are looked up take any memory.
-        x = graph.op("Gather", embeddings, self._tokens)
-        for layer in range(shape.num_hidden_layers):
-            x = self._add_mlp(self._add_attention(x, layer), f"model.layers.{layer}")
-        x, head = self._normed(graph.op("Gather", x, self._wanted), "model.norm", head)
+        x = graph.op("Gather", embeddings, graph.input("tokens", np.int64, "tokens"))
+        x = graph.op("Gather", self._add_layers(x), graph.input("wanted", np.int64, "wanted"))
+        x, head = self._normed(x, "model.norm", head)
         graph.output("logits", int8.linear(graph, int8.quantize(graph, x), head))
+
+    def write_backbone(self) -> None:
+        graph, width = self._graph, self._shape.hidden_size
+        x = self._add_layers(graph.input("embeddings", np.float32, "tokens", width))
+        graph.output("states", self._rms_norm(x, self._weights.take("model.norm.weight", width)))
+
+    def _add_layers(self, x: Value) -> Value:
+        for layer in range(self._shape.num_hidden_layers):
+            x = self._add_mlp(self._add_attention(x, layer), f"model.layers.{layer}")
+        return x
 
     def _add_attention(self, stream: Value, layer: int) -> Value:
         graph, shape, at = self._graph, self._shape, f"model.layers.{layer}"
@@ -126,7 +148,7 @@ class _DecoderGraph:
 
         Rounding does least harm when a channel is as large on one side as on the other.
         """
-        if self._levels is None:
+        if not self._levels:
             return np.ones(weight.shape[1], np.float32)
         activations, weights = self._levels[name], np.linalg.norm(weight, axis=0)
         shift: Floats = np.sqrt(_relative(activations) / _relative(weights))

@@ -74,7 +74,7 @@ class OmniTalker:
                 layers,
                 codebooks=keys.num_code_groups,
                 end_code=keys.codec_eos_token_id,
-                rows=config.batch_size,
+                config=config,
             )
             part.weights.finish()
             self.loop = FrameLoop(talker, config.context_tokens)

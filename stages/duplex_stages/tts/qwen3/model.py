@@ -63,14 +63,13 @@ class Qwen3Tts:
                 layers,
                 codebooks=shape.num_code_groups,
                 end_code=shape.codec_eos_token_id,
-                rows=config.batch_size,
+                config=config,
             )
             weights.finish()
             self.loop = FrameLoop(self._talker, config.context_tokens)
-        marks = self._shape.tts_pad_token_id, self._shape.tts_bos_token_id
-        self._pad, self._bos, self._eos = self._text([*marks, self._shape.tts_eos_token_id]).split(
-            1
-        )
+        top = self._shape
+        marks = self._text([top.tts_pad_token_id, top.tts_bos_token_id, top.tts_eos_token_id])
+        self._pad, self._bos, self._eos = marks.split(1)
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
