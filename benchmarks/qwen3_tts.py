@@ -38,7 +38,7 @@ def forced_logits(talker, say):
         seen.append(logits[0, :2048].clone())
         return torch.tensor([len(seen)])
 
-    with mock.patch("duplex_stages.qwen_speech.talker.sample_each", draw):
+    with mock.patch.object(talker.model.loop.talker, "sample", draw):
         advance(talker, job := Job(talker, *say), steps=2)
     talker.close(job)
     return torch.stack(seen).view(2, -1, 2048)

@@ -12,7 +12,7 @@ from duplex_stages.nn.graphs import Graphs, bucket, can_capture
 from duplex_stages.nn.layers.biased import Layers
 from duplex_stages.nn.layers.linear import Linear
 from duplex_stages.nn.paged.decoder import Backbone
-from duplex_stages.nn.sampling import sample_each
+from duplex_stages.nn.sampling import SteadySampler
 from duplex_stages.nn.shape import DecoderShape
 from duplex_stages.options import ModelConfig
 from duplex_stages.qwen_speech.config import CodeSampling, TalkerSampling
@@ -58,6 +58,7 @@ class Talker:
         self._predictor = CodePredictor(predictor, under, width, codebooks, config)
         codes = torch.arange(size, device=self._table.device)
         self._is_mark, self._is_end = codes >= predictor.vocab_size, codes == end_code
+        self.sample = SteadySampler(size, codes.device)
         self._graphs: Graphs[int] | None = None
         if can_capture(codes.device):
             self._hidden = self._table.new_zeros(bucket(rows), width)
@@ -92,13 +93,13 @@ class Talker:
         logits = torch.where(drawn > 0, torch.minimum(logits / penalty, logits * penalty), logits)
         logits.masked_fill_(self._is_mark & ~(self._is_end & (may_end > 0)), -torch.inf)
         temperature, top_k, top_p = settings[:, :3].unbind(1)
-        first = sample_each(logits, temperature, top_k.long(), draws[:, 0], top_p)
+        first = self.sample(logits, temperature, top_k.long(), draws[:, 0], top_p)
         temperature, top_k, top_p = settings[:, 4:].unbind(1)
         top_k = top_k.long()
 
         def draw(book: int, scores: Tensor) -> Tensor:
             checked.append(scores[:, :1])  # a state that has overflowed spoils every score
-            return sample_each(scores, temperature, top_k, draws[:, book], top_p)
+            return self.sample(scores, temperature, top_k, draws[:, book], top_p)
 
         rest = self._predictor(hidden, torch.embedding(self._table, first), draw)
         is_finite = torch.cat(checked, dim=1).isfinite().all(dim=1)
