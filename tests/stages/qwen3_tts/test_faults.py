@@ -83,6 +83,29 @@ def test_a_short_first_clause_is_not_spoken_by_itself(talker):
     assert passages(job) == 1
 
 
+@pytest.mark.parametrize(
+    ("first", "rest"),
+    [("Let me check.", " It is."), ("Sure!", " Yes."), ("好的。", "谢谢。")],
+)
+def test_a_sentence_is_spoken_to_its_end_if_the_text_stalls_after_it(talker, first, rest):
+    job = Job(talker, Say(first, Voice()), is_whole=False)
+    advance(talker, job)
+    with mock.patch("time.monotonic", return_value=job.state.reply.pause_at):
+        advance(talker, job)
+    assert (job.codes, job.text, job.done) == (said(talker, first).codes, first, False)
+    job.inbox.append(Say(rest, Voice()))
+    job.input_ended = True
+    advance(talker, job)
+    assert (job.text, passages(job), job.done) == (first + rest, 2, True)
+
+
+@pytest.mark.parametrize("text", ["Let me", "It is 3.", "Yes. Well,"])
+def test_a_text_that_stalls_within_a_sentence_is_waited_for(talker, text):
+    advance(talker, job := Job(talker, Say(text, Voice()), is_whole=False))
+    assert talker.wake_at() == np.inf
+    talker.close(job)
+
+
 def test_the_speech_cannot_end_before_its_last_word_has_been_read(talker, codec):
     job = said(talker, text := "The dummy would end at any frame.")
     assert len(job.codes) == len(text)  # it has a token for each byte

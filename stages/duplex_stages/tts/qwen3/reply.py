@@ -1,5 +1,6 @@
 """A reply takes its passages through the Talker one after another, and hands on their frames."""
 
+import math
 from typing import Any
 
 from duplex.stage.contract import InputError, Job
@@ -13,6 +14,7 @@ from duplex_stages.tts.spoken.pronouncer import Pronouncer
 
 _ROOMY_FRAMES_PER_TOKEN = 7  # the context has this many for each token of a passage
 _MIN_PASSAGE_TOKENS = 24
+_PATIENCE_S = 0.2
 
 
 class Reply:
@@ -40,6 +42,7 @@ class Reply:
         self.script = Script(pronouncer, model.encode, usual_tokens, max_tokens)
         self.row: TalkerRow | None = None
         self.was_cut_off = False
+        self.pause_at = math.inf
         self._model, self._config, self._opening, self._seed = model, config, opening, seed
         self._speed = speed
         self._passages = 0  # how many have been begun
@@ -58,6 +61,20 @@ class Reply:
             return False
         passage = self.script.passages[0]
         return self.row.is_ready or bool(passage.tokens) or passage.is_whole
+
+    def mind_stall(self, now: float) -> None:
+        """End the passage if its text stalls after a sentence, as while a tool call is written.
+
+        Speech lags far behind the text that has been read, so it would break off in a word.
+        """
+        is_stalled = not (self.can_begin or self.can_speak or self.script.can_read)
+        # A designed voice would be another in the next passage.
+        if not (is_stalled and self.script.can_pause) or self._config.task == "VoiceDesign":
+            self.pause_at = math.inf
+        elif now >= self.pause_at:
+            self.script.pause()
+        else:
+            self.pause_at = min(self.pause_at, now + _PATIENCE_S)
 
     def begin(self, job: Job[Any]) -> None:
         passage, seed = self.script.passages[0], f"{self._seed} {self._passages}"

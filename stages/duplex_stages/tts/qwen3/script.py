@@ -12,6 +12,7 @@ from duplex_stages.word_times import letters
 _READ_CHARS = 256  # what one call of `read` takes in, however much text is waiting
 _MIN_PASSAGE_LETTERS = 30  # the model may babble on a very short text
 _MAX_UNSPEAKABLE_WORDS = 16
+_TAIL_CHARS = 16
 _ENDS_SENTENCE = re.compile(r"[.!?…。！？][\"'”’)\]]*$")  # noqa: RUF001
 _JOINING_MARKS = "。！？，；："  # noqa: RUF001  # these may form one token with the next word
 
@@ -45,8 +46,8 @@ class Script:
         self._splitter, self._reader = WordSplitter(), WordReader(pronouncer)
         self._unread: deque[str] = deque()
         self._waiting: list[SpokenWord] = []  # until it is clear which passage they belong to
-        self._marks = self._last_char = ""
-        self._is_ended = self._may_cut = self._line_ran_on = False
+        self._marks = self._last_char = self._tail = ""
+        self._is_ended = self._is_paused = self._may_cut = self._line_ran_on = False
 
     @property
     def can_read(self) -> bool:
@@ -57,14 +58,27 @@ class Script:
     def is_spoken(self) -> bool:
         return self._is_ended and not (self._unread or self.passages)
 
+    @property
+    def can_pause(self) -> bool:
+        """Whether the text so far ends a sentence, and more may come. "3." may go on as "3.5"."""
+        tail = self._tail.rstrip()
+        is_number = self._tail[-2:-1].isdigit() and self._tail.endswith(".")
+        return bool(_ENDS_SENTENCE.search(tail)) and not (is_number or self._is_paused)
+
+    def pause(self) -> None:
+        """End the passage with the text so far. Any more text begins another."""
+        self._unread.append("" if self._tail[-1] in _JOINING_MARKS else "\n")
+        self._is_paused = True
+
     def push(self, text: str) -> None:
+        self._tail, self._is_paused = (self._tail + text)[-_TAIL_CHARS:], False
         self._unread.extend(text[at : at + _READ_CHARS] for at in range(0, len(text), _READ_CHARS))
 
     def end(self) -> None:
         """Note that no more text will come. It is harmless to do so again."""
         if not self._is_ended:
-            self._is_ended = True
             self.push("\n")
+            self._is_ended = self._is_paused = True
 
     def read(self) -> None:
         taken = 0
@@ -74,9 +88,13 @@ class Script:
                 for expression in self._reader.add(word) if word else self._reader.end_line():
                     self._add(expression)
                 self._line_ran_on |= not word and self._last_char.isalnum()
-            if self._is_ended and not self._unread and self.passages:
+            if self._is_paused and not self._unread and self._is_open:
                 self._release()
                 self._close()
+
+    @property
+    def _is_open(self) -> bool:
+        return bool(self.passages) and not self.passages[-1].is_whole
 
     def _add(self, expression: Expression) -> None:
         first, *rest = expression.words
@@ -85,11 +103,11 @@ class Script:
         self._waiting += first, *rest
         text = "".join(word.spoken for word in self._waiting)
         self._last_char = text[-1:]
-        if self._may_cut or not self.passages:
+        if self._may_cut or not self._is_open:
             if not is_speakable(text):
                 del self._waiting[:-_MAX_UNSPEAKABLE_WORDS]
                 return
-            if self.passages:
+            if self._is_open:
                 if sum(map(letters, self._waiting)) < _MIN_PASSAGE_LETTERS:
                     return
                 self._close()

@@ -62,6 +62,7 @@ class Qwen3TalkerStage(SleepingStage[Request]):
         self._voices = Voices(self.model, config)
         self._pronouncer = lru_cache(_MAX_PRONOUNCERS)(partial(Pronouncer, "auto", config.lexicon))
         self._cloning: set[Request] = set()
+        self._replies: set[Reply] = set()
         # A job keeps its place between passages. Otherwise it could wait here while it held a row
         # of the codec, for which the jobs that had taken the places were waiting.
         self._speaking: set[Request] = set()
@@ -83,12 +84,15 @@ class Qwen3TalkerStage(SleepingStage[Request]):
             self._cloning.discard(request)
             return True
         _take_text(job, reply)
+        reply.mind_stall(time.monotonic())
         if reply.can_begin and self._has_place(request):
             return True
         return reply.script.can_read or reply.can_speak or reply.script.is_spoken
 
     def wake_at(self) -> float:
-        return time.monotonic() + _CLONE_POLL_S if self._cloning else math.inf
+        now = time.monotonic()
+        pauses = (reply.pause_at for reply in self._replies if reply.pause_at > now)
+        return now + _CLONE_POLL_S if self._cloning else min(pauses, default=math.inf)
 
     def step(self, jobs: Sequence[Job[Request]]) -> None:
         use_torch_threads(self._config, alone=self.alone)
@@ -110,6 +114,7 @@ class Qwen3TalkerStage(SleepingStage[Request]):
         self._cloning.discard(request)
         self._speaking.discard(request)
         if request.reply:
+            self._replies.discard(request.reply)
             request.reply.leave()
         if request.cloned:
             self._voices.give_back(request.cloned)
@@ -122,6 +127,7 @@ class Qwen3TalkerStage(SleepingStage[Request]):
         """Read the job's text, and give its row what is ready of that."""
         request = job.state
         request.reply = reply = request.reply or self._reply(request, job.seed)
+        self._replies.add(reply)
         _take_text(job, reply)
         reply.script.read()
         if reply.can_begin and self._has_place(request):
