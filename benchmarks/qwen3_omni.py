@@ -10,7 +10,7 @@ import math
 import time
 import warnings
 import zlib
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import torch
@@ -78,13 +78,17 @@ def their_frames(table, weights, dtype, frames):
         yield rows, [np.diff(stamps)]
 
 
-def our_frames(table, weights, quantization, frames):
+def our_frames(table, weights, quantization, frames, states):
+    """`states` gains the Talker's last state for each of the rows' prompts."""
     keys = {"threads": torch.get_num_threads(), "quantization": quantization}
     with (
         patch.object(dummy, "config", return_value=table),
         patch.object(dummy, "DummyWeights", return_value=weights),
     ):
         stage = TalkerStage(TalkerConfig(kind="", random_weights_seed=0, **keys))
+    torch.manual_seed(0)
+    talker = stage.talker.loop.talker
+    talker.draw = Mock(wraps=talker.draw)
 
     def embeddings(count):
         return Embeddings.of(torch.randn(count, table["talker_config"]["thinker_hidden_size"]))
@@ -99,6 +103,7 @@ def our_frames(table, weights, quantization, frames):
         for _ in range(frames + 1):
             stage.step(jobs)
             stamps.append(time.monotonic())
+        states[quantization] = talker.draw.call_args_list[-frames - 1].args[0]
         for job in jobs:
             assert len(job.outputs) == frames + 1
             stage.close(job)
@@ -112,11 +117,17 @@ def main():
     warnings.filterwarnings("ignore", "Passing `repetition_penalty`")
     table, weights = dummy.config("full"), PooledWeights()
     table["talker_config"]["text_config"]["num_hidden_layers"] = arguments.layers
-    sides = [(f"transformers, {each}", their_frames, each) for each in arguments.theirs]
-    sides += [(f"ours, quantization = {each}", our_frames, each) for each in arguments.ours]
     show_header("Talker")
-    for name, measure, form in sides:
-        show(name, dict(measure(table, weights, form, arguments.frames)))
+    frames, states = arguments.frames, {}
+    for dtype in arguments.theirs:
+        show(f"transformers, {dtype}", dict(their_frames(table, weights, dtype, frames)))
+    for each in arguments.ours:
+        show(f"ours, quantization = {each}", dict(our_frames(table, weights, each, frames, states)))
+    if (exact := states.pop("none", None)) is not None:
+        for name, state in states.items():
+            print(
+                f"{name} changes the Talker's state by {(state - exact).norm() / exact.norm():.2%}"
+            )
 
 
 if __name__ == "__main__":

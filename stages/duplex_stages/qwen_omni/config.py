@@ -39,7 +39,7 @@ class OmniConfig(SeededConfig, frozen=True, kw_only=True):
         if not self.has_published_size():
             return None
         size = dtype_bytes(self.dtype)
-        weights = parameters * (size if self.quantization == "none" else 2)
+        weights = parameters * {"none": size, "fp16": 2, "int8": 1}[self.quantization]
         return Footprint(self.device, weights + shared * size, each * size)
 
 

@@ -1,7 +1,6 @@
 """A mixture of experts sends each token through the few gated MLPs that its router chooses."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -44,8 +43,10 @@ class Experts:
         self._numbers = torch.arange(count, device=placement.device)
         matrices = _matrices(shape, weights, f"{at}.experts")
         self._run: Callable[[Tensor, Tensor], Tensor]
-        if placement.packed_fp16 or placement.int8:  # an expert is too small to gain from 8 bits
-            self._run = _one_by_one(matrices, replace(placement, packed_fp16=True, int8=False))
+        if placement.int8:
+            self._run = _in_8_bits(matrices)
+        elif placement.packed_fp16:
+            self._run = _one_by_one(matrices, placement)
         else:
             self._run = _grouped(matrices, shape, placement)
         self._shared: tuple[Linear, Linear] | None = None
@@ -98,6 +99,32 @@ def _one_by_one(
         stops = ends.tolist()
         groups = zip(mlps, [0, *stops], stops, strict=False)
         return torch.cat([mlp(x[start:stop]) for mlp, start, stop in groups if start < stop])
+
+    return run
+
+
+def _in_8_bits(matrices: Iterator[tuple[Tensor, Tensor]]) -> Callable[[Tensor, Tensor], Tensor]:
+    """A product is a weighted sum of a matrix's columns, so an embedding bag can serve all experts.
+
+    That is two calls for a layer, where most experts have one token and too little work for a call
+    of their own. Each column has its own scale, and the inputs are not rounded.
+    """
+    pack = torch.ops.quantized.embedding_bag_byte_prepack
+    add_up = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
+    packed = [[pack(matrix.float().T.contiguous()) for matrix in pair] for pair in matrices]
+    gate_ups, downs = map(torch.cat, zip(*packed, strict=True))
+
+    def product(table: Tensor, x: Tensor, experts: Tensor) -> Tensor:
+        width = x.shape[1]
+        columns = (experts[:, None] * width + torch.arange(width)).flatten()
+        starts = torch.arange(len(x)) * width
+        out: Tensor = add_up(table, columns, starts, per_sample_weights=x.flatten())
+        return out
+
+    def run(x: Tensor, ends: Tensor) -> Tensor:
+        experts = torch.searchsorted(ends, torch.arange(len(x)), right=True)
+        gate, up = product(gate_ups, x, experts).chunk(2, dim=1)
+        return product(downs, silu(gate).mul_(up), experts)
 
     return run
 

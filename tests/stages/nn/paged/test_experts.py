@@ -8,11 +8,12 @@ import torch
 import transformers
 
 from duplex_stages.hub import ModelFiles
+from duplex_stages.nn.layers.experts import Experts
 from duplex_stages.nn.layers.linear import place
 from duplex_stages.nn.paged.batcher import Batcher
 from duplex_stages.nn.paged.decoder import Decoder
 from duplex_stages.nn.shape import DecoderShape
-from duplex_stages.nn.weights import Checkpoint
+from duplex_stages.nn.weights import Checkpoint, RandomWeights
 from tests.stages.nn.checkpoints import TINY
 
 MIXTURE = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
@@ -45,3 +46,14 @@ def test_experts_match_transformers_in_either_layout(
         [last] = batcher.step([row], [decoder.embed(each[-1:])])
         logits = decoder.logits(torch.cat((prompt, last)))
         torch.testing.assert_close(logits, reference(each[None]).logits[0], atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_experts_in_8_bits_are_within_two_percent(tokens):
+    shape = DecoderShape("qwen3", 64, 64, 1, 4, 256, 64, **MIXTURE)
+    x = torch.randn(tokens, 64, generator=torch.Generator().manual_seed(0))
+    exact, rounded = (
+        Experts(shape, RandomWeights(0), "mlp", place("cpu", "float32", each))(x)
+        for each in ("none", "int8")
+    )
+    assert 0 < (rounded - exact).norm() / exact.norm() < 0.02
