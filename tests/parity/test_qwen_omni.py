@@ -178,7 +178,7 @@ def full_shapes():
     [(ThinkerStage, "thinker."), (TalkerStage, "talker."), (Code2WavStage, "code2wav.")],
 )
 def test_at_full_size_each_stage_takes_exactly_its_own_tensors(full_shapes, kind, prefix):
-    assert sum(map(np.prod, full_shapes.values())) * 2 / 1e9 == pytest.approx(70.5, abs=0.05)
+    assert sum(map(np.prod, full_shapes.values())) == 35_259_818_545  # as in the published files
     own = {name: shape for name, shape in full_shapes.items() if name.startswith(prefix)}
     meta = Placement(torch.device("meta"), torch.bfloat16)
     keys = {"random_size": "full", "dtype": "bfloat16"}

@@ -128,6 +128,11 @@ def test_a_written_reply_is_text_and_reading_ahead_gives_only_usage(thinker):
     assert written.of(Usage)[-1].cached_tokens == ahead.of(Usage)[-1].input_tokens > 26
 
 
+def test_the_usage_counts_the_tokens_of_speech_and_of_pictures(thinker):
+    usage = ask(thinker, Message.of("user", [picture(96, 64), clip(2), "Why?"])).of(Usage)[-1]
+    assert (usage.audio_tokens, usage.image_tokens) == (2 * 13, 3 * 2)
+
+
 def test_only_the_same_sound_of_the_same_session_is_found_in_the_cache(thinker):
     def cached(session, seed):
         call = ask(thinker, Message.of("user", [clip(2, seed)]), session=session)
@@ -204,5 +209,5 @@ def test_a_given_text_is_spoken_as_it_is_unless_it_is_too_long(stages):
     assert [word.text for word in call.words] == ["Hello,", " 你", "好", "."]
     assert call.reason == "complete"
     assert np.abs(call.sound).max() > 0.01
-    [refused] = rig.finish(rig.Call(stages, Say("x" * 1025, Voice())))
-    assert "up to 1024 tokens at once, not 1025" in refused.error
+    with pytest.raises(InputError, match="up to 1024 tokens, not 1025"):
+        rig.Call(stages, Say("x" * 1025, Voice()))

@@ -113,6 +113,22 @@ async def test_speech_over_a_reply_stops_it_and_is_answered_and_the_call_replays
 
 
 @pytest.mark.slow
+async def test_speech_over_the_models_own_reply_cuts_it_and_is_answered(server):
+    interruption = synthesise(SENTENCES[1])
+    settings = {"instructions": "Go on.", "sampling": {"seed": 7}}  # the dummy then says 28 words
+    async with calling_natively(server.address, max_tokens=12, **settings) as caller:
+        await caller.call.send(events.AddItem("user", "Tell me a story."))
+        await caller.call.send(events.Respond(max_tokens=60))
+        await caller.next("audio_delta")
+        caller.microphone.say(interruption)
+        first, second = await next_reply(caller), await next_reply(caller)
+    assert first["status"] == "cancelled"
+    assert second["cached_tokens"] > len("Tell me a story.")
+    assert second["audio_tokens"] > 0
+    assert np.abs(second["audio"]).max() > 0.01
+
+
+@pytest.mark.slow
 async def test_a_tool_is_called_in_silence_and_its_result_is_answered_aloud(server):
     tools = [Tool("weather", "Gives the weather.", CITY)]
     async with calling_natively(server.address, tools=tools) as caller:
@@ -140,6 +156,10 @@ def test_the_speech_route_says_a_given_text(server):
     answer = httpx.post(f"http://{server.address}/v1/audio/speech", json=asked, trust_env=False)
     assert answer.status_code == 200
     assert len(answer.content) > 2 * 1920 * len("Hello.")
+    asked["input"] = "x" * 1025
+    answer = httpx.post(f"http://{server.address}/v1/audio/speech", json=asked, trust_env=False)
+    assert answer.status_code == 400
+    assert "up to 1024 tokens" in answer.text
 
 
 @pytest.mark.slow

@@ -50,6 +50,11 @@ def runs(tokens: Sequence[int]) -> Iterator[tuple[slice, Medium, slice]]:
         start = stop
 
 
+def count_tokens(tokens: Sequence[int], kind: type[Media]) -> int:
+    """How many of `tokens` stand for media of this kind."""
+    return sum(isinstance(t, MediaToken) and isinstance(t.medium.part, kind) for t in tokens)
+
+
 def rotary_positions(tokens: Sequence[int]) -> list[tuple[int, int, int]]:
     """Each token's time, row and column, up to the end of the last picture.
 

@@ -100,6 +100,12 @@ class Thinker:
         _row(draft).positions = np.array(rotary_positions(draft.tokens), np.int64).reshape(-1, 3)
         return draft
 
+    def given_tokens(self, text: str) -> list[int]:
+        """Raises `InputError` if the text is too long to be said."""
+        if (count := len(tokens := self.chat.plain_tokens(text))) > MAX_SPOKEN_TOKENS:
+            raise InputError(f"Qwen3-Omni says up to {MAX_SPOKEN_TOKENS} tokens, not {count}")
+        return tokens
+
     def talker_prompt(self, voice: Voice, draft: Draft | None) -> TalkerPrompt:
         """Open the speech of a draft whose prompt has been read, or else of a given text."""
         if draft:

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec.structs import replace
 
 from duplex.audio.formats import to_pcm16
 from duplex.stage.checking import Sample
-from duplex.stage.contract import Job
+from duplex.stage.contract import InputError, Job
 from duplex.stage.payloads import (
     LISTEN_RATE_HZ,
     AudioPart,
+    ImagePart,
     Message,
     Payload,
     Prompt,
@@ -25,6 +27,7 @@ from duplex.stage.payloads import (
 )
 from duplex_stages.qwen_omni.config import ThinkerConfig
 from duplex_stages.qwen_omni.payloads import TalkerPrompt, TalkerText, TalkerTextEnd
+from duplex_stages.qwen_omni.thinker.media import count_tokens
 from duplex_stages.sleep.stage import SleepingStage
 
 if TYPE_CHECKING:
@@ -89,12 +92,12 @@ class ThinkerStage(SleepingStage[ThinkerReply | None]):
         from duplex_stages.qwen_omni.thinker.speech import SpokenTokens
 
         if isinstance(job.inbox[0], Say):
+            self.thinker.given_tokens(job.inbox[0].text)  # a refusal here blames the request
             return None
         draft = self.thinker.begin(job.session, job.inbox.popleft(), job.seed)
         spoken = SpokenTokens(self.thinker.chat, draft.spell)
         draft.spell = spoken.spell
-        for payload in draft.take_outbox():  # the session learns at once that the prompt fits
-            job.emit(payload)
+        _report(job, draft, draft.take_outbox())  # the session learns at once that the prompt fits
         return ThinkerReply(draft, spoken)
 
     def is_ready(self, job: ThinkerJob) -> bool:
@@ -115,9 +118,7 @@ class ThinkerStage(SleepingStage[ThinkerReply | None]):
                 job.fail(reply.draft.error)
                 continue
             self._speak(job, reply, "".join(each.text for each in given if isinstance(each, Say)))
-            for payload in given:
-                if not isinstance(payload, Say):
-                    job.emit(payload)
+            _report(job, reply.draft, given)
             if reply.draft.ended:
                 job.finish(reply.draft.ended)
 
@@ -141,14 +142,24 @@ class ThinkerStage(SleepingStage[ThinkerReply | None]):
             reply.is_calling = True
 
     def _pass_on(self, job: ThinkerJob) -> None:
-        from duplex_stages.qwen_omni.thinker.model import MAX_SPOKEN_TOKENS
-
         text, voice = "".join(say.text for say in job.inbox), job.inbox[0].voice
         job.inbox.clear()
-        if len(tokens := self.thinker.chat.plain_tokens(text)) > MAX_SPOKEN_TOKENS:
-            job.fail(f"Qwen3-Omni says up to {MAX_SPOKEN_TOKENS} tokens at once, not {len(tokens)}")
+        try:
+            tokens = self.thinker.given_tokens(text)
+        except InputError as error:  # its pieces are too long together
+            job.fail(str(error))
             return
         if text.strip():
             job.emit(self.thinker.talker_prompt(voice, None))
             job.emit(self.thinker.talker_text(text, tokens))
         job.finish()
+
+
+def _report(job: ThinkerJob, draft: "Draft", given: Sequence[Payload]) -> None:
+    """Send the session all that a draft has given, except its speech."""
+    for payload in given:
+        if isinstance(payload, Usage):
+            audio, image = (count_tokens(draft.tokens, kind) for kind in (AudioPart, ImagePart))
+            job.emit(replace(payload, audio_tokens=audio, image_tokens=image))
+        elif not isinstance(payload, Say):
+            job.emit(payload)
