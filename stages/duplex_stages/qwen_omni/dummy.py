@@ -17,7 +17,9 @@ from duplex_stages.hub import ModelFiles
 from duplex_stages.nn.weights import RandomWeights
 from duplex_stages.qwen_speech.tokenizer import byte_pair_tokenizer
 
+# Like Qwen3's, it fails if there is no first message.
 TEMPLATE = """
+{%- set first_role = messages[0].role %}
 {%- if tools %}<|im_start|>system
 <tools>{{ tools | tojson }}</tools><|im_end|>
 {% endif %}

@@ -113,6 +113,10 @@ def test_the_talker_gets_the_tokens_of_the_speech_and_no_others(thinker, reply, 
     assert_says(thinker, write(thinker, reply, tools=(WEATHER,)), spoken)
 
 
+def test_it_can_speak_first_with_no_instructions(thinker):
+    assert ask(thinker).of(TalkerText)
+
+
 def test_a_reply_that_reaches_its_limit_is_spoken_to_its_last_token(thinker):
     call = write(thinker, " da no me lo", max_tokens=3)
     assert_says(thinker, call, " da no me")

@@ -106,7 +106,7 @@ class Chat:
         self, messages: Sequence[Message], *, answer: bool, tools: Sequence[Tool] = ()
     ) -> list[int]:
         """Tokens for `messages`, followed if `answer` by the opening of the assistant's turn."""
-        if self._is_strict:
+        if self._is_strict or not messages:  # most templates read the first without a check
             messages = in_strict_order(messages)
         return self.tokens(self._render(messages, tools, answer=answer, native=self.knows_tools))
 
