@@ -51,6 +51,7 @@ class TalkerPrompt(Payload, frozen=True):
     """For M-RoPE, up to the end of the last picture."""
     aside: bool = False
     """The conversation does not go on from it, so it should not displace that in a cache."""
+    speed: float = 1.0
 
 
 class TalkerText(Payload, frozen=True):

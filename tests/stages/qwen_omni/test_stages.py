@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from duplex.stage.contract import StageError
-from duplex.stage.payloads import Message, Prompt, Sampling, Speech, Voice
+from duplex.stage.payloads import Message, Prompt, Sampling, Say, Speech, Voice
 from duplex_stages.nn.layers.linear import Placement
 from duplex_stages.qwen_omni import checkpoint
 from duplex_stages.qwen_omni.payloads import TalkerText
@@ -72,6 +72,11 @@ def test_a_talker_that_never_stops_is_cut_off_and_its_words_are_kept(small):
     talker._is_end = is_end
     assert (len(call.codes), call.reason) == (4 + 3, "length")
     assert "".join(w.text for w in call.words) == "".join(t.text for t in call.of(TalkerText))
+
+
+def test_speech_at_twice_the_speed_takes_half_the_time(small):
+    usual, quick = (rig.answer(small, Say("Hello.", Voice(speed=each))) for each in (1, 2))
+    assert len(quick.sound) == pytest.approx(len(usual.sound) / 2, abs=1)
 
 
 def test_each_voice_sounds_different(small):

@@ -84,7 +84,8 @@ class TalkerStage(SleepingStage[TalkerReply]):
         self._config, self.talker = config, OmniTalker(config)
 
     def open(self, job: Job[TalkerReply]) -> TalkerReply:
-        return TalkerReply(job.inbox.popleft(), FrameSender(RATE_HZ, FRAME_SAMPLES))
+        prompt = job.inbox.popleft()
+        return TalkerReply(prompt, FrameSender(RATE_HZ, FRAME_SAMPLES, prompt.speed))
 
     def is_ready(self, job: Job[TalkerReply]) -> bool:
         if not (speaking := job.state.speaking):

@@ -123,6 +123,7 @@ class Thinker:
             [isinstance(token, MediaToken) for token in heard],
             rotary_positions(heard),
             aside=draft is None or draft.prompt.aside,
+            speed=voice.speed,
         )
 
     def talker_text(self, text: str, tokens: Sequence[int]) -> TalkerText:
