@@ -2,14 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 SERVING := .venv/.serving
 READY := .venv/.installed
-MODEL_TESTS := tests/stages/personaplex tests/stages/minicpmo tests/stages/qwen3_tts tests/stages/qwen_omni
+MODEL_TESTS := $(addprefix tests/stages/,nn personaplex minicpmo qwen3_tts qwen_omni)
+FAULT_TESTS := $(addprefix tests/,faults fuzz pipeline/test_lifetime.py recording/test_hostile.py)
 
 # Many images set this. Each of the servers that the tests start would then compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install serve test test-models test-web test-parity test-slow test-slow-runtime test-slow-cascade
 .PHONY: test-install test-interop test-vllm test-ray test-webrtc fuzz soak lint bench
-.PHONY: test-gpu-ready gpu gpu-wheels
+.PHONY: test-faults test-gpu-ready gpu gpu-wheels
 
 install: $(READY)
 
@@ -35,7 +36,10 @@ serve: $(SERVING)
 	$(BIN)/duplex serve $(ARGS)
 
 test: .venv/.references
-	$(BIN)/pytest $(addprefix --ignore ,$(MODEL_TESTS) tests/web tests/webrtc tests/parity) $(ARGS)
+	$(BIN)/pytest $(addprefix --ignore ,$(MODEL_TESTS) $(FAULT_TESTS) tests/web tests/webrtc tests/parity) $(ARGS)
+
+test-faults: $(READY)
+	$(BIN)/pytest $(FAULT_TESTS) $(ARGS)
 
 test-models: .venv/.references
 	$(BIN)/pytest $(MODEL_TESTS) $(ARGS)
