@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import re
+import time
 
 import numpy as np
 import pytest
@@ -64,7 +65,8 @@ async def told(visit, kind, count=1):
 
 async def hears(visit, words):
     """Wait until the page has played these words, and return all that it has played."""
-    for _ in range(100):
+    deadline = time.monotonic() + 40
+    while time.monotonic() < deadline:
         samples = np.float32(await visit.page.evaluate("overheard.samples"))
         if len(samples) and words in (heard := tones.hear(samples, 8000)):
             return heard
@@ -79,7 +81,8 @@ async def test_the_sdk_holds_a_spoken_turn_a_barge_in_and_a_tool_call(server, vi
     await expect(lines).to_have_text(["user: hello ada", "assistant: you said hello ada"])
     await hears(visit, "you said hello ada")
 
-    await visit.play(tones.speak("count"))
+    # Alone, this word's tone is so near that of "said" that it can pass for the reply's echo.
+    await visit.play(tones.speak("green blue count"))
     await hears(visit, "one two")
     await visit.play(tones.speak("no wait stop"))
     await told(visit, "output_audio_buffer.cleared")
