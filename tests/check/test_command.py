@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -117,7 +118,11 @@ def test_a_dead_endpoint_is_named_at_once_and_ctrl_c_keeps_its_log(tmp_path):
         deaf.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{deaf.getsockname()[1]}/v1?key=not-for-the-report"
         command = [sys.executable, "-m", "duplex", "check", "--llm", "any", "--llm-url", url]
-        with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as check:
+        # A shell's background job, as these tests can be, passes on that SIGINT is to be ignored.
+        as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        with subprocess.Popen(
+            command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
+        ) as check:
             waiting = next(line for line in check.stderr if "waiting" in line or "vad" in line)
             check.send_signal(signal.SIGINT)
             assert check.wait(60) == 130

@@ -1,23 +1,31 @@
 """The models that `--random` writes can be run by their stages. These are small ones."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import cached_assets_path, constants
 
 from duplex import load_config
 from duplex.audio.formats import audible_span
 from duplex.check.trial import Ran, Trial
 from duplex.stage.payloads import Prompt
+from duplex_stages import derived
 from duplex_stages.asr.whisper import stand_in as whisper
 from duplex_stages.llm.chat import stand_in as chat
 
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def _own_conversions(tmp_path, monkeypatch):
+    own = partial(cached_assets_path, assets_dir=tmp_path / "assets")
+    monkeypatch.setattr(derived, "cached_assets_path", own)
+
+
 @pytest.mark.parametrize("stage", ["asr", "llm"])
 async def test_a_random_model_of_the_cascade_answers_a_sample(stage, tmp_path, monkeypatch):
     config = load_config("cpu").stages[stage]
-    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setitem(whisper._SIZES, "base", whisper.WhisperSize(64, 1, 1))
     monkeypatch.setitem(
         chat.PUBLISHED, config.model, chat.ChatSize("qwen3", 64, 64, 1, 2, 1, 32, 999, 1024)
@@ -43,7 +51,6 @@ async def test_with_no_voice_at_hand_a_random_one_makes_sound_at_the_pace_of_spe
 ):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     random = load_config("cpu").stages["tts"].with_random_weights(tmp_path)
     assert random.has_random_weights()
     trial = Trial(random, Prompt([], max_tokens=0), [1], stall_s=60)
