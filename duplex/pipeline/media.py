@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from duplex.stage.payloads import Media, Message, Part, Prompt, digest_of
+from duplex.stage.payloads import Media, Message, Part, Prompt
+from duplex.stage.payloads.messages import digest_of
 
 _NO_BYTES = {digest_of(b""): b""}  # or an empty part would be asked for again without end
 _CLIP_MARK = b"="  # with a digest after it, it has an odd length, which no clip has

@@ -9,7 +9,7 @@ from typing import Final
 from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
 from duplex.stage.contract import InputError
-from duplex.stage.payloads import Detail, ImagePart, digest_of
+from duplex.stage.payloads.messages import Detail, ImagePart, digest_of
 
 MAX_PICTURE_BYTES = 15 << 20
 MAX_PIXELS = 4096 * 4096
