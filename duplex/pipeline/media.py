@@ -1,23 +1,47 @@
-"""A session's audio, pictures and voice clip cross a ring once. Later prompts name them by digest.
+"""A session's audio, pictures and voice clip cross a ring once.
 
-Both ends of the ring remember the media of the session's latest prompt, so a stage holds no more
-than the session's history does. It is only a cache: a stage that lacks something, as after a
-restart, says so, and the prompt is sent again whole.
+Both ends of the ring remember the last clip, and by digest the media of the latest prompt, so a
+stage holds no more than the session's history does. It is only a cache: a stage that lacks
+something, as after a restart, says so, and the prompt is sent again whole.
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from duplex.stage.payloads import Media, Message, Part, Prompt
+from duplex.stage.payloads import Media, Message, Part, Prompt, Say
 from duplex.stage.payloads.messages import digest_of
 
+Voiced = TypeVar("Voiced", Prompt, Say)
+
 _NO_BYTES = {digest_of(b""): b""}  # or an empty part would be asked for again without end
-_CLIP_MARK = b"="  # with a digest after it, it has an odd length, which no clip has
+_LAST_CLIP = b"="  # no clip has an odd length
 
 
 def has_media(prompt: Prompt) -> bool:
     return bool(_clip_of(prompt)) or any(each.content for each in prompt.messages)
+
+
+class ClipCache:
+    """A `ClipCache` is one end's memory of the last voice clip, which can be over a megabyte."""
+
+    def __init__(self) -> None:
+        self._clip = _LAST_CLIP
+
+    def strip(self, payload: Voiced) -> Voiced:
+        """Return the payload with a mark in place of a clip that the other end has."""
+        return self._swap(payload, self._clip, _LAST_CLIP)
+
+    def fill(self, payload: Voiced) -> Voiced:
+        """Return the payload with the clip in place of its mark, if there has been a clip."""
+        return self._swap(payload, _LAST_CLIP, self._clip)
+
+    def _swap(self, payload: Voiced, old: bytes, new: bytes) -> Voiced:
+        if payload.voice and payload.voice.clip == old:
+            return replace(payload, voice=replace(payload.voice, clip=new))
+        self._clip = _clip_of(payload) or self._clip
+        return payload
 
 
 class MediaCache:
@@ -25,26 +49,19 @@ class MediaCache:
 
     def __init__(self) -> None:
         self._data: dict[str, bytes] = _NO_BYTES
-        self._clip = self._clip_name = b""
+        self._clips = ClipCache()
 
     def strip(self, prompt: Prompt) -> Prompt:
         """Return the prompt without the bytes that the other end has."""
-        if (clip := _clip_of(prompt)) and clip == self._clip:
-            prompt = _with_clip(prompt, self._clip_name)
-        elif clip:
-            self._remember_clip(clip)
+        prompt = self._clips.strip(prompt)
         known = self._data
         self._remember(prompt)
         return _with_data(prompt, lambda part: b"" if part.digest in known else part.data, False)
 
     def fill(self, prompt: Prompt) -> Prompt | None:
         """Return the prompt with all its bytes, or None if some are not here."""
-        if len(clip := _clip_of(prompt)) % 2:
-            if clip != self._clip_name:
-                return None
-            prompt = _with_clip(prompt, self._clip)
-        elif clip:
-            self._remember_clip(clip)
+        if _clip_of(prompt := self._clips.fill(prompt)) == _LAST_CLIP:
+            return None
         if any(not part.data and part.digest not in self._data for part in prompt.media):
             return None
         prompt = _with_data(prompt, lambda part: part.data or self._data[part.digest], True)
@@ -56,17 +73,9 @@ class MediaCache:
         if not prompt.aside and (media := prompt.media):
             self._data = _NO_BYTES | {part.digest: part.data for part in media}
 
-    def _remember_clip(self, clip: bytes) -> None:
-        self._clip, self._clip_name = clip, _CLIP_MARK + digest_of(clip).encode()
 
-
-def _clip_of(prompt: Prompt) -> bytes:
-    return prompt.voice.clip if prompt.voice else b""
-
-
-def _with_clip(prompt: Prompt, clip: bytes) -> Prompt:
-    assert prompt.voice
-    return replace(prompt, voice=replace(prompt.voice, clip=clip))
+def _clip_of(payload: Prompt | Say) -> bytes:
+    return payload.voice.clip if payload.voice else b""
 
 
 def _with_data(prompt: Prompt, data_of: Callable[[Media], bytes], has_pcm: bool) -> Prompt:

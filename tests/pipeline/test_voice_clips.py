@@ -18,4 +18,4 @@ def test_a_clip_travels_once_in_a_job_and_is_in_every_piece_that_the_stage_takes
     for say in sent:
         speaker.receive(say)
     assert list(speaker.inbox) == says
-    assert sum(len(say.voice.clip) for say in sent) < 5100
+    assert sum(len(say.voice.clip) for say in sent) < 3100

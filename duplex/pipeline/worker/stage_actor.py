@@ -16,13 +16,11 @@ from duplex.ipc.board import Board
 from duplex.ipc.channel import Receiver, Sender
 from duplex.pipeline import chunks
 from duplex.pipeline.chunks import Chunk, End, Expect, Failed, Gone, Left, Resend, Signal, Stamp
-from duplex.pipeline.media import MediaCache, has_media
+from duplex.pipeline.media import ClipCache, MediaCache, has_media
 from duplex.pipeline.plan import Wiring
 from duplex.pipeline.seat import home_of
 from duplex.stage.contract import ContextError, EndReason, InputError, Stage, StageError
-from duplex.stage.payloads import Payload, Prompt, Say, Voice
-
-_SAME_CLIP = Voice(clip=b"=")  # no clip has an odd length
+from duplex.stage.payloads import Payload, Prompt, Say
 
 _POLL_S = 0.01
 
@@ -54,23 +52,17 @@ class RunningJob:
         self.margin_s = 0.0  # it is due this long before its deadline
         self.done = False
         self.sent: Counter[str] = Counter()  # chunks, by their receiver
-        # A voice's clip can be over a megabyte, so only the first `Say` of a job carries it.
-        self._voice_sent = self._voice_received = Voice()
+        self._clips_in, self._clips_out = ClipCache(), ClipCache()
         self._home = home_of(self.session)
 
     def receive(self, payload: Payload) -> None:
         if isinstance(payload, Say):
-            if payload.voice == _SAME_CLIP:
-                payload = Say(payload.text, self._voice_received)
-            self._voice_received = payload.voice
+            payload = self._clips_in.fill(payload)
         self.inbox.append(payload)
 
     def emit(self, payload: Payload) -> None:
         if isinstance(payload, Say):
-            if payload.voice.clip and payload.voice == self._voice_sent:
-                payload = Say(payload.text, _SAME_CLIP)
-            else:
-                self._voice_sent = payload.voice
+            payload = self._clips_out.strip(payload)
         self._send(replica_of(self.session, self._routes[type(payload).__name__]), payload)
 
     def finish(self, reason: EndReason | None = None) -> None:
