@@ -25,18 +25,19 @@ class Sleeper:
 
 def put_to_sleep(model: object) -> ExitStack:
     """Put to sleep all that `model` refers to. Closing the result wakes it."""
-    waking = ExitStack()
+    waking, parts = ExitStack(), []
     for each in _reachable(model):
-        # A job that has ended may have left work on a thread of its own, such as a voice to clone.
-        if type(each) is ThreadPoolExecutor:
-            each.submit(lambda: None).result()
-    parts = [each for each in _reachable(model) if issubclass(type(each), Sleeper)]
+        if issubclass(type(each), Sleeper):
+            parts.append(each)
+        elif type(each) is ThreadPoolExecutor:
+            each.submit(lambda: None).result()  # an ended job may have left a voice to clone
     for part in sorted(parts, key=lambda part: part.sleep_order):
         part.sleep()
         waking.callback(part.wake)
     if "torch" in sys.modules:  # the default cascade never loads it
         from duplex_stages.sleep.tensors import offload
 
+        # The parts have let go of tensors and the threads have made some, so we look again.
         waking.callback(offload(_reachable(model)))
     return waking
 
