@@ -53,7 +53,7 @@ class Reply:
     def note(self, payload):
         self.ended_s = since_s = time.monotonic() - self.asked_at
         match payload:
-            case Usage():  # the Thinker sends one with its first token, and one with its last
+            case Usage():  # the Thinker sends one with its first token, and more up to its last
                 self.first_token_s = self.first_token_s or since_s
                 self.last_token_s, self.tokens = since_s, payload.output_tokens
             case Speech(pcm) if pcm:

@@ -123,6 +123,16 @@ def test_an_unusable_schema_is_named_and_holds_no_cache(writer, schema):
     assert writer._prefix_cache.make_room(writer._config.cache_tokens)
 
 
+def test_the_last_usage_is_under_eight_tokens_behind_wherever_a_reply_is_cancelled(writer):
+    draft, steps = writer.begin(1, ask("Tell me a long story.", max_tokens=20), 0), []
+    while not draft.ended:
+        steps += writer.step([draft])
+        assert 0 <= draft.written - given(steps, Usage)[-1].output_tokens < 8
+    writer.release(1, draft)
+    assert draft.written == 20
+    assert len(given(steps, Usage)) <= 5
+
+
 def test_usage_comes_with_the_first_token_and_at_the_end(writer):
     write(writer, ask("Tell me a story.", max_tokens=0))
     draft, steps = write(writer, ask("Tell me a story.", max_tokens=4))

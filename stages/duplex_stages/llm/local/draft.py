@@ -1,5 +1,6 @@
 """A draft is the state of one reply that the `decoder` stage is writing."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from duplex.stage.contract import EndReason
 from duplex.stage.payloads import Payload, Prompt, ToolCall, Usage
 from duplex_stages.llm.chat.tool_calls import CallSplitter
 from duplex_stages.llm.local.call_guide import CallGuide
+from duplex_stages.llm.usage import USAGE_EVERY_TOKENS
 from duplex_stages.nn.prefix_cache import KVRow
 from duplex_stages.options import TokenSampling
 
@@ -36,7 +38,7 @@ class Draft:
     """Where the caller's last word is, until what may follow it has been weighed."""
     guide: CallGuide | None = None
     outbox: list[Payload] = field(default_factory=list)
-    reported: tuple[int, bool] | None = None
+    reported: tuple[int, int] | None = None
     ended: EndReason | None = None
     error: str | None = None
 
@@ -74,8 +76,9 @@ class Draft:
         return is_long or (self.prompt.voice is None and (self.written > 0 or self.prompt.aside))
 
     def take_outbox(self) -> list[Payload]:
-        """What is new, with the usage as the prompt is read, and as the reply begins and ends."""
-        progress = min(len(self.row), self.reply_start) // _PROGRESS_TOKENS, self.written > 0
+        """What is new, with the usage as the prompt is read, as the reply grows, and at its end."""
+        read = min(len(self.row), self.reply_start)
+        progress = read // _PROGRESS_TOKENS, math.ceil(self.written / USAGE_EVERY_TOKENS)
         if not self.error and (progress != self.reported or self.ended):
             self.reported = progress
             self.outbox.append(Usage(self.reply_start, self.written, self.cached_tokens))

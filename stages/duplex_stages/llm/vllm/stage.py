@@ -36,6 +36,7 @@ from duplex_stages.llm.chat.call_grammar import LEAD, call_grammar
 from duplex_stages.llm.chat.media import MAX_SIDE, PictureSide, fewer_pictures, fitted, padded
 from duplex_stages.llm.chat.template import Chat, check_length
 from duplex_stages.llm.chat.tool_calls import CallSplitter
+from duplex_stages.llm.usage import USAGE_EVERY_TOKENS
 from duplex_stages.llm.vllm.engine import Engine, Input
 from duplex_stages.options import ChatSampling, dtype_tolerance
 
@@ -171,14 +172,14 @@ class VllmStage(StreamStage):
             splitter.feed(LEAD)
             sampling["temperature"] = 0  # arguments gain nothing from variety
 
-        counted, spell = False, self._chat.detokenizer()
+        usage_due, spell = 0, self._chat.detokenizer()
         async with aclosing(self._engine.write(given, sampling, grammar)) as steps:
             async for written, usage, ended in steps:
                 pieces = splitter.feed("".join(map(spell, written)))
                 for piece in pieces + (splitter.finish() if ended else []):
                     yield prompt.answer(piece) if isinstance(piece, str) else piece
-                if ended or not counted:  # early too, for a reply that gets interrupted
-                    counted = True
+                if ended or usage.output_tokens >= usage_due:
+                    usage_due = usage.output_tokens + USAGE_EVERY_TOKENS
                     yield usage
                 if ended:
                     yield ended

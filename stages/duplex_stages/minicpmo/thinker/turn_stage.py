@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from duplex.stage.contract import ContextError, EndReason, Job, StageError
 from duplex.stage.payloads import Prompt, Text, Usage
+from duplex_stages.llm.usage import USAGE_EVERY_TOKENS
 from duplex_stages.minicpmo.payloads import Cast, Place, Thought
 from duplex_stages.minicpmo.thinker.config import TurnThinkerConfig
 from duplex_stages.minicpmo.thinker.entries import (
@@ -148,7 +149,7 @@ class TurnThinkerStage(BaseThinkerStage[TurnThinkerState]):
             reply.block.append(token)
         elif text := self._thinker.spell(sequence, [token]):
             job.emit(Text(text))
-        if reply.written == 1:
+        if reply.written % USAGE_EVERY_TOKENS == 1:
             job.emit(reply.usage)
 
     def _end(self, job: Job[TurnThinkerState], reason: EndReason) -> None:
