@@ -13,6 +13,8 @@ AUDIBLE = 0.02  # of full scale: -34 dB
 BREATH_S = 0.3  # sounds that are closer than this are one stretch of talk
 _PCM16 = np.dtype("<i2")
 _STEP = np.array(1 / 32768, np.float32)
+_MAX_SILENT = 64  # a peak of -54 dB
+_SILENT_LOW_BYTES = bytes(level % 256 for level in range(-_MAX_SILENT, _MAX_SILENT + 1))
 
 
 def from_pcm16(data: bytes | bytearray) -> Samples:
@@ -48,6 +50,12 @@ class AudioFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """Half a sample at the end is left out."""
         data = bytes(data[: len(data) - len(data) % self.sample_bytes])
         return from_pcm16(data if self.encoding == "pcm16" else g711.expand(data, self.encoding))
+
+    def is_silent(self, data: bytes) -> bool:
+        """Whether the audio is far quieter than speech. It is not decoded, which takes longer."""
+        if self.encoding != "pcm16":
+            return not data.lstrip(g711.codes_within(_MAX_SILENT, self.encoding))
+        return not (data[::2].lstrip(_SILENT_LOW_BYTES) or data[1::2].lstrip(b"\x00\xff"))
 
     def encode(self, samples: Samples) -> bytes:
         pcm = to_pcm16(samples)

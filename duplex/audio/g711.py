@@ -32,6 +32,11 @@ def _codes(law: Law) -> NDArray[np.uint8]:
     return order[nearest].astype(np.uint8)
 
 
+@cache
+def codes_within(level: int, law: Law) -> bytes:
+    return bytes(np.flatnonzero(np.abs(_levels(law)) <= level).tolist())
+
+
 def expand(data: bytes, law: Law) -> bytes:
     return _levels(law)[np.frombuffer(data, np.uint8)].tobytes()
 

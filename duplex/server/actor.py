@@ -22,6 +22,9 @@ CRASHED = "server_error"
 """Observers are told of a `Close` for this reason, which a crashed core is not given."""
 
 _MAX_HELD_S = 0.1  # for the audio of a client that has stopped sending
+# Silence between turns decides nothing, so it wakes the core and the detector less often. The
+# detector lags, and so the silence just after a sound does not count.
+_SILENT_AFTER_S, _SILENT_PIECE_S = 0.5, 0.25
 _TICK = Tick()
 
 
@@ -46,7 +49,7 @@ class SessionActor:
         self.slack_s = 0.0
         """The core is woken this late, so that its reply leaves in fewer and longer pieces."""
         self._held: list[AppendAudio] = []
-        self._held_bytes = self._missing_bytes = 0
+        self._held_bytes = self._missing_bytes = self._silent_bytes = 0
         self.core = Core(self.id, config)
         self._pipeline_client = pipeline_client
         self._on_event = on_event
@@ -83,7 +86,7 @@ class SessionActor:
     def _take_output(self, job: int, outcome: Outcome) -> None:
         self._run(JobOutput(job, outcome))
         if self._held:
-            self._missing_bytes = self.core.missing_bytes
+            self._missing_bytes = self._count_missing()
             if self._held_bytes >= self._missing_bytes:
                 self._release_audio()
 
@@ -91,14 +94,24 @@ class SessionActor:
         self._held.append(command)
         self._held_bytes += len(command.audio)
         now = time.monotonic()
-        if len(self._held) == 1:
-            self._missing_bytes, self._held_until = self.core.missing_bytes, now + _MAX_HELD_S
+        before = self._silent_bytes
+        is_silent = self.core.input_format.is_silent(command.audio)
+        self._silent_bytes = before + len(command.audio) if is_silent else 0
+        if len(self._held) == 1 or before:
+            self._missing_bytes, self._held_until = self._count_missing(), now + _MAX_HELD_S
         if self._held_bytes >= self._missing_bytes:
             self._release_audio()
             return
         # A reply keeps the pace of the input.
         if now >= self._core_wakes_at + self.slack_s - 2 * LEEWAY_S:
             self._tick()
+
+    def _count_missing(self) -> int:
+        given = self.core.input_format
+        second = given.rate_hz * given.sample_bytes
+        if self._silent_bytes > _SILENT_AFTER_S * second and self.core.is_between_turns:
+            return round(_SILENT_PIECE_S * second)
+        return self.core.missing_bytes
 
     def _release_audio(self) -> None:
         held, self._held, self._held_bytes, self._held_until = self._held, [], 0, math.inf

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from duplex.audio.formats import AudioFormat
 from duplex.config.errors import ConfigError, convert
 from duplex.config.schema import Config, Settings, check_languages, check_tools
 from duplex.pipeline.chunks import End, Failed
@@ -172,11 +173,20 @@ class Core:
         return self._turns.may_end_turn
 
     @property
+    def is_between_turns(self) -> bool:
+        """The detector is listening, and has heard nothing that may still become a turn."""
+        return self._floor is self._turns and self._turns.is_between_turns
+
+    @property
+    def input_format(self) -> AudioFormat:
+        return self._context.settings.input_format
+
+    @property
     def missing_bytes(self) -> int:
         """Less of the caller's audio than this can decide nothing, so it may as well wait."""
         if self._floor is not self._turns:
             return 0
-        given = self._context.settings.input_format
+        given = self.input_format
         samples = self._turns.missing_samples - 1  # a resampler may give one early
         return samples * given.rate_hz // LISTEN_RATE_HZ * given.sample_bytes
 

@@ -78,12 +78,21 @@ def test_a_turn_begins_and_ends_at_the_same_message_with_half_the_inputs(
     samples = np.concatenate([quiet, tones.speak("red", rate_hz), quiet])
     holding, plain = Line(audio_format, lag), Line(audio_format, lag)
     holding.say(samples)
-    with mock.patch.object(Core, "missing_bytes", 0):
+    with mock.patch.multiple(Core, missing_bytes=0, is_between_turns=False):
         plain.say(samples)
     assert len(plain.decisions) == 2
     assert holding.decisions == plain.decisions
     assert len(holding.pieces) < len(plain.pieces) / 2
     assert holding.client.hurry.called, "the detector is woken at once as the pause ends"
+
+
+@pytest.mark.parametrize("encoding", ["pcm16", "pcmu", "pcma"])
+@pytest.mark.parametrize(("peak", "piece_ms"), [(0, 260), (0.001, 260), (0.004, 64), (-0.004, 64)])
+def test_only_a_silent_line_reaches_the_core_in_long_pieces(encoding, peak, piece_ms):
+    line = Line(audio_format := AudioFormat(encoding, 8000))
+    line.say(np.resize([peak, 0, -abs(peak) / 4], 2 * 8000))
+    last_ms = len(line.pieces[-1]) / audio_format.sample_bytes / 8
+    assert last_ms == pytest.approx(piece_ms, abs=20)
 
 
 @pytest.mark.parametrize("by_command", [False, True])

@@ -95,6 +95,11 @@ class ServerFloor:
         return settings.turn_detection == "semantic" or pause_ms >= settings.silence_ms
 
     @property
+    def is_between_turns(self) -> bool:
+        is_detecting = self._context.settings.turn_detection != "manual"
+        return is_detecting and self._turn is None and self._position == self._silent_until
+
+    @property
     def missing_samples(self) -> int:
         """No turn can begin, pause or end until this much more input has come."""
         config, turn = self._context.config.turns, self._turn
