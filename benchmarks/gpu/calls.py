@@ -11,8 +11,8 @@ from functools import cache
 import torch
 from msgspec.structs import replace
 
-from duplex.check.rows import run_rows
-from duplex.check.samples import from_session
+from duplex.check.trials.rows import run_rows
+from duplex.check.trials.samples import from_session
 
 IS_TINY = "--tiny" in sys.argv
 _SPARE_BYTES = 4e9  # for the graphs' own memory, and for what the allocator cannot reuse

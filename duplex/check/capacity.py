@@ -8,7 +8,7 @@ import numpy as np
 
 from duplex.check.findings import Measured, Status
 from duplex.check.machine import HOST, device_name, gigabytes
-from duplex.check.samples import EXCHANGE_S
+from duplex.check.trials.samples import EXCHANGE_S
 from duplex.config.kinds import find_kind
 from duplex.config.schema import Config
 from duplex.stage.contract import BatchStageConfig, StageConfig

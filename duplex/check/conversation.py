@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from duplex.audio.formats import audible_span, from_pcm16, to_pcm16
 from duplex.audio.resample import resample
-from duplex.check import samples
 from duplex.check.child import ChildError, Children
 from duplex.check.findings import PIPELINE, Finding, Status
-from duplex.check.rows import run_rows
+from duplex.check.trials import samples
+from duplex.check.trials.rows import run_rows
 from duplex.client import file_call
 from duplex.config.kinds import find_kind
 from duplex.config.loading import load_config

@@ -8,10 +8,11 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from duplex.check import capacity, conversation, machine, stage_check
+from duplex.check import capacity, conversation, machine
 from duplex.check.child import ChildError, Children
 from duplex.check.findings import PIPELINE, Finding, Measured, Status
-from duplex.check.trial import randomised
+from duplex.check.trials import stage_check
+from duplex.check.trials.trial import randomised
 from duplex.config.replicas import replicate
 from duplex.config.routes import downstream, route
 from duplex.config.schema import Config

@@ -8,7 +8,7 @@ from huggingface_hub import cached_assets_path, constants
 
 from duplex import load_config
 from duplex.audio.formats import audible_span
-from duplex.check.trial import Ran, Trial
+from duplex.check.trials.trial import Ran, Trial
 from duplex.stage.payloads import Prompt
 from duplex_stages import derived
 from duplex_stages.asr.whisper import stand_in as whisper

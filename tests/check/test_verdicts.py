@@ -6,9 +6,9 @@ import pytest
 from duplex import load_config, payloads
 from duplex.audio.formats import to_pcm16
 from duplex.check import capacity, machine
-from duplex.check.comparison import Answer, difference
 from duplex.check.findings import Measured, Status, Timing
 from duplex.check.redaction import Redaction
+from duplex.check.trials.comparison import Answer, difference
 
 GB = 10**9
 SOUND = np.random.default_rng(0).normal(0, 0.1, 800).astype(np.float32)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from duplex.check.rows import run_rows
-from duplex.check.samples import from_session
+from duplex.check.trials.rows import run_rows
+from duplex.check.trials.samples import from_session
 from duplex_stages.minicpmo.code2wav.stage import Code2WavStage
 from duplex_stages.minicpmo.talker.sampler import Draw
 from duplex_stages.minicpmo.talker.stage import TalkerStage

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from duplex.check import machine, samples
-from duplex.check.comparison import Answer, Difference, difference
+from duplex.check import machine
 from duplex.check.findings import Timing
-from duplex.check.rows import run_rows
+from duplex.check.trials import samples
+from duplex.check.trials.comparison import Answer, Difference, difference
+from duplex.check.trials.rows import run_rows
 from duplex.config.kinds import find_kind
 from duplex.memory import give_back_memory
 from duplex.stage.checking import Sample

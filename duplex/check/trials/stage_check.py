@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from duplex.check import machine
 from duplex.check.child import ChildError, Children
-from duplex.check.comparison import difference
 from duplex.check.findings import Finding, Measured, Status, milliseconds
-from duplex.check.trial import Alone, Loaded, Neighboured, Ran, Trial
+from duplex.check.trials.comparison import difference
+from duplex.check.trials.trial import Alone, Loaded, Neighboured, Ran, Trial
 from duplex.config.kinds import find_kind
 from duplex.config.schema import Config
 from duplex.pipeline.host.pipeline import opening_prompt
