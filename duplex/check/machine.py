@@ -6,18 +6,19 @@ import platform
 import subprocess
 from collections.abc import Iterator
 from importlib.metadata import distributions
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from duplex.stage.cores import usable_cores
+from duplex.stage.cores import cgroup_folders, usable_cores
 
 HOST = "cpu"
 _QUERY = "--query-gpu=index,uuid,name,driver_version,memory.total,memory.free"
 _CGROUP_FILES = (
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
 
 
@@ -108,16 +109,8 @@ def _processor() -> str:
 
 def _rooms(root: Path) -> Iterator[int]:
     """Yield what is left under the limits of our control group and of those above it."""
-    groups = {Path("/")}
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers in ("", "memory"):
-                groups |= {Path(path), *Path(path).parents}
-    for group in groups:
-        for mount, limit, used, cached in _CGROUP_FILES:
-            folder = root / f"sys/fs/cgroup/{mount}{group}"
-            with contextlib.suppress(OSError, ValueError, KeyError):
-                room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield room + int(counts[cached])  # files are dropped before anything is killed
+    for folder, (limit, used, cached) in product(cgroup_folders("memory", root), _CGROUP_FILES):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            room = int((folder / limit).read_text()) - int((folder / used).read_text())
+            counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            yield room + int(counts[cached])  # files are dropped before anything is killed

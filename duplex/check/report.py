@@ -19,9 +19,10 @@ def summary(check: Check, *, is_whole: bool) -> str:
     return told if is_whole else f"{told}, and then it was interrupted while {check.doing}"
 
 
-def render(check: Check, source: str, hardware: Mapping[str, str], *, is_whole: bool) -> str:
+def render(
+    check: Check, source: str, hardware: Mapping[str, str], redact: Redaction, *, is_whole: bool
+) -> str:
     """`hardware` describes the machine as it was before the check."""
-    redact = Redaction(check.config)
     return "\n\n".join(_sections(check, redact(source), hardware, redact, is_whole)) + "\n"
 
 

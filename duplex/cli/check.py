@@ -37,9 +37,9 @@ def check(
     tts_url: options.TtsUrl = None,
 ) -> None:
     """Find out whether a config works on this machine, and how many callers it holds."""
-    flags = options.model_keys(llm, llm_url, stt, stt_url, tts, tts_url)
+    flags = options.model_keys(llm, llm_url, stt, stt_url, tts, tts_url, llm_free)
     with explained():
-        loaded = options.load(config, assignments, flags | {"stages.llm.free": llm_free or None})
+        loaded = options.load(config, assignments, flags)
         if out.is_file() and Path(config).is_file() and out.samefile(config):
             raise ConfigError("the report would overwrite the config: choose another --out")
         _write(out, "", "a")  # better known now than in ten minutes
@@ -63,7 +63,7 @@ def check(
         raise typer.Exit(_INTERRUPTED) from None
     finally:
         with explained():
-            _write(out, report.render(running, config, hardware, is_whole=is_whole), "w")
+            _write(out, report.render(running, config, hardware, redact, is_whole=is_whole), "w")
         result = report.summary(running, is_whole=is_whole)
         typer.echo(printable(f"{result}. The report is in {out}"))
     raise typer.Exit(int(running.has_failed))

@@ -29,12 +29,19 @@ TtsUrl = Annotated[str | None, _url("The same for speech, with DUPLEX_TTS_API_KE
 
 
 def model_keys(
-    llm: Llm, llm_url: LlmUrl, stt: Stt, stt_url: SttUrl, tts: Tts, tts_url: TtsUrl
+    llm: Llm,
+    llm_url: LlmUrl,
+    stt: Stt,
+    stt_url: SttUrl,
+    tts: Tts,
+    tts_url: TtsUrl,
+    llm_free: LlmFree = False,
 ) -> dict[str, object]:
     return {
         "stages.llm.model": llm,
         "stages.llm.url": llm_url,
         "stages.llm.kind": "openai-chat" if llm_url else None,
+        "stages.llm.free": llm_free or None,
         "stages.asr.model": stt,
         "stages.asr.url": stt_url,
         "stages.asr.kind": "openai-transcription" if stt_url else None,

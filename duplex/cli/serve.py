@@ -49,8 +49,7 @@ def serve(
         "server.tls_key": tls_key,
         "server.record": record,
         "server.log_level": log_level and log_level.lower(),
-        "stages.llm.free": llm_free or None,
-        **options.model_keys(llm, llm_url, stt, stt_url, tts, tts_url),
+        **options.model_keys(llm, llm_url, stt, stt_url, tts, tts_url, llm_free),
     }
     with explained():
         loaded = options.load(config, assignments, flags)

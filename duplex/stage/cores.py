@@ -5,7 +5,10 @@ import math
 import os
 from collections.abc import Iterator
 from functools import cache
+from itertools import product
 from pathlib import Path
+
+_QUOTA_FILES = ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")
 
 
 def usable_cores(root: Path = Path("/")) -> float:
@@ -14,23 +17,26 @@ def usable_cores(root: Path = Path("/")) -> float:
     return min(allowed or 1, _quota(root))
 
 
+def cgroup_folders(controller: str, root: Path) -> list[Path]:
+    """Where either version may keep the limits of our control group, and of those above it."""
+    groups = {Path("/")}
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                groups |= {Path(path), *Path(path).parents}
+    return [root / f"sys/fs/cgroup/{mount}{each}" for mount in ("", controller) for each in groups]
+
+
 @cache
 def _quota(root: Path) -> float:
     return min(_quotas(root), default=math.inf)
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """Yield the limits of our control group and of those above it, in either version."""
-    groups = [Path("/")]
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                groups += [Path(path), *Path(path).parents]
-    for group in groups:
-        for files in (["{}/cpu.max"], ["cpu{}/cpu.cfs_quota_us", "cpu{}/cpu.cfs_period_us"]):
-            with contextlib.suppress(OSError, ValueError):
-                paths = (root / f"sys/fs/cgroup/{name.format(group)}" for name in files)
-                quota, period = (int(word) for path in paths for word in path.read_text().split())
-                if quota > 0:
-                    yield quota / period
+    for folder, names in product(cgroup_folders("cpu", root), _QUOTA_FILES):
+        with contextlib.suppress(OSError, ValueError):
+            words = (word for name in names for word in (folder / name).read_text().split())
+            quota, period = map(int, words)
+            if quota > 0:
+                yield quota / period
