@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from duplex_stages.nn.graphs import bucket
 from duplex_stages.nn.layers.biased import Layers
 from duplex_stages.nn.layers.linear import Linear
 from duplex_stages.nn.paged.attention import Block, StepLayout, unseen_on_device
@@ -82,10 +81,8 @@ def _passes(
 
         if can_convert(shape):
             return _Int8Predictor(shape, layers, codebooks, config).passes
-    backbone, rows = (
-        Backbone(shape, layers.weights, layers.placement, layers.prefix),
-        bucket(config.batch_size),
-    )
+    backbone = Backbone(shape, layers.weights, layers.placement, layers.prefix)
+    rows = config.batch_size
     store = backbone.new_store(rows * codebooks)
     slots = torch.arange(rows * codebooks, device=store.device).view(rows, codebooks)
     layouts = {

@@ -1,6 +1,7 @@
 """A Talker draws a whole frame from its backbone's last state, on CUDA as one graph."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import silu
 
-from duplex_stages.nn.graphs import Graphs, bucket, can_capture
+from duplex_stages.nn.graphs import RowGraphs, can_capture, upload
 from duplex_stages.nn.layers.biased import Layers
 from duplex_stages.nn.layers.linear import Linear
 from duplex_stages.nn.paged.decoder import Backbone
@@ -31,6 +32,13 @@ class Controls:
         settings, self.may_end, self.draws, self.drawn = np.split(self.line, ends)
         settings[:4] = first.temperature, first.top_k, first.top_p, first.repetition_penalty
         settings[4:] = rest.temperature, rest.top_k, rest.top_p
+
+
+class _FrameInputs(NamedTuple):
+    """`_FrameInputs` hold each row's last state, and the line of its `Controls`."""
+
+    hidden: Tensor
+    controls: Tensor
 
 
 class Talker:
@@ -59,14 +67,11 @@ class Talker:
         codes = torch.arange(size, device=self._table.device)
         self._is_mark, self._is_end = codes >= predictor.vocab_size, codes == end_code
         self.sample = SteadySampler(size, codes.device)
-        self._graphs: Graphs[int] | None = None
+        self._graphs: RowGraphs[_FrameInputs] | None = None
         if can_capture(codes.device):
-            self._hidden = self._table.new_zeros(bucket(rows), width)
-            self._controls = torch.ones(bucket(rows), sum(self.control_sizes), device=codes.device)
-            self._graphs = Graphs(
-                lambda count: self.step(self._hidden[:count], self._controls[:count]),
-                sorted({bucket(count + 1) for count in range(rows)}, reverse=True),
-            )
+            controls = torch.ones(rows, sum(self.control_sizes), device=codes.device)
+            inputs = _FrameInputs(self._table.new_zeros(rows, width), controls)
+            self._graphs = RowGraphs(lambda own: self.step(*own), inputs)
 
     def embed(self, codes: Sequence[int]) -> Tensor:
         """First codes, marks or speakers -> [len(codes), width]"""
@@ -80,10 +85,9 @@ class Talker:
         """[rows, width] and the rows' lines -> [rows, codebooks], good until the next call."""
         if not self._graphs:
             return self.step(hidden, torch.from_numpy(controls))
-        count = len(hidden)
-        self._hidden[:count] = hidden
-        self._controls[:count].copy_(torch.from_numpy(controls))
-        return self._graphs(bucket(count))[:count]
+        self._graphs.inputs.hidden[: len(hidden)] = hidden
+        upload(self._graphs.inputs.controls, controls)
+        return self._graphs(len(hidden))
 
     def step(self, hidden: Tensor, controls: Tensor) -> Tensor:
         """This is what a graph holds, so it neither waits for the device nor branches on data."""

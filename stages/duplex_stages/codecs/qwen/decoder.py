@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from duplex.audio.formats import Samples
 from duplex_stages.codecs.mimi.quantizer import Dequantizer
 from duplex_stages.codecs.qwen.shape import CodecShape, QuantizedCodecShape
 from duplex_stages.codecs.qwen.upsampler import Layer, Upsampler, conv
 from duplex_stages.nn.layers.biased import Layers
+from duplex_stages.nn.layers.experts import gated_mlp
 from duplex_stages.nn.layers.rope import pair_halves
 from duplex_stages.nn.streaming.ring import KvRing, RingAttention
 from duplex_stages.nn.streaming.rows import Batch, Rows
@@ -96,16 +96,15 @@ class _CodecLayer:
         self._out = placement.linear(take("self_attn.o_proj.weight", width, heads_width))
         self._attention_scale = take("self_attn_layer_scale.scale", width)
         self._mlp_norm = placement.rms_norm(take("post_attention_layernorm.weight", width), eps)
-        self._gate_up = placement.linear(torch.cat(gate_up))
-        self._down = placement.linear(take("mlp.down_proj.weight", width, inner))
+        down = take("mlp.down_proj.weight", width, inner)
+        self._mlp = gated_mlp(placement.linear(torch.cat(gate_up)), placement.linear(down))
         self._mlp_scale = take("mlp_layer_scale.scale", width)
 
     def __call__(self, x: Tensor, attend: RingAttention) -> Tensor:
         """[rows, width] -> [rows, width]"""
         attend.qkv.copy_(self._qkv(self._attention_norm(x)))
         x = torch.addcmul(x, self._out(attend(self._index)), self._attention_scale)
-        gate, up = self._gate_up(self._mlp_norm(x)).chunk(2, dim=1)
-        return torch.addcmul(x, self._down(silu(gate).mul_(up)), self._mlp_scale)
+        return torch.addcmul(x, self._mlp(self._mlp_norm(x)), self._mlp_scale)
 
 
 def _dequantizing(shape: QuantizedCodecShape, layers: Layers, rows: Rows) -> Layer:

@@ -43,6 +43,6 @@ def load_engine(config: DecoderConfig, shape: DecoderShape, context_tokens: int)
             if config.quantization != "auto":
                 raise
             structlog.get_logger().warning("using fp16, as int8 cannot run", cause=str(error))
-    from duplex_stages.llm.local.torch_engine import TorchEngine
+    from duplex_stages.llm.local.torch_engine import load_torch_engine
 
-    return TorchEngine(config, context_tokens)
+    return load_torch_engine(config, context_tokens)

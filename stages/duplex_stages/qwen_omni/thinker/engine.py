@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from duplex.stage.payloads import LISTEN_RATE_HZ, AudioPart
+from duplex_stages.llm.local.torch_engine import TorchEngine
 from duplex_stages.nn.layers.linear import fitting
 from duplex_stages.nn.paged.batcher import Batcher
 from duplex_stages.nn.paged.decoder import Decoder
@@ -22,14 +23,14 @@ from duplex_stages.qwen_omni.thinker.vision_encoder import VisionEncoder, Vision
 from duplex_stages.threads import use_torch_threads
 
 
-class ThinkerEngine:
+class ThinkerEngine(TorchEngine):
     """A `ThinkerEngine` is the `Engine` of the Thinker's writer."""
 
     @torch.inference_mode()
     def __init__(self, config: ThinkerConfig, part: OmniPart, tap: int) -> None:
         """The Talker hears sound and pictures as the residual stream after `tap` layers."""
         use_torch_threads(config)
-        self._config, layers = config, part.layers()
+        layers = part.layers()
         with fitting(config, "the Thinker", "replies", "cache_tokens"):
             audio = part.read(AudioShape, "thinker_config", "audio_config")
             self._hear = AudioEncoder(audio, layers.under("audio_tower"))
@@ -38,25 +39,16 @@ class ThinkerEngine:
                 self._see = VisionEncoder(vision, layers.under("visual"))
             else:
                 part.weights.leave_out("thinker.visual.")
-            self._decoder = Decoder(
-                part.decoder_shape(), part.weights, layers.placement, "thinker."
-            )
+            decoder = Decoder(part.decoder_shape(), part.weights, layers.placement, "thinker.")
             part.weights.finish()
-            self._decoder.tap = tap
-            self._batcher = Batcher(self._decoder, config.cache_tokens)
-            self._batcher.capture_graphs(config.batch_size, config.context_tokens)
-            self.pool, self._width = self._batcher.pool, self._decoder.shape.hidden_size
+            decoder.tap = tap
+            batcher = Batcher(decoder, config.cache_tokens)
+            super().__init__(config, decoder, batcher, config.context_tokens)
             # They are kept by slot, so they are shared, rolled back and dropped with the KV.
-            self._tapped = self._batcher.shard.store.new_empty(self.pool.size, self._width)
+            self._tapped = batcher.shard.store.new_empty(self.pool.size, decoder.shape.hidden_size)
             self._hear(AudioPart.of(bytes(2 * LISTEN_RATE_HZ)))  # to warm up
 
-    def use_threads(self, *, alone: bool) -> None:
-        use_torch_threads(self._config, alone=alone)
-
-    @torch.inference_mode()
-    def step(
-        self, rows: Sequence[Row], pieces: Sequence[Sequence[int]], wanted: Sequence[int]
-    ) -> NDArray[np.float32]:
+    def _read(self, rows: Sequence[Row], pieces: Sequence[Sequence[int]]) -> Tensor:
         tokens, sizes = [*chain(*pieces)], [*map(len, pieces)]
         x, media = self.embed(tokens), [*runs(tokens)]
         for place, medium, own in media:
@@ -68,9 +60,7 @@ class ThinkerEngine:
         if media:
             slots = [row.slots[-size:] for row, size in zip(rows, sizes, strict=True)]
             self._tapped[torch.from_numpy(np.concatenate(slots))] = tapped
-        if not wanted:
-            return np.empty((0, self._decoder.shape.vocab_size), np.float32)
-        return self._decoder.logits(hidden[[*wanted]]).float().cpu().numpy()
+        return hidden
 
     @torch.inference_mode()
     def embed(self, tokens: Sequence[int], slots: NDArray[np.int64] | None = None) -> Tensor:
