@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
@@ -155,6 +156,15 @@ class Job(Protocol[State]):
 
     def fail(self, message: str) -> None:
         """End this job alone, and tell its session why."""
+
+
+@contextmanager
+def failing_alone(job: Job[State]) -> Iterator[None]:
+    """Within a step, have a `StageError` fail this job and not the whole batch."""
+    try:
+        yield
+    except StageError as error:
+        job.fail(str(error))
 
 
 class Stage:

@@ -1,7 +1,6 @@
 """The `minicpmo-talker` stage turns the Thinker's thoughts into speech codes."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from duplex.stage.checking import Sample
-from duplex.stage.contract import Job, StageError
+from duplex.stage.contract import Job, StageError, failing_alone
 from duplex.stage.payloads import Hush
 from duplex_stages.minicpmo import samples
 from duplex_stages.minicpmo.payloads import Cast, Codes, Place, Thought
@@ -31,7 +30,6 @@ class TalkerState:
     turn_number: int = 0
     thought: Thought | None = None  # the one that is being voiced
     sent_codes: int = 0
-    has_failed: bool = False
 
 
 class TalkerStage(SleepingStage[TalkerState]):
@@ -72,23 +70,18 @@ class TalkerStage(SleepingStage[TalkerState]):
 
     def step(self, jobs: Sequence[Job[TalkerState]]) -> None:
         for job in jobs:
-            with _failing_alone(job):
+            with failing_alone(job):
                 self._take_input(job)
-        speaking = [
-            (job, turn)
-            for job in jobs
-            if job.state.thought and (turn := job.state.turn) and not job.state.has_failed
-        ]
+                _finish_if_over(job)
+        speaking = [(job, turn) for job in jobs if job.state.thought and (turn := job.state.turn)]
         if speaking:
             use_torch_threads(self._config, alone=self.alone)
             codes = self.batch.step([turn for _, turn in speaking])
             for job, turn in speaking:
                 if turn in codes:
-                    with _failing_alone(job):
+                    with failing_alone(job):
                         self._hand_on(job, turn, is_over=turn.advance(codes[turn]))
-        for job in jobs:
-            if job.input_ended and not (job.inbox or job.state.thought or job.state.has_failed):
-                job.finish()
+                        _finish_if_over(job)
 
     def close(self, job: Job[TalkerState]) -> None:
         self._drop_turn(job.state)
@@ -145,6 +138,11 @@ class TalkerStage(SleepingStage[TalkerState]):
         state.turn = state.thought = None
 
 
+def _finish_if_over(job: Job[TalkerState]) -> None:
+    if job.input_ended and not (job.inbox or job.state.thought):
+        job.finish()
+
+
 def _has_hush(job: Job[TalkerState]) -> bool:
     return any(isinstance(payload, Hush) for payload in job.inbox)
 
@@ -152,12 +150,3 @@ def _has_hush(job: Job[TalkerState]) -> bool:
 def _pass_over(job: Job[TalkerState], place: Place) -> None:
     if place.ends_unit:
         job.emit(Codes(replace(place, ends_turn=False), "", []))
-
-
-@contextmanager
-def _failing_alone(job: Job[TalkerState]) -> Iterator[None]:
-    try:
-        yield
-    except StageError as error:
-        job.fail(str(error))
-        job.state.has_failed = True

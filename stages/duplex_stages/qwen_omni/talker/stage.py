@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from duplex.stage.checking import Sample
-from duplex.stage.contract import Job, StageError
+from duplex.stage.contract import Job, failing_alone
 from duplex.stage.payloads import Sampling
 from duplex_stages.qwen_omni.code2wav import FRAME_SAMPLES, RATE_HZ
 from duplex_stages.qwen_omni.config import TalkerConfig
@@ -96,20 +96,15 @@ class TalkerStage(SleepingStage[TalkerReply]):
         use_torch_threads(self._config, alone=self.alone)
         rows = {}
         for job in jobs:
-            try:
+            with failing_alone(job):
                 if (speaking := self._feed(job)) and speaking.row.is_ready:
                     rows[speaking.row] = job
                 else:
                     self._finish_if_over(job)
-            except StageError as error:
-                job.fail(str(error))
         frames = self.talker.step([*rows]) if rows else {}
         for row, job in rows.items():
-            try:
+            with failing_alone(job):
                 job.state.sender.send(job, row, frames.get(row), job.state.tokens)
-            except StageError as error:
-                job.fail(str(error))
-            else:
                 self._finish_if_over(job)
 
     def close(self, job: Job[TalkerReply]) -> None:

@@ -2,14 +2,13 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from duplex.stage.contract import Job, StageError
+from duplex.stage.contract import Job, failing_alone
 from duplex.stage.payloads import Say, Voice
 from duplex_stages.qwen_speech.payloads import Frame, Primer
 from duplex_stages.sleep.stage import SleepingStage
@@ -98,7 +97,7 @@ class Qwen3TalkerStage(SleepingStage[Request]):
         use_torch_threads(self._config, alone=self.alone)
         rows = {}
         for job in jobs:
-            with _failing_alone(job):
+            with failing_alone(job):
                 reply = self._prepare(job)
                 if reply.row and reply.row.is_ready:
                     rows[reply.row] = job, reply
@@ -106,7 +105,7 @@ class Qwen3TalkerStage(SleepingStage[Request]):
                     job.finish("length" if reply.was_cut_off else None)
         frames = self.model.loop.step([*rows]) if rows else {}
         for row, (job, reply) in rows.items():
-            with _failing_alone(job):
+            with failing_alone(job):
                 reply.hand_on(job, frames.get(row))
 
     def close(self, job: Job[Request]) -> None:
@@ -150,11 +149,3 @@ def _take_text(job: Job[Request], reply: "Reply") -> None:
         reply.script.push(job.inbox.popleft().text)
     if job.input_ended:
         reply.script.end()
-
-
-@contextmanager
-def _failing_alone(job: Job[Request]) -> Iterator[None]:
-    try:
-        yield
-    except StageError as error:
-        job.fail(str(error))
