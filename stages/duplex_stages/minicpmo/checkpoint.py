@@ -5,7 +5,6 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import msgspec
 import structlog
 
 from duplex.audio.files import read_audio
@@ -16,6 +15,7 @@ from duplex_stages.hub import ModelFiles
 from duplex_stages.minicpmo import dummy
 from duplex_stages.minicpmo.stage_config import MiniCPMConfig
 from duplex_stages.minicpmo.vocabulary import MiniCPMVocabulary
+from duplex_stages.nn.config_file import convert_config, read_config
 from duplex_stages.nn.quantization import Dequantized, in_scope
 from duplex_stages.nn.shape import DecoderShape
 
@@ -67,7 +67,7 @@ class CheckpointPart:
     def __init__(self, config: MiniCPMConfig, role: Role) -> None:
         self.files = ModelFiles(config.model) if config.random_weights_seed is None else None
         self._whose = f'the {role.name} of "{config.model if self.files else "the dummy"}"'
-        self._top = _read_config(self.files) if self.files else dummy.SIZES[config.random_size]
+        self._top = _checked_config(self.files) if self.files else dummy.SIZES[config.random_size]
         key = role.sub_config if config.sub_config is None else config.sub_config
         self.table = self._sub_config(key)  # the stage's sub-config
         speech = self._top.get("tts_config", {}) if not role.sub_config else self.table
@@ -96,10 +96,7 @@ class CheckpointPart:
     def read(self, struct: type[T], key: str | None = None, **changes: Any) -> T:
         """The stage's sub-config, or another such as "audio_config", as a struct."""
         table = self.table if key is None else self._sub_config(key)
-        try:
-            return msgspec.convert({**table, **changes}, struct)
-        except msgspec.ValidationError as error:
-            raise StageError(f"config.json does not describe {self._whose}: {error}") from None
+        return convert_config(table, struct, self._whose, **changes)
 
     def decoder_shape(self, **changes: Any) -> DecoderShape:
         self._check("hidden_act", self.table.get("hidden_act", "silu"), ("silu",))
@@ -138,9 +135,8 @@ class CheckpointPart:
             )
 
 
-def _read_config(files: ModelFiles) -> dict[str, Any]:
-    with files.reading("config.json") as path:
-        config = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+def _checked_config(files: ModelFiles) -> dict[str, Any]:
+    config = read_config(files)
     kind, version = config.get("model_type"), str(config.get("version"))
     if (kind, version) != ("minicpmo", "4.5"):
         raise StageError(f'"{files.name}" is {kind} version {version}, and not MiniCPM-o 4.5')

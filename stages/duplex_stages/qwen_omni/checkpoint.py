@@ -8,6 +8,7 @@ import structlog
 
 from duplex.stage.contract import StageError
 from duplex_stages.hub import ModelFiles
+from duplex_stages.nn.config_file import convert_config, read_config
 from duplex_stages.nn.layers.biased import Layers
 from duplex_stages.nn.layers.linear import place
 from duplex_stages.nn.quantization import Dequantized, in_scope
@@ -29,7 +30,7 @@ class OmniPart:
         self._config, self._name, seed = config, name, config.random_weights_seed
         self.files = ModelFiles(config.model) if seed is None else None
         self.whose = f'the {_TITLES[name]} of "{config.model if self.files else "the dummy"}"'
-        self._top = _read_config(self.files) if self.files else dummy.config(config.random_size)
+        self._top = _checked_config(self.files) if self.files else dummy.config(config.random_size)
         self.weights: Dequantized | dummy.DummyWeights
         if self.files:
             table, prefixes = self.read(dict[str, Any], f"{name}_config"), (f"{name}.",)
@@ -58,10 +59,7 @@ class OmniPart:
         for key in keys:
             if not isinstance(table := table.get(key), dict):
                 raise StageError(f"config.json has no {'.'.join(keys)} for {self.whose}")
-        try:
-            return msgspec.convert(table | changes, kind)
-        except msgspec.ValidationError as error:
-            raise StageError(f"config.json does not describe {self.whose}: {error}") from None
+        return convert_config(table, kind, self.whose, **changes)
 
     def decoder_shape(self, key: str = "text_config") -> DecoderShape:
         self.read(_Gated, f"{self._name}_config", key)
@@ -75,9 +73,8 @@ class _Gated(msgspec.Struct):
     sliding_window: None = None
 
 
-def _read_config(files: ModelFiles) -> dict[str, Any]:
-    with files.reading("config.json") as path:
-        config = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+def _checked_config(files: ModelFiles) -> dict[str, Any]:
+    config = read_config(files)
     if (kind := config.get("model_type")) != "qwen3_omni_moe":
         raise StageError(f'"{files.name}" has model_type "{kind}", and is not Qwen3-Omni')
     if not config.get("enable_audio_output", True):

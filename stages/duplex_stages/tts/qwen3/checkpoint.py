@@ -1,6 +1,6 @@
 """A checkpoint is read as data, in the published layout. None of its code is run."""
 
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 import structlog
@@ -8,6 +8,7 @@ import structlog
 from duplex.stage.contract import StageError
 from duplex_stages.codecs.qwen.shape import QuantizedCodecShape
 from duplex_stages.hub import ModelFiles
+from duplex_stages.nn.config_file import convert_config, read_config
 from duplex_stages.nn.quantization import Dequantized
 from duplex_stages.nn.shape import DecoderShape
 from duplex_stages.nn.weights import Checkpoint
@@ -17,7 +18,6 @@ from duplex_stages.tts.qwen3 import dummy
 from duplex_stages.tts.qwen3.config import MODEL_TYPES, Qwen3TalkerConfig
 from duplex_stages.tts.qwen3.speaker_encoder import SpeakerShape
 
-T = TypeVar("T")
 _CODEC_FOLDER = "speech_tokenizer/"
 
 
@@ -78,12 +78,12 @@ class CodecCheckpoint:
         self.files = files = (
             ModelFiles(config.model) if config.random_weights_seed is None else None
         )
-        table = _read(files, "config.json") if files else dummy.codec_config(config.random_size)
+        table = read_config(files) if files else dummy.codec_config(config.random_size)
         self._folder = _CODEC_FOLDER if table.get("model_type") == "qwen3_tts" else ""
         if files and self._folder:
-            table = _read(files, f"{self._folder}config.json")
+            table = read_config(files, self._folder)
         _check_type(table, "qwen3_tts_tokenizer_12hz", config.model)
-        self.format = _convert(table, CodecFormat, config.model)
+        self.format = convert_config(table, CodecFormat, f'the codec of "{config.model}"')
 
     def weights(self, *, without: str) -> Checkpoint | dummy.DummyWeights:
         """Open its tensors, less the half that is named: "encoder." or "decoder."."""
@@ -100,14 +100,15 @@ class TalkerCheckpoint:
     def __init__(self, config: Qwen3TalkerConfig) -> None:
         name = config.model
         files = ModelFiles(name) if config.random_weights_seed is None else None
-        table = _read(files, "config.json") if files else dummy.model_config(config)
+        table = read_config(files) if files else dummy.model_config(config)
         _check_type(table, "qwen3_tts", name)
-        self.shape = _convert(table, ModelShape, name)
+        whose = f'the Talker of "{name}"'
+        self.shape = convert_config(table, ModelShape, whose)
         self._check_voices(config)
         talker = self.shape.talker_config
         # The config names M-RoPE, but its three axes always hold the same position.
         self.talker, self.predictor = (
-            _convert({**each, "model_type": "qwen3"}, _Layers, name)
+            convert_config(each, _Layers, whose, model_type="qwen3")
             for each in (table["talker_config"], talker.code_predictor_config)
         )
         self.codec = CodecCheckpoint(config)
@@ -115,7 +116,7 @@ class TalkerCheckpoint:
         drawn = talker.num_code_groups, self.predictor.vocab_size
         if drawn != (codec.num_quantizers, codec.codebook_size):
             raise StageError(
-                f'the Talker of "{name}" draws {drawn[0]} codes below {drawn[1]}, but its codec '
+                f"{whose} draws {drawn[0]} codes below {drawn[1]}, but its codec "
                 f"takes {codec.num_quantizers} below {codec.codebook_size}"
             )
         self.tokenizer = load_tokenizer(files) if files else dummy.tokenizer()
@@ -144,18 +145,6 @@ class TalkerCheckpoint:
                 raise StageError(f"voices.{key}.instructions: the 0.6B models follow none")
 
 
-def _read(files: ModelFiles, file: str) -> dict[str, Any]:
-    with files.reading(file) as path:
-        return msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-
-
 def _check_type(table: dict[str, Any], wanted: str, model: str) -> None:
     if (found := table.get("model_type")) != wanted:
         raise StageError(f'"{model}" has model_type "{found}", but this stage runs "{wanted}"')
-
-
-def _convert(table: dict[str, Any], struct: type[T], model: str) -> T:
-    try:
-        return msgspec.convert(table, struct)
-    except msgspec.ValidationError as error:
-        raise StageError(f'the config.json of "{model}" is not Qwen3-TTS\'s: {error}') from None
