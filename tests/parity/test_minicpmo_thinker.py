@@ -39,6 +39,7 @@ from tests.stages.minicpmo.checkpoints import (
     write_default_clip,
     write_random,
 )
+from tests.stages.minicpmo.talking import run
 from tests.stages.minicpmo.thinking import Job, hidden, photo, thinker, turn_thinker
 
 TOLERANCE = {"atol": 5e-3, "rtol": 2e-3}
@@ -124,11 +125,6 @@ class Expected:
 @pytest.fixture
 def expected(model, qwen):
     return Expected(model, qwen)
-
-
-def run(stage, job):
-    while not job.outcome and stage.is_ready(job):
-        stage.step([job])
 
 
 @pytest.mark.parametrize(

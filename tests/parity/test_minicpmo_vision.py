@@ -12,6 +12,7 @@ from duplex.stage.pictures import decode_picture
 from duplex_stages.hub import ModelFiles
 from duplex_stages.minicpmo import dummy
 from duplex_stages.minicpmo.thinker.entries import SlicedPicture
+from duplex_stages.minicpmo.thinker.slicer import slice_picture
 from duplex_stages.minicpmo.vision.encoder import VisionEncoder, VisionShape
 from duplex_stages.nn.layers.linear import Placement
 from duplex_stages.nn.weights import Checkpoint
@@ -72,7 +73,7 @@ def test_pictures_of_several_callers_encoded_together_match_the_reference(tmp_pa
         eye.see(images[3], (98, 2002)),
     ]
     thinker = turn_thinker(model=model, random_weights_seed=None)._thinker
-    ours = thinker.see([SlicedPicture.of(image, 9) for image in images])
+    ours = thinker.see([slice_picture(SlicedPicture.of(image, 9)) for image in images])
     for one, tiles in zip(ours, theirs, strict=True):
         assert tiles[0].std(dim=0).mean() > 0.01, "the queries find different things"
         torch.testing.assert_close(one, torch.cat(tiles), atol=2e-3, rtol=1e-3)

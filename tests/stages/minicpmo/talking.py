@@ -1,5 +1,7 @@
 """Driving any stage by hand, and what a `TalkerStage` takes."""
 
+import math
+import time
 from collections import deque
 
 import torch
@@ -62,7 +64,12 @@ def thought(count, *, seed=0, width=64, epoch=0, turn=0, unit=True, last=False):
 
 
 def run(stage, *jobs, until=lambda: False):
-    while not until() and (ready := [job for job in jobs if not job.done and stage.is_ready(job)]):
+    while not until():
+        if not (ready := [job for job in jobs if not job.done and stage.is_ready(job)]):
+            if (wake_at := stage.wake_at()) == math.inf:
+                break
+            time.sleep(max(0, wake_at - time.monotonic()))
+            continue
         stage.step(ready)
         for job in ready:
             if job.done:

@@ -1,12 +1,17 @@
 """Pictures are sliced, and reach both of the Thinker's stages. The weights are the dummy's."""
 
+import math
+import threading
+from concurrent.futures import wait
+
 import pytest
 
 from duplex import ContextError
 from duplex.stage.payloads import Briefing, Hush, Message, Picture, Prompt, Sound, Usage, Voice
+from duplex_stages.minicpmo.thinker import slicer
 from duplex_stages.minicpmo.thinker.config import ThinkerConfig
 from duplex_stages.minicpmo.thinker.entries import SlicedPicture
-from duplex_stages.minicpmo.thinker.model import _slice
+from duplex_stages.minicpmo.thinker.slicer import slice_picture
 from duplex_stages.minicpmo.vision.encoder import table_entries
 from tests.stages.minicpmo.checkpoints import rewrite, write_default_clip, write_random
 from tests.stages.minicpmo.talking import run
@@ -21,9 +26,13 @@ from tests.stages.minicpmo.thinking import (
 
 
 def count_batches(stage):
-    """Return a list that gets the number of tiles in each call of the image encoder."""
-    batches, vision = [], stage._thinker._vision
-    encode = vision.encode
+    """Return a list that gets the number of tiles in each call of the image encoder.
+
+    Pictures are sliced at once, so that no race decides which of them share a call.
+    """
+    batches, vision, threads = [], stage._thinker._vision, stage._thinker.slicer._threads
+    encode, submit = vision.encode, threads.submit
+    threads.submit = lambda *work: wait([submit(*work)]).done.pop()
     vision.encode = lambda tiles: batches.append(len(tiles)) or encode(tiles)
     return batches
 
@@ -43,7 +52,7 @@ def count_batches(stage):
 def test_a_picture_is_cut_into_the_makers_tiles(size, max_slices, grid, overview, cell):
     picture = SlicedPicture.of(photo(*size), max_slices)
     assert picture.grid == grid
-    sizes = [(tile.shape[1], tile.shape[0]) for tile in _slice(picture)]
+    sizes = [(tile.shape[1], tile.shape[0]) for tile in slice_picture(picture)]
     assert sizes == [overview, *[cell] * (grid[0] * grid[1])]
 
 
@@ -104,6 +113,43 @@ def test_prompts_pictures_share_a_pass_and_each_reply_is_as_it_would_be_alone():
         (alone,) = run(stage, ask(stage, *images[at], "What?", session=10 + at))
         assert_same_thoughts(jobs[at].thoughts, alone.thoughts)
     assert jobs[0].thoughts[0].hidden != jobs[1].thoughts[0].hidden
+
+
+@pytest.fixture
+def decoding(monkeypatch):
+    """No picture is decoded until this event is set."""
+    may_go_on = threading.Event()
+    monkeypatch.setattr(
+        slicer, "slice_picture", lambda picture: may_go_on.wait(60) and slice_picture(picture)
+    )
+    yield may_go_on
+    may_go_on.set()
+
+
+def test_a_frame_that_is_being_decoded_holds_up_no_other_call_and_no_hush(decoding):
+    stage = thinker()
+    seeing = call_with_camera(stage, 1, seconds=1)
+    blind = Job(stage, Briefing("Hi."), Sound(noise(1)), session=2)
+    run(stage, seeing, blind, until=lambda: blind.thoughts)
+    seeing.inbox.append(Hush())
+    run(stage, seeing, until=lambda: seeing.of(Hush))
+    assert not seeing.thoughts
+    assert not stage.is_ready(seeing)
+    decoding.set()
+    run(stage, seeing)
+    assert len(seeing.thoughts) == 1
+
+
+def test_a_photo_that_is_being_decoded_holds_up_no_other_reply(decoding):
+    stage = turn_thinker()
+    seeing, cancelled = (ask(stage, photo(64, 48, at), session=at) for at in (1, 2))
+    blind = ask(stage, "Hi.")
+    run(stage, seeing, cancelled, blind, until=lambda: blind.done)
+    assert not seeing.thoughts
+    stage.close(cancelled)
+    decoding.set()
+    assert run(stage, seeing)[0].thoughts
+    assert stage.wake_at() == math.inf
 
 
 def test_a_picture_is_encoded_once_even_when_an_older_one_drops_out_before_it():

@@ -1,7 +1,6 @@
 """The Thinker advances many sequences in one pass, each by a token or a part of its prompt."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
@@ -16,23 +15,16 @@ from torch import Tensor
 from duplex.audio.formats import to_pcm16
 from duplex.stage.contract import InputError, StageError
 from duplex.stage.payloads import LISTEN_RATE_HZ, Sampling
-from duplex.stage.pictures import decode_picture
 from duplex_stages.minicpmo.checkpoint import SEEING_THINKER, THINKER, CheckpointPart, default_clip
 from duplex_stages.minicpmo.payloads import Place, Thought
 from duplex_stages.minicpmo.thinker.config import BaseThinkerConfig
 from duplex_stages.minicpmo.thinker.encoder import AudioEncoder, AudioEncoderShape
-from duplex_stages.minicpmo.thinker.entries import (
-    AudioClip,
-    Entry,
-    MediaEntry,
-    SlicedPicture,
-    Source,
-    heard,
-)
+from duplex_stages.minicpmo.thinker.entries import AudioClip, Entry, MediaEntry, Source, heard
 from duplex_stages.minicpmo.thinker.sampling import Sampler, SamplingState
 from duplex_stages.minicpmo.thinker.script import Passage, Script
+from duplex_stages.minicpmo.thinker.slicer import Slicer
 from duplex_stages.minicpmo.vision.encoder import MAX_BATCH_TILES, VisionEncoder, VisionShape
-from duplex_stages.minicpmo.vision.slicing import Tile, tiles_of
+from duplex_stages.minicpmo.vision.slicing import Tile
 from duplex_stages.minicpmo.vocabulary import MiniCPMVocabulary
 from duplex_stages.nn.layers.linear import Placement, place
 from duplex_stages.nn.paged.batcher import Batcher
@@ -44,7 +36,6 @@ from duplex_stages.options import with_overrides
 from duplex_stages.threads import use_torch_threads
 
 _new_detokenizer = partial(DecodeStream, skip_special_tokens=True)
-_SLICING_THREADS = 4  # a camera's frame takes a core several times as long as it takes a GPU
 
 
 class _Pace(msgspec.Struct):
@@ -64,10 +55,6 @@ def _load_backbone(config: BaseThinkerConfig, placement: Placement) -> Backbone:
     """All that a further rank needs."""
     part = CheckpointPart(config, THINKER)
     return Backbone(part.decoder_shape(), part.weights, placement, "llm.")
-
-
-def _slice(picture: SlicedPicture) -> list[Tile]:
-    return tiles_of(decode_picture(picture.image), picture.grid)
 
 
 @dataclass(eq=False)
@@ -112,7 +99,7 @@ class Thinker:
         self._vision = None
         if config.allows_pictures():
             self._vision = VisionEncoder(part.read(VisionShape), part.weights, placement)
-        self._slicers = ThreadPoolExecutor(_SLICING_THREADS)
+        self.slicer = Slicer()
         self._decoder = Decoder(shape, part.weights, placement, "llm.")
         part.weights.finish()
         recipe = Recipe(partial(_load_backbone, config), config.context_parallel)
@@ -155,13 +142,13 @@ class Thinker:
                     sequence.states.append(states[-1])
         return crowded_out
 
-    def see(self, pictures: Sequence[SlicedPicture]) -> list[Tensor]:
-        """Encode any callers' pictures together. Each gives [embeddings, width]."""
+    def see(self, pictures: Sequence[Sequence[Tile]]) -> list[Tensor]:
+        """Encode any callers' sliced pictures together. Each gives [embeddings, width]."""
         if not pictures:
             return []
         assert self._vision, "a stage that cannot see is sent no pictures"
-        tiles = iter(self._vision.encode([*chain(*self._slicers.map(_slice, pictures))]))
-        return [torch.cat([*islice(tiles, picture.grid.tiles)]) for picture in pictures]
+        encoded = iter(self._vision.encode([*chain(*pictures)]))
+        return [torch.cat([*islice(encoded, len(tiles))]) for tiles in pictures]
 
     def logits(self, sequences: Sequence[ThinkerSequence]) -> Tensor:
         """For what follows each: [sequences, vocabulary], in fp32."""
@@ -211,11 +198,10 @@ class Thinker:
         """Encode the next picture of each prompt, for as many as fill one batch."""
         wanted, tiles = {}, 0
         for sequence in sequences:
-            lacking = map(sequence.lacks, sequence.unread)
-            picture = next((each for each in lacking if isinstance(each, SlicedPicture)), None)
+            picture = self.slicer.first(sequence)
             if picture and tiles + picture.grid.tiles <= MAX_BATCH_TILES:
                 wanted[sequence], tiles = picture, tiles + picture.grid.tiles
-        seen = self.see([*wanted.values()])
+        seen = self.see([*map(self.slicer.take, wanted)])
         for (sequence, picture), embeddings in zip(wanted.items(), seen, strict=True):
             sequence.embeddings[picture] = embeddings
 

@@ -43,16 +43,17 @@ class BaseThinkerStage(SleepingStage[State]):
 
         self._thinker = Thinker(config)
 
+    def wake_at(self) -> float:
+        return self._thinker.slicer.wake_at()
 
-@dataclass
+
+@dataclass(eq=False)
 class ThinkerState:
     """A `ThinkerState` holds all that the stage remembers of one call."""
 
     sequence: "ThinkerSequence"
     encoder_cache: "EncoderCache"
     units: Units
-    picture: SlicedPicture | None = None
-    """The frame for the next unit."""
 
     @property
     def is_busy(self) -> bool:
@@ -88,14 +89,19 @@ class ThinkerStage(BaseThinkerStage[ThinkerState]):
         return ThinkerState(sequence, encoder_cache, units)
 
     def is_ready(self, job: Job[ThinkerState]) -> bool:
-        return job.state.is_busy or super().is_ready(job)
+        if job.state.is_busy:
+            return True
+        if self._thinker.slicer.is_busy(job.state):  # its next unit waits for its frame
+            return Hush() in job.inbox
+        return super().is_ready(job)
 
     def step(self, jobs: Sequence[Job[ThinkerState]]) -> None:
         use_torch_threads(self._config, alone=self.alone)
         for job in jobs:
             self._pass_on_hushes(job)
             self._take_picture(job)
-        self._begin_units([job for job in jobs if job.inbox and not job.state.is_busy])
+        idle = [job for job in jobs if job.inbox and not job.state.is_busy]
+        self._begin_units([job for job in idle if not self._thinker.slicer.is_busy(job.state)])
         crowded_out = self._thinker.read([job.state.sequence for job in jobs if job.state.is_busy])
         assert not crowded_out, "each call was admitted with room for a whole context"
         self._advance_units([job for job in jobs if job.state.units.is_open])
@@ -105,6 +111,7 @@ class ThinkerStage(BaseThinkerStage[ThinkerState]):
 
     def close(self, job: Job[ThinkerState]) -> None:
         self._calls -= 1
+        self._thinker.slicer.drop(job.state)
         job.state.sequence.row.truncate(0)
 
     def _pass_on_hushes(self, job: Job[ThinkerState]) -> None:
@@ -115,8 +122,10 @@ class ThinkerStage(BaseThinkerStage[ThinkerState]):
             job.emit(Hush())
 
     def _take_picture(self, job: Job[ThinkerState]) -> None:
+        """The newest frame is for the next unit."""
         while job.inbox and isinstance(job.inbox[0], Picture):
-            job.state.picture = SlicedPicture.of(job.inbox.popleft().image, self._config.max_slices)
+            picture = SlicedPicture.of(job.inbox.popleft().image, self._config.max_slices)
+            self._thinker.slicer.start(job.state, [picture])
 
     def _begin_units(self, jobs: Sequence[Job[ThinkerState]]) -> None:
         thinker, calls, seconds = self._thinker, [], []
@@ -130,11 +139,11 @@ class ThinkerStage(BaseThinkerStage[ThinkerState]):
         if not calls:
             return
         heard = thinker.encoder.hear([call.encoder_cache for call in calls], seconds)
-        seen = iter(thinker.see([call.picture for call in calls if call.picture]))
+        pictures = {call: first for call in calls if (first := thinker.slicer.first(call))}
+        seen = iter(thinker.see([*map(thinker.slicer.take, pictures)]))
         for call, second in zip(calls, heard, strict=True):
-            picture, call.picture = call.picture, None
             call.sequence.embeddings = {LIVE: second}
-            if picture:
+            if picture := pictures.get(call):
                 call.sequence.embeddings[picture] = next(seen)
             frame = thinker.script.picture(picture) if picture else ()
             dropped, call.sequence.unread = call.units.begin((*frame, *LIVE_SECOND))

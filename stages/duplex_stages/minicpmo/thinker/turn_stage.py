@@ -95,10 +95,12 @@ class TurnThinkerStage(BaseThinkerStage[TurnThinkerState]):
             job.emit(Cast(prompt.voice, prompt.sampling, is_duplex=False))
         max_tokens = min(wanted, config.context_tokens - len(entries))
         media = Counter[type](type(each.source) for each in entries if isinstance(each, MediaEntry))
+        lacking = dict.fromkeys(map(sequence.lacks, sequence.unread))
+        self._thinker.slicer.start(sequence, [s for s in lacking if isinstance(s, SlicedPicture)])
         return TurnThinkerState(sequence, entries, max_tokens, is_spoken, media)
 
     def is_ready(self, job: Job[TurnThinkerState]) -> bool:
-        return True
+        return not self._thinker.slicer.is_busy(job.state.sequence)
 
     def step(self, jobs: Sequence[Job[TurnThinkerState]]) -> None:
         use_torch_threads(self._config, alone=self.alone)
@@ -127,6 +129,7 @@ class TurnThinkerStage(BaseThinkerStage[TurnThinkerState]):
 
     def close(self, job: Job[TurnThinkerState]) -> None:
         sequence = job.state.sequence
+        self._thinker.slicer.drop(sequence)
         cache = self._thinker.prefix_cache
         cache.keep(job.session, job.state.entries, sequence.row, len(sequence.preamble))
 
