@@ -16,7 +16,12 @@ def frame_parser(description, layers):
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--frames", type=int, default=5)
     parser.add_argument("--theirs", nargs="*", default=["float32"], help="or bfloat16")
-    parser.add_argument("--ours", nargs="*", default=["none", "fp16", "int8"])
+    parser.add_argument(
+        "--ours",
+        nargs="*",
+        default=["none", "auto", "int8"],
+        help="quantizations; a config's default is auto",
+    )
     return parser
 
 

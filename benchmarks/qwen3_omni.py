@@ -41,8 +41,10 @@ class PooledWeights(dummy.DummyWeights):
     def take(self, name, *shape):
         noise = self._pool[zlib.crc32(name.encode()) % 2**24 :][: math.prod(shape)].view(shape)
         if len(shape) == 1:
-            return noise / 10 + name.endswith("weight")
-        return noise if "embedding" in name else noise / math.sqrt(shape[-1])
+            noise = noise / 10 + name.endswith("weight")
+        elif "embedding" not in name:
+            noise = noise / math.sqrt(shape[-1])
+        return noise.bfloat16()  # as the published weights are
 
 
 def their_frames(table, weights, dtype, frames):

@@ -60,7 +60,7 @@ def our_frames(folder, quantization, threads, frames):
     keys = {"model": str(folder), "threads": threads, "batch_size": max(ROWS)}
     talker = speaking.talker(quantization=quantization, **keys)
     codec, codes = (
-        speaking.codec(quantization=quantization.replace("int8", "fp16"), **keys),
+        speaking.codec(quantization=quantization.replace("int8", "auto"), **keys),
         [Frame([1] * 16, [])] * (frames + 1),
     )
     say = [Say(TEXT, Voice(language="en"))]

@@ -76,6 +76,8 @@ def write_random(folder):
     model.thinker.lm_head.weight[model.config.im_end_token_id] *= 1.5
     model.talker.codec_head.weight[model.config.talker_config.codec_eos_token_id] *= 1.4
     model.code2wav.decoder[-1].conv.weight *= 0.005  # or most samples would be clamped
+    for each in model.talker.parameters():  # as published, so that our fp16 holds them
+        each.copy_(each.bfloat16())
     model.save_pretrained(folder, max_shard_size="1MB")
     # Its Talker looks for this in vain when a prompt has both sound and a picture.
     model.talker.config.audio_config = model.thinker.config.audio_config

@@ -39,9 +39,9 @@ CASES = {
         TEXT,
         PAST_THE_WINDOW,
         "streamed",
-        {"speaker": "Aiden"},
-        "en-GB",
-        {"speaker": "aiden", "language": "English"},
+        {"speaker": "Serena"},
+        "pt-BR",
+        {"speaker": "serena", "language": "Portuguese"},
     ),
     "style": (
         "CustomVoice",
@@ -115,7 +115,10 @@ def full_keys(name):
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """One child does all the makers' work, as it is slow to start."""
+    """One child does all the makers' work, as it is slow to start.
+
+    The weights are stored in bfloat16, as the published Talkers' are, so that our fp16 holds them.
+    """
     folder = tmp_path_factory.mktemp("qwen3-tts")
     np.save(folder / "clip.npy", from_pcm16(CLIP))
     write_wav(folder / "clip.wav", from_pcm16(CLIP), 24_000)
@@ -129,7 +132,7 @@ def made(tmp_path_factory):
         for name in FULL_SIZES
     ]
     calls += [
-        ("write", folder / task, tiny_config(task), dummy.codec_config("tiny"), texts)
+        ("write", folder / task, tiny_config(task), dummy.codec_config("tiny"), texts, "bfloat16")
         for task in METHODS
     ]
     for name, (task, text, frames, feed, _, _, keys) in CASES.items():
@@ -166,7 +169,7 @@ def test_greedy_codes_and_the_waveform_are_the_makers(made, name):
         advance(talker, job, steps=1)
     theirs = np.load(made / f"{name}.npz")
     assert job.codes == theirs["codes"].tolist()
-    assert (len(job.codes), job.done) == ((55, True) if name == "speaker" else (frames, False))
+    assert (len(job.codes), job.done) == ((27, True) if name == "speaker" else (frames, False))
     assert all(len(set(book)) > len(book) / 3 for book in zip(*job.codes, strict=True))
 
     sound = voiced(speaking.codec(model=str(made / task)), job.outputs).sound

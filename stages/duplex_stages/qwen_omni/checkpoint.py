@@ -50,7 +50,7 @@ class OmniPart:
 
     def layers(self) -> Layers:
         config = self._config
-        placement = place(config.device, config.dtype, config.quantization, blocked=True)
+        placement = place(config.device, config.dtype, config.weight_format, blocked=True)
         return Layers(self.weights, placement).under(self._name)
 
     def read(self, kind: type[T], *keys: str, **changes: Any) -> T:

@@ -1,46 +1,21 @@
 """Qwen3-Omni's three stages have these config keys."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 
 from duplex.stage.checking import Footprint
 from duplex.stage.contract import Count
 from duplex_stages.llm.local.config import DecoderConfig
-from duplex_stages.options import ChatSampling, DType, SeededConfig, dtype_bytes, dtype_tolerance
-from duplex_stages.qwen_speech.config import CodeSampling, FrameBudget, TalkerSampling
+from duplex_stages.options import ChatSampling
+from duplex_stages.qwen_speech.config import CodeSampling, FrameBudget, QwenConfig, TalkerSampling
 
 
-class OmniConfig(SeededConfig, frozen=True, kw_only=True):
+class OmniConfig(QwenConfig, frozen=True, kw_only=True):
     """An `OmniConfig` names the checkpoint, and says where the stage runs."""
 
     model: str = "Qwen/Qwen3-Omni-30B-A3B-Instruct"
-    dtype: DType = "float32"
-    # How a CPU keeps the weights. It says nothing about the checkpoint.
-    quantization: Literal["none", "fp16", "int8"] = "none"
-
-    def __post_init__(self) -> None:
-        if self.quantization != "none" and (self.device, self.dtype) != ("cpu", "float32"):
-            raise ValueError(
-                f'quantization "{self.quantization}" is for float32 on the cpu; set it to "none"'
-            )
-        if self.quantization == "int8" and not isinstance(self, TalkerConfig):
-            raise ValueError('quantization "int8" is only for the Talker; set it to "fp16"')
-
-    def captures_graphs(self) -> bool:
-        return self.device != "cpu"
-
-    def tolerance(self) -> float:
-        return dtype_tolerance("bfloat16" if self.quantization == "int8" else self.dtype)
-
-    def _footprint(self, parameters: int, shared: int = 0, each: int = 0) -> Footprint | None:
-        """`shared` counts the values that all callers share, and `each` those of one row."""
-        if not self.has_published_size():
-            return None
-        size = dtype_bytes(self.dtype)
-        weights = parameters * {"none": size, "fp16": 2, "int8": 1}[self.quantization]
-        return Footprint(self.device, weights + shared * size, each * size)
 
 
 class ThinkerConfig(OmniConfig, frozen=True, kw_only=True):
@@ -93,6 +68,7 @@ class ThinkerConfig(OmniConfig, frozen=True, kw_only=True):
 class TalkerConfig(OmniConfig, frozen=True, kw_only=True):
     """A `TalkerConfig` sets how codes are drawn. Its `batch_size` is how many replies it holds."""
 
+    is_talker = True
     sampling: TalkerSampling = TalkerSampling()
     predictor_sampling: CodeSampling = CodeSampling(temperature=1.0, top_p=0.8)
     budget: FrameBudget = FrameBudget()

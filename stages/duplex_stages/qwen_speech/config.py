@@ -1,11 +1,56 @@
-"""Both models' Talkers have these config keys."""
+"""The stages of both models have these config keys."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
+from duplex.stage.checking import Footprint
 from duplex.stage.contract import Count
 from duplex.stage.payloads import Temperature
+from duplex_stages.options import DType, SeededConfig, dtype_bytes, dtype_tolerance
+
+
+class QwenConfig(SeededConfig, frozen=True, kw_only=True):
+    """A `QwenConfig` says in which form a stage keeps its weights."""
+
+    is_talker: ClassVar[bool] = False
+    dtype: DType = "float32"
+    # "fp16" halves the weights that a CPU reads in each step. The arithmetic stays in float32.
+    # "int8" halves them again, and is only for a Talker, as a codec's rounding would be heard.
+    quantization: Literal["auto", "none", "fp16", "int8"] = "auto"
+
+    def __post_init__(self) -> None:
+        if self.quantization in ("fp16", "int8") and not self._is_on_cpu:
+            raise ValueError(
+                f'quantization "{self.quantization}" is for float32 on the cpu; set it to "none"'
+            )
+        if self.quantization == "int8" and not self.is_talker:
+            raise ValueError('quantization "int8" is only for the Talker; set it to "fp16"')
+
+    @property
+    def weight_format(self) -> str:
+        """A Talker's published weights fit fp16. A full batch of a codec is slower in it."""
+        if self.quantization != "auto":
+            return self.quantization
+        return "fp16" if self.is_talker and self._is_on_cpu else "none"
+
+    @property
+    def _is_on_cpu(self) -> bool:
+        return (self.device, self.dtype) == ("cpu", "float32")
+
+    def captures_graphs(self) -> bool:
+        return self.device != "cpu"
+
+    def tolerance(self) -> float:
+        return dtype_tolerance("bfloat16" if self.quantization == "int8" else self.dtype)
+
+    def _footprint(self, parameters: int, shared: int = 0, each: int = 0) -> Footprint | None:
+        """`shared` counts other values that all callers share, and `each` those of one row."""
+        if not self.has_published_size():
+            return None
+        size = dtype_bytes(self.dtype)
+        weights = parameters * {"none": size, "fp16": 2, "int8": 1}[self.weight_format]
+        return Footprint(self.device, weights + shared * size, each * size)
 
 
 class CodeSampling(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

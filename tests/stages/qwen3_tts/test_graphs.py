@@ -15,7 +15,7 @@ from tests.support.graphs import CUDA, graphs_on_cpu
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_graphs_give_what_eager_steps_give(device):
     def speak(device):
-        keys = {"device": device, "batch_size": 2}
+        keys = {"device": device, "batch_size": 2, "quantization": "none"}
         talker, codec = speaking.talker(context_tokens=256, **keys), speaking.codec(**keys)
         advance(talker, *(jobs := [Job(talker, Say(text, Voice())) for text in ("No.", "Fine.")]))
         inputs = [[Primer(jobs[0].codes), *job.outputs] for job in jobs]

@@ -87,7 +87,7 @@ def test_the_first_frame_comes_in_the_first_step(talker):
 
 def test_the_seed_the_voice_and_the_language_each_change_the_speech(talker):
     ways = [(Voice(), 0), (Voice(), 1), (Voice("serena"), 0), (Voice(language="ja"), 0)]
-    assert len({str(said(talker, TEXTS[0], *way).codes) for way in ways}) == len(ways)
+    assert len({str(said(talker, TEXTS[1], *way).codes) for way in ways}) == len(ways)
     for same in Voice("ryan"), Voice("alloy"), Voice(language="nl"):
         assert said(talker, TEXTS[0], same).codes == said(talker, TEXTS[0]).codes
 
@@ -174,6 +174,19 @@ def test_the_stages_speak_as_before_after_a_sleep(cloner, codec):
 def test_keys_that_do_not_go_together_are_refused(keys, cause):
     with pytest.raises(ConfigError, match=cause):
         load_config("qwen3-tts", {f"stages.tts.{key}": value for key, value in keys.items()})
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "weights"),
+    [
+        ("qwen3-tts-dummy", "tts", "fp16"),
+        ("qwen3-omni-dummy", "talker", "fp16"),
+        ("qwen3-tts-dummy", "codec", "none"),
+        ("qwen3-tts", "tts", "none"),
+    ],
+)
+def test_by_default_only_a_talker_on_a_cpu_packs_its_weights(name, stage, weights):
+    assert load_config(name).stages[stage].weight_format == weights
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from tests.support.graphs import CUDA, graphs_on_cpu, strict_meta_device
 GREEDY = Sampling(text_temperature=0, audio_temperature=0)
 SEEDED = Sampling(text_temperature=0, seed=1)
 SHORT = {"budget": FrameBudget(frames_per_token=1, spare_frames=3), "context_tokens": 128}
+UNPACKED = SHORT | {"quantization": "none"}  # as on a GPU
 SMALL = {"context_tokens": 512, "cache_tokens": 1024}
 
 
@@ -30,7 +31,7 @@ def prompt(seed=0, voice=None, sampling=GREEDY):
 
 @pytest.fixture(scope="module")
 def small():
-    return rig.load_all(thinker=SMALL, talker=SHORT, batch_size=2)
+    return rig.load_all(thinker=SMALL, talker=UNPACKED, batch_size=2)
 
 
 def together(stages):
@@ -108,7 +109,7 @@ def test_a_prompt_that_fills_the_talkers_context_fails_alone(small):
 
 def test_steps_with_experts_and_a_pictures_positions_replay_as_graphs(small):
     with graphs_on_cpu() as captured:
-        stages = rig.load_all(thinker=SMALL, talker=SHORT, batch_size=2)
+        stages = rig.load_all(thinker=SMALL, talker=UNPACKED, batch_size=2)
         calls = together(stages)
     used = [graph for graph in captured if graph.replays]
     with_experts = [g for g in used if any("grouped_mm" in op.name() for op, *_ in g.operators)]

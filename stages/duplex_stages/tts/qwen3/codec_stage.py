@@ -31,7 +31,7 @@ class Qwen3CodecStage(CodecStage):
         checkpoint = CodecCheckpoint(config)
         weights, codec = checkpoint.weights(without="encoder."), checkpoint.format
         with fitting(config, "the codec", "streams"):
-            placement = place(config.device, config.dtype, config.quantization, blocked=True)
+            placement = place(config.device, config.dtype, config.weight_format, blocked=True)
             layers = Layers(weights, placement, "decoder.")
             decoder = CodecDecoder(codec.decoder_config, layers, config.batch_size)
         weights.finish()

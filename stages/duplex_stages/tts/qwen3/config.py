@@ -11,8 +11,8 @@ from msgspec.structs import asdict, replace
 from duplex.stage.checking import Footprint
 from duplex.stage.contract import Count
 from duplex.stage.language_tags import check_tag
-from duplex_stages.options import DType, Seed, SeededConfig, dtype_bytes, dtype_tolerance
-from duplex_stages.qwen_speech.config import CodeSampling, FrameBudget, TalkerSampling
+from duplex_stages.options import Seed
+from duplex_stages.qwen_speech.config import CodeSampling, FrameBudget, QwenConfig, TalkerSampling
 from duplex_stages.tts.spoken.lexicon import check_lexicon
 
 TaskType = Literal["CustomVoice", "VoiceDesign", "Base"]
@@ -26,6 +26,7 @@ _VOICE_KEYS: dict[TaskType, tuple[str, ...]] = {
     "Base": ("clip", "transcript"),
 }
 _SMALL_PARAMETERS, _LARGE_PARAMETERS, _KV_VALUES_PER_TOKEN = 906_000_000, 1_917_000_000, 57_344
+_TABLE_VALUES = 151_936 * 2048  # the text's embeddings, which are never quantized
 _CODEC_PARAMETERS, _CODEC_VALUES_PER_STREAM = 114_000_000, 1_350_000
 
 
@@ -39,27 +40,11 @@ class NamedVoice(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     language: str = ""  # a session in this language gets this voice
 
 
-class _Qwen3Config(SeededConfig, frozen=True, kw_only=True):
+class _Qwen3Config(QwenConfig, frozen=True, kw_only=True):
     """A `_Qwen3Config` holds the keys that both stages have."""
 
-    dtype: DType = "float32"
-    # "fp16" halves the weights that a CPU reads in each step. The arithmetic stays in float32.
-    # "int8" halves them again, and is only for the Talker, as a codec's rounding would be heard.
-    quantization: Literal["none", "fp16", "int8"] = "none"
     # How many cloned voices are kept. Those in use count.
     max_voices: Count = 32
-
-    def __post_init__(self) -> None:
-        if self.quantization != "none" and (self.device, self.dtype) != ("cpu", "float32"):
-            raise ValueError(
-                f'quantization "{self.quantization}" is for float32 on the cpu; set it to "none"'
-            )
-
-    def captures_graphs(self) -> bool:
-        return self.device != "cpu"
-
-    def tolerance(self) -> float:
-        return dtype_tolerance("bfloat16" if self.quantization == "int8" else self.dtype)
 
 
 class Qwen3CodecConfig(_Qwen3Config, frozen=True, kw_only=True):
@@ -69,21 +54,14 @@ class Qwen3CodecConfig(_Qwen3Config, frozen=True, kw_only=True):
     # The model sometimes begins with silence. Up to this much of it is dropped.
     trim_ms: Annotated[int, Meta(ge=0, le=10_000)] = 2000
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.quantization == "int8":
-            raise ValueError('quantization "int8" is only for the Talker; set it to "fp16"')
-
     def footprint(self) -> Footprint | None:
-        if not self.has_published_size():
-            return None
-        size = dtype_bytes(self.dtype)
-        return Footprint(self.device, _CODEC_PARAMETERS * size, _CODEC_VALUES_PER_STREAM * size)
+        return self._footprint(_CODEC_PARAMETERS, each=_CODEC_VALUES_PER_STREAM)
 
 
 class Qwen3TalkerConfig(_Qwen3Config, frozen=True, kw_only=True):
     """A `Qwen3TalkerConfig` names the model and its voices, and says how codes are drawn."""
 
+    is_talker = True
     model: str = "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice"
     # It must be the checkpoint's. By default it is the one in the model's name, or CustomVoice.
     task_type: TaskType | None = None
@@ -148,8 +126,5 @@ class Qwen3TalkerConfig(_Qwen3Config, frozen=True, kw_only=True):
         return replace(config, sampling=greedy[0], subtalker_sampling=greedy[1])
 
     def footprint(self) -> Footprint | None:
-        if not self.has_published_size():
-            return None
-        size = dtype_bytes(self.dtype)
-        weights = (_SMALL_PARAMETERS if self.is_small else _LARGE_PARAMETERS) * size
-        return Footprint(self.device, weights, self.context_tokens * _KV_VALUES_PER_TOKEN * size)
+        packed = (_SMALL_PARAMETERS if self.is_small else _LARGE_PARAMETERS) - _TABLE_VALUES
+        return self._footprint(packed, _TABLE_VALUES, self.context_tokens * _KV_VALUES_PER_TOKEN)

@@ -50,7 +50,7 @@ class Qwen3Tts:
         self.cloner = Cloner(checkpoint, config.model) if config.task == "Base" else None
         shape, weights = checkpoint.shape.talker_config, checkpoint.weights
         with fitting(config, "the Talker", "replies", "context_tokens"):
-            placement = place(config.device, config.dtype, config.quantization, blocked=True)
+            placement = place(config.device, config.dtype, config.weight_format, blocked=True)
             self._layers = layers = Layers(weights, placement, "talker.")
             inner, width = shape.text_hidden_size, checkpoint.talker.hidden_size
             table = weights.take("talker.model.text_embedding.weight", shape.text_vocab_size, inner)
