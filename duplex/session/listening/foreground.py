@@ -123,7 +123,7 @@ class Foreground:
         self._recent_db.append(level_db)
         if not frame.is_speech:
             self._noise_db += _NOISE_RATE * (level_db - self._noise_db)
-        elif level_db >= self._gate_db():
+        elif self._is_near(frame):
             return self._follow(frame, samples, level_db)
         elif frame.in_turn and now_s - self._near_at_s <= self._hold_s:
             return True
@@ -168,6 +168,15 @@ class Foreground:
     @property
     def _hold_s(self) -> float:
         return _PAUSE_S if self._has_background else _HOLD_S
+
+    def _is_near(self, frame: Frame) -> bool:
+        """Whether the latest frame is loud enough to be the caller's."""
+        level_db = self._recent_db[-1]
+        is_opening = not frame.in_turn and self._near_at_s == -math.inf
+        if is_opening and level_db < self._turn_db - _MIN_MARGIN_DB:
+            # A distant talker's stressed syllable gets this far too, but only for an instant.
+            level_db = min(self._recent_db)
+        return level_db >= self._gate_db()
 
     def _gate_db(self) -> float:
         gate_db = self._turn_db - _MARGIN_DB

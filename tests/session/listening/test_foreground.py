@@ -67,6 +67,16 @@ def test_a_distant_talker_does_not_stop_a_reply_but_a_softer_caller_does(rig):
     assert rig.all(ResponseEnded)[0].status == "cancelled"
 
 
+@pytest.mark.parametrize(("stressed_ms", "turn_count"), [(80, 1), (200, 2)])
+def test_speech_just_inside_the_margin_must_last_to_stop_a_reply(rig, stressed_ms, turn_count):
+    rig.play("count")
+    rig.play_until(AudioDelta)
+    words = below(20, "stop stop wait")
+    words[2400 : 2400 + 24 * stressed_ms] *= 10 ** (9 / 20)
+    rig.play(500, words, 600)
+    assert len(rig.all(SpeechStarted)) == turn_count
+
+
 def test_a_caller_who_fades_away_is_heard_to_the_end(rig):
     for db in range(0, 31, 6):
         converse(rig, 5000, below(db, "my name"))
