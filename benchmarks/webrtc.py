@@ -12,9 +12,9 @@ import numpy as np
 
 from duplex.audio.files import read_audio
 from duplex.audio.formats import AUDIBLE, from_pcm16, to_pcm16
+from duplex.audio.libopus import FRAME_SAMPLES, RATE_HZ, Encoder
 from duplex.audio.resample import resample
 from duplex.gateway.transport.webrtc.jitter import CLOCK_HZ, JitterBuffer
-from duplex.gateway.transport.webrtc.opus import FRAME_SAMPLES, RATE_HZ, Encoder
 from duplex.gateway.transport.webrtc.track import FRAME_S
 from duplex_stages.asr.whisper.clips import Clip
 from tests.support import people, speech, tones

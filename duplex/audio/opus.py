@@ -1,19 +1,37 @@
 """Moshi's clients send and expect one continuous mono Ogg/Opus stream."""
 
+import struct
+import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import sphn
 
 from duplex.audio.formats import Samples
 
+if TYPE_CHECKING:
+    from duplex.audio.libopus import Encoder
+
+ENCODING_THREAD = ThreadPoolExecutor(1, "opus")
+"""All calls' Opus is encoded here, in the order in which it was handed over."""
+MAX_ENCODING_S = 10
+"""A call fails if it has waited this long for that thread."""
+
 RATE_HZ = 24000
+_CLOCK_HZ = 48000  # of positions in a stream, whatever its rate
 _PACKET_SAMPLES = 960
 _MAGIC = b"OggS\0"
 _HEADER_BYTES = 27  # the flags are its sixth byte, and the number of segments its last
 _FIRST_PAGE, _LAST_PAGE = 2, 4
 _FULL_SEGMENT = 255  # any shorter one ends its packet
 _MAX_PACKET_BYTES = 254 * _FULL_SEGMENT
+# RFC 7845, section 5. Players skip the first 80 ms, as they do in the streams of Moshi's server.
+_HEAD = struct.pack("<8sBBHIhB", b"OpusHead", 1, 1, 3840, _CLOCK_HZ, 0, 0)
+_TAGS = struct.pack("<8sI6sI", b"OpusTags", 6, b"duplex", 0)
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 class OpusError(Exception):
@@ -21,18 +39,33 @@ class OpusError(Exception):
 
 
 class OpusWriter:
-    """An `OpusWriter` encodes audio as Ogg pages."""
+    """An `OpusWriter` encodes audio as Ogg pages. sphn's own writer would hold the GIL."""
 
     def __init__(self) -> None:
-        self._encoder = sphn.OpusStreamWriter(RATE_HZ)
-        self._held: Samples = np.empty(0, np.float32)
+        self._held = b""
+        self._pages = 0
 
-    def write(self, samples: Samples) -> bytes:
+    def write(self, pcm: bytes) -> bytes:
         """The pages of every 40 ms that is now complete. The headers come with the first."""
-        samples = np.concatenate((self._held, samples))
-        whole = len(samples) - len(samples) % _PACKET_SAMPLES
-        self._held = samples[whole:]
-        return b"".join(map(self._encoder.append_pcm, samples[:whole].reshape(-1, _PACKET_SAMPLES)))
+        pcm, size = self._held + pcm, 2 * _PACKET_SAMPLES
+        whole = len(pcm) - len(pcm) % size
+        self._held = pcm[whole:]
+        packets = [_HEAD, _TAGS] if whole and not self._pages else []
+        packets += [self._encoder.encode(pcm[at : at + size]) for at in range(0, whole, size)]
+        return b"".join(map(self._page, packets))
+
+    @cached_property
+    def _encoder(self) -> "Encoder":
+        from duplex.audio.libopus import Encoder  # late, since PyAV takes 0.1 s and 24 MB
+
+        return Encoder(has_fec=False)
+
+    def _page(self, packet: bytes) -> bytes:
+        number, self._pages = self._pages, self._pages + 1
+        position = max(0, number - 1) * _PACKET_SAMPLES * _CLOCK_HZ // RATE_HZ
+        head = _MAGIC + struct.pack("<BQII", 0 if number else _FIRST_PAGE, position, 1, number)
+        rest = _segment_table(packet) + packet
+        return head + _checksum(head + bytes(4) + rest) + rest
 
 
 class OpusReader:
@@ -89,15 +122,24 @@ class OpusReader:
     def _decode(self, packet: bytes) -> Samples:
         if not packet:
             raise OpusError("an Opus packet is empty")
-        full, rest = divmod(len(packet), _FULL_SEGMENT)
-        sizes = bytes([full + 1, *[_FULL_SEGMENT] * full, rest])
         try:  # sphn reads no other field of a page, not even its checksum
             samples = self._decoder.append_bytes(
-                _MAGIC.ljust(_HEADER_BYTES - 1, b"\0") + sizes + packet
+                _MAGIC.ljust(_HEADER_BYTES - 1, b"\0") + _segment_table(packet) + packet
             )
         except ValueError as error:
             raise OpusError(f"a packet cannot be decoded as Opus: {error}") from None
         return np.asarray(samples, np.float32)
+
+
+def _segment_table(packet: bytes) -> bytes:
+    full, rest = divmod(len(packet), _FULL_SEGMENT)
+    return bytes([full + 1, *[_FULL_SEGMENT] * full, rest])
+
+
+def _checksum(page: bytes) -> bytes:
+    """Ogg's CRC is zlib's with the bits in the opposite order, and none of them inverted."""
+    mirrored = zlib.crc32(page.translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return mirrored.to_bytes(4).translate(_MIRRORED)
 
 
 def _check_head(packet: bytes) -> None:

@@ -8,12 +8,13 @@ import sphn
 from hypothesis import given
 from hypothesis import strategies as st
 
+from duplex.audio.formats import to_pcm16
 from duplex.audio.opus import OpusError, OpusReader, OpusWriter
 from tests.support import tones
 from tests.support.turnless_callers import ogg_page
 
 SAID = tones.speak("one two three four", word_ms=240)
-STREAM = OpusWriter().write(SAID)
+STREAM = OpusWriter().write(to_pcm16(SAID))
 
 
 def read(*pieces):
@@ -31,7 +32,13 @@ def test_a_stream_cut_anywhere_gives_what_sphn_gives_for_the_whole(size):
 
 def test_the_writer_takes_pieces_of_any_size():
     writer = OpusWriter()
-    assert b"".join(writer.write(piece) for piece in np.array_split(SAID, 37)) == STREAM
+    assert b"".join(writer.write(to_pcm16(piece)) for piece in np.array_split(SAID, 37)) == STREAM
+
+
+def test_the_stream_is_a_file_to_a_reader_that_checks_its_pages():
+    heard, rate_hz = soundfile.read(io.BytesIO(STREAM), dtype="float32")
+    assert len(heard) / rate_hz == pytest.approx(len(SAID) / 24000 - 0.08)
+    assert tones.hear(heard, rate_hz) == "one two three four"
 
 
 def test_a_long_stereo_file_from_another_encoder_is_read_a_packet_at_a_time():

@@ -13,8 +13,8 @@ import httpx
 import numpy as np
 from aiortc import MediaStreamTrack, RTCConfiguration, RTCPeerConnection, RTCSessionDescription
 
+from duplex.audio import libopus
 from duplex.audio.formats import from_pcm16
-from duplex.gateway.transport.webrtc import opus
 from tests.support.caller import RATE_HZ, Caller, Inbox, Microphone
 
 
@@ -28,7 +28,7 @@ class _Mouth(MediaStreamTrack):
 
     def __init__(self):
         super().__init__()
-        self._encoder = opus.Encoder()
+        self._encoder = libopus.Encoder()
         self._packets = asyncio.Queue()
         self._samples = 0
 
@@ -55,7 +55,7 @@ class RtcCaller(Caller):
         self.channel.on("message", lambda message: self.note(json.loads(message)))
         self.channel.on("close", lambda: self.note({"type": "closed"}))
         self.connection.addTrack(self.mouth)
-        self._decoder = opus.Decoder()
+        self._decoder = libopus.Decoder()
         self.connection.getReceivers()[0]._handle_rtp_packet = self._hear  # with no jitter buffer
 
     async def offer(self):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from duplex.audio.formats import from_pcm16, to_pcm16
+from duplex.audio.libopus import Encoder
 from duplex.gateway.transport.webrtc.jitter import JitterBuffer
-from duplex.gateway.transport.webrtc.opus import Encoder
 from tests.support import tones
 
 pytestmark = pytest.mark.slow

@@ -1,13 +1,22 @@
 """`/api/chat` serves Moshi's and PersonaPlex's clients. Its messages hold Opus or text."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from enum import IntEnum
 
 import msgspec
 
-from duplex.audio.formats import AudioFormat, from_pcm16, to_pcm16
-from duplex.audio.opus import RATE_HZ, OpusError, OpusReader, OpusWriter
+from duplex.audio.formats import AudioFormat, to_pcm16
+from duplex.audio.opus import (
+    ENCODING_THREAD,
+    MAX_ENCODING_S,
+    RATE_HZ,
+    OpusError,
+    OpusReader,
+    OpusWriter,
+)
 from duplex.gateway.protocols.playout import Caption
 from duplex.gateway.protocols.turnless import TurnlessCodec
 from duplex.gateway.transport.interface import Frame
@@ -47,6 +56,8 @@ class MoshiCodec(TurnlessCodec):
 
     async def negotiate(self) -> Open:
         self._reader, self._writer = OpusReader(), OpusWriter()
+        self._encoding: Future[bytes] | None = None
+        self._captions: list[str] = []  # they follow the frame that is being encoded
         self._heard_until = time.monotonic()
         query = self._client.query_params
         voice = query.get("voice_prompt", "").removesuffix(".pt")
@@ -93,11 +104,33 @@ class MoshiCodec(TurnlessCodec):
             case events.Rejected(code, message):
                 self._write(Kind.ERROR, f"{code}: {message}".encode())
 
+    def on_ended(self, event: events.Ended) -> None:
+        self._flush()
+        super().on_ended(event)
+
     def _play(self, output: bytes | Caption) -> None:
-        if isinstance(output, Caption):
+        if isinstance(output, bytes):
+            self._flush()
+            loop = asyncio.get_running_loop()
+            self._encoding = ENCODING_THREAD.submit(self._writer.write, output)
+            self._encoding.add_done_callback(lambda _: loop.call_soon_threadsafe(self._on_encoded))
+        elif self._encoding:
+            self._captions.append(output.text)
+        else:
             self._write(Kind.TEXT, output.text.encode())
-        elif ogg := self._writer.write(from_pcm16(output)):
+
+    def _on_encoded(self) -> None:
+        """A failure is left for the next frame's `_flush`, which ends the call."""
+        if self._encoding and self._encoding.done() and not self._encoding.exception():
+            self._flush()
+
+    def _flush(self) -> None:
+        """Send the frame that is with the thread, and its captions. This may have to wait."""
+        encoding, self._encoding = self._encoding, None
+        if encoding and (ogg := encoding.result(MAX_ENCODING_S)):
             self._write(Kind.AUDIO, ogg)
+        while self._captions:
+            self._write(Kind.TEXT, self._captions.pop(0).encode())
 
     def _write(self, kind: Kind, payload: bytes) -> None:
         self.transport.send(bytes([kind]) + payload)

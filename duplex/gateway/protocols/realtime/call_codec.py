@@ -80,7 +80,7 @@ class CallCodec(RealtimeCodec):
     def on_attach(self) -> None:
         self._peer.log = self._peer.log.bind(session=self.session.id)
         self._peer.on_connected = lambda: self.session.post(Link(up=True))
-        self._peer.next_frame = self._next_frame
+        self._peer.next_frame, self._peer.upcoming = self._next_frame, self._buffer.upcoming
 
     def on_event(self, event: Event) -> None:
         if not isinstance(event, events.AudioDelta | events.OutputCleared):

@@ -68,6 +68,10 @@ class OutputBuffer:
                 return [] if is_told else [Notice("cleared", response_id or "")]
         return []
 
+    def upcoming(self) -> bytes | bytearray:
+        """Return the rest of the reply that is playing, without copying it."""
+        return self._replies[0].unsent if self._replies else b""
+
     def next_frame(self) -> tuple[bytes | None, list[Notice | Played]]:
         """Return the next 20 ms, or None for silence, and what has come of it."""
         outputs: list[Notice | Played] = []

@@ -6,7 +6,7 @@ in order is passed on at once, and only one that follows a gap waits.
 
 import math
 
-from duplex.gateway.transport.webrtc.opus import RATE_HZ, Decoder
+from duplex.audio.libopus import RATE_HZ, Decoder
 
 CLOCK_HZ = 48000  # of an Opus stream's timestamps, whatever its rate
 _REORDER_S = 0.03

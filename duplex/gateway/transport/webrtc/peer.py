@@ -39,6 +39,8 @@ class Peer:
         self.on_connected: Callable[[], None] = lambda: None
         self.next_frame: Callable[[], bytes | None] = lambda: None
         """It is called every 20 ms, and gives that much audio, or None for silence."""
+        self.upcoming: Callable[[], bytes | bytearray] = bytes
+        """It gives the audio that the next frames will have, unless the reply is paused or cut."""
         self.log = structlog.get_logger()
         self._config = config
         self._offer = offer = read_offer(sdp)
@@ -188,7 +190,7 @@ class Peer:
         try:
             pcm = self.next_frame()
             if self._offer.wants_audio:
-                track.send(pcm)
+                track.send(pcm, self.upcoming())
             # After a stall of our own, the caller's packets are not missing but unread.
             if not has_stalled and (heard := track.jitter.advance(now)):
                 self._offer_frame(heard)

@@ -7,10 +7,11 @@ from collections.abc import Callable
 import pylibsrtp
 from aiortc import rtp
 
-from duplex.gateway.transport.webrtc import opus
+from duplex.audio.libopus import FRAME_SAMPLES, RATE_HZ
+from duplex.gateway.transport.webrtc.encoding import AheadEncoder
 from duplex.gateway.transport.webrtc.jitter import CLOCK_HZ, JitterBuffer
 
-FRAME_S = opus.FRAME_SAMPLES / opus.RATE_HZ
+FRAME_S = FRAME_SAMPLES / RATE_HZ
 _HEADER = struct.Struct("!BBHII")
 _VERSION = 0x80
 
@@ -32,7 +33,7 @@ class Track:
         self._inbound = inbound
         self._outbound = outbound
         self._send = send
-        self._encoder: opus.Encoder | None = None
+        self._encoder = AheadEncoder()
         self._number, self._timestamp = secrets.randbits(15), secrets.randbits(31)
         self._their_ssrc: bytes | None = None
         self._reported = 0, 0
@@ -51,19 +52,14 @@ class Track:
         self._their_ssrc = ssrc
         return self.jitter.push(packet.sequence_number, packet.timestamp, packet.payload, now)
 
-    def send(self, pcm: bytes | None) -> None:
-        """Send one frame. Silence is not encoded, but is sent to keep the player's clock steady."""
-        if pcm:
-            self._encoder = self._encoder or opus.Encoder()
-            payload = self._encoder.encode(pcm)
-        elif self._encoder:  # it still holds the last few milliseconds
-            payload, self._encoder = self._encoder.encode(bytes(2 * opus.FRAME_SAMPLES)), None
-        else:
-            payload = opus.SILENCE
+    def send(self, pcm: bytes | None, upcoming: bytes | bytearray) -> None:
+        """Send one frame, or silence to keep the player's clock steady. `upcoming` may follow."""
+        payload = self._encoder.encode(pcm)
         self._number = (self._number + 1) & 0xFFFF
         self.skip(1)
         head = _HEADER.pack(_VERSION, self._payload_type, self._number, self._timestamp, self._ssrc)
         self._send(self._outbound.protect(head + payload))
+        self._encoder.foresee(upcoming)
 
     def skip(self, frames: int) -> None:
         self._timestamp = (self._timestamp + frames * round(FRAME_S * CLOCK_HZ)) & 0xFFFFFFFF

@@ -29,7 +29,7 @@ _lib.opus_encode.argtypes = c_void_p, c_char_p, c_int, c_void_p, c_int
 
 
 class Encoder:
-    """An `Encoder` turns 20 ms of 16-bit PCM into a packet, with a coarse copy of the last one."""
+    """An `Encoder` turns a frame of 16-bit PCM into a packet, with a coarse copy of the last."""
 
     def __init__(self, *, has_fec: bool = True) -> None:
         self._state = ctypes.create_string_buffer(_lib.opus_encoder_get_size(1))
@@ -39,8 +39,9 @@ class Encoder:
             _lib.opus_encoder_ctl(self._state, option, c_int(value))
 
     def encode(self, pcm: bytes) -> bytes:
-        assert len(pcm) == 2 * FRAME_SAMPLES
-        size = _lib.opus_encode(self._state, pcm, FRAME_SAMPLES, self._packet, _MAX_PACKET_BYTES)
+        """It takes one or two frames' worth, and lets other threads run meanwhile."""
+        assert len(pcm) in (2 * FRAME_SAMPLES, 4 * FRAME_SAMPLES)
+        size = _lib.opus_encode(self._state, pcm, len(pcm) // 2, self._packet, _MAX_PACKET_BYTES)
         return ctypes.string_at(self._packet, size) if size > 0 else SILENCE
 
 
