@@ -10,6 +10,7 @@ import msgspec
 from duplex.session.events import CallMessage, Command, CommandId, Event
 
 _encode = msgspec.msgpack.Encoder().encode
+_NUMBERED = Event, Command
 
 
 class Hello(CallMessage, forbid_unknown_fields=True, omit_defaults=True):
@@ -83,7 +84,7 @@ class Stream:
     def encode(self, message: CallMessage) -> bytes:
         """Commands and events are numbered and kept. When too many are, the oldest are lost."""
         message.ack = self.received
-        if not isinstance(message, Command | Event):
+        if not isinstance(message, _NUMBERED):
             return _encode(message)
         message.seq = self._sent + 1
         frame = _encode(message)

@@ -17,6 +17,7 @@ from duplex.session.core import Close, Core, Input, JobOutput, Tick
 from duplex.session.effects import CancelJob, Effect, FeedJob, HangUp, StartJob, SteerJob, Wake
 from duplex.session.events import AppendAudio, Event, Played
 from duplex.session.speaking.playback import LEEWAY_S
+from duplex.stage.payloads import Activity
 
 CRASHED = "server_error"
 """Observers are told of a `Close` for this reason, which a crashed core is not given."""
@@ -25,6 +26,8 @@ _MAX_HELD_S = 0.1  # for the audio of a client that has stopped sending
 # Silence between turns decides nothing, so it wakes the core and the detector less often. The
 # detector lags, and so the silence just after a sound does not count.
 _SILENT_AFTER_S, _SILENT_PIECE_S = 0.5, 0.25
+# More than this is no live call's, so it does not wait for a sweep.
+_MAX_DEFERRED_BYTES, _MAX_DEFERRED_INPUTS = 32 << 10, 4
 _TICK = Tick()
 
 
@@ -33,6 +36,8 @@ class SessionActor:
 
     It holds back the caller's audio until there is enough to decide something. The core, the
     resampler and the detector then run about half as often, and no turn begins or ends later.
+
+    On a crowded gateway, the work of a session that `is_routine` is deferred until `wake`.
     """
 
     def __init__(
@@ -43,11 +48,14 @@ class SessionActor:
         on_event: Callable[[Event], None],
         on_crash: Callable[[], None],
         on_finish: Callable[["SessionActor"], None],
+        on_due: Callable[["SessionActor"], None],
     ) -> None:
+        """`on_due` asks for a `wake` as soon as there is time, and not only at the next sweep."""
         self.id = secrets.token_hex(6)
         self._core_wakes_at = self._held_until = math.inf
         self.slack_s = 0.0
         """The core is woken this late, so that its reply leaves in fewer and longer pieces."""
+        self.is_crowded = False
         self._held: list[AppendAudio] = []
         self._held_bytes = self._missing_bytes = self._silent_bytes = 0
         self.core = Core(self.id, config)
@@ -55,40 +63,70 @@ class SessionActor:
         self._on_event = on_event
         self._on_crash = on_crash
         self._on_finish = on_finish
+        self._on_due = on_due
         seed = secrets.randbits(32) if config.server.seed is None else config.server.seed
         self._connection = pipeline_client.connect(seed, self._take_output)
         self._mailbox: deque[Input] = deque()
-        self._is_closing = self._closed = self._is_awaited = False
+        self._is_running = self._is_closing = self._closed = self._is_awaited = False
         self._settled = asyncio.Event()
         self._refusal: str | None = None
         self._observers = [make(self.id, seed) for make in observe]
 
     @property
     def wake_at(self) -> float:
-        at = self._core_wakes_at + self.slack_s
+        if self._mailbox:
+            return -math.inf
+        at = self._tick_at
         return at if at < self._held_until else self._held_until
 
     def wake(self) -> None:
-        """The time of `wake_at` has come."""
-        if time.monotonic() >= self._held_until:
+        """Do whatever was deferred, or has fallen due."""
+        if self._mailbox:
+            self._drain()
+            self._review_audio()
+        now = time.monotonic()
+        if now >= self._held_until:
             self._release_audio()
-        else:
+        if now >= self._tick_at:
             self._tick()
 
     def post(self, given: Input) -> None:
         if type(given) is AppendAudio:
             self._hold(given)
-            return
-        if self._held and type(given) is not Played:
-            self._release_audio()
-        self._run(given)
+        elif type(given) is Played and self._may_defer():
+            self._mailbox.append(given)
+        else:
+            if self._held and type(given) is not Played:
+                self._release_audio()
+            self._run(given)
+
+    @property
+    def _tick_at(self) -> float:
+        """In a crowd only sweeps send a reply, so they take each piece as early as it may go."""
+        return self._core_wakes_at + self.slack_s - (2 * LEEWAY_S if self.is_crowded else 0)
+
+    def _may_defer(self) -> bool:
+        return (
+            self.is_crowded
+            and self.core.is_routine
+            and self._held_bytes < _MAX_DEFERRED_BYTES
+            and len(self._mailbox) < _MAX_DEFERRED_INPUTS
+        )
 
     def _take_output(self, job: int, outcome: Outcome) -> None:
-        self._run(JobOutput(job, outcome))
+        self._mailbox.append(JobOutput(job, outcome))
+        if type(outcome) is Activity and self._may_defer():
+            self._on_due(self)
+        else:
+            self._drain()
+            self._review_audio()
+
+    def _review_audio(self) -> None:
+        """The core may now need less of the audio that is held."""
         if self._held:
             self._missing_bytes = self._count_missing()
             if self._held_bytes >= self._missing_bytes:
-                self._release_audio()
+                self._offer_audio()
 
     def _hold(self, command: AppendAudio) -> None:
         self._held.append(command)
@@ -100,11 +138,15 @@ class SessionActor:
         if len(self._held) == 1 or before:
             self._missing_bytes, self._held_until = self._count_missing(), now + _MAX_HELD_S
         if self._held_bytes >= self._missing_bytes:
+            self._offer_audio()
+        elif not self.is_crowded and now >= self._tick_at - 2 * LEEWAY_S:
+            self._tick()  # a reply keeps the pace of the input
+
+    def _offer_audio(self) -> None:
+        if self._may_defer():
+            self._held_until = -math.inf
+        else:
             self._release_audio()
-            return
-        # A reply keeps the pace of the input.
-        if now >= self._core_wakes_at + self.slack_s - 2 * LEEWAY_S:
-            self._tick()
 
     def _count_missing(self) -> int:
         given = self.core.input_format
@@ -128,19 +170,21 @@ class SessionActor:
         self._run(_TICK)
 
     def _run(self, given: Input) -> None:
+        self._mailbox.append(given)
+        self._drain()
+
+    def _drain(self) -> None:
         """An effect may post in turn. That input waits here until this one's effects are done."""
-        mailbox = self._mailbox
-        mailbox.append(given)
-        if len(mailbox) > 1:
+        if self._is_running:
             return
+        self._is_running, mailbox = True, self._mailbox
         try:
             while mailbox and not self._closed:
-                for effect in self._handle(mailbox[0]):
+                for effect in self._handle(mailbox.popleft()):
                     if type(effect) is Wake:
                         self._core_wakes_at = effect.at
                     else:
                         self._perform(effect)
-                mailbox.popleft()
         except Exception:
             # Our caller may be serving other sessions, which this must not reach.
             structlog.get_logger(session=self.id).exception("session crashed")
@@ -150,6 +194,7 @@ class SessionActor:
             self.finish()
             self._on_crash()
         mailbox.clear()
+        self._is_running = False
         if self._is_closing and self.core.is_finished:
             self.finish()
         if self._is_awaited and not self.core.is_checking:

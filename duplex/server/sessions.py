@@ -1,8 +1,14 @@
-"""A gateway's open sessions are kept here, and one timer serves them all."""
+"""A gateway's open sessions are kept here, and one timer serves them all.
+
+In a crowd, the sweeps of that timer also do the sessions' routine work. It costs less all together,
+and goes in short slices, between which the loop serves whoever is waiting for an answer.
+"""
 
 import asyncio
+import math
 import statistics
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
@@ -21,7 +27,9 @@ from duplex.server.observer import Observe
 from duplex.session.events import Event, RefusedError
 
 _SWEEP_S = 0.02
+_SLICE_S = 0.001
 _REVIEW_S = 0.2
+_MIN_CROWD = 8
 # A loop that is usually this late is behind. Sending is much of its work, so for a while it sends
 # longer pieces of each reply, at the cost of a small part of the audio that clients have in hand.
 _BEHIND_LAG_S = 0.002
@@ -57,7 +65,10 @@ class Sessions:
         self._sessions: dict[SessionActor, int] = {}  # with their places
         self._guests: dict[SessionActor, Guest] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._due: deque[SessionActor] = deque()
+        self._is_slicing = self._is_sweeping = False
         self._lags_s: list[float] = []
+        self._max_slack_s = min(_MAX_SLACK_S, _MAX_SLACK_SHARE * config.playback.lead_ms / 1000)
         self._reviews_at = self._behind_until = 0.0
         self._is_empty = asyncio.Event()
 
@@ -81,7 +92,7 @@ class Sessions:
         """Make a session, which the caller must `Open` and `release`."""
         observe: Sequence[Observe] = [*self._observe, lambda *_: guest] if guest else self._observe
         session = SessionActor(
-            self._config, self._client, observe, on_event, on_crash, self._forget
+            self._config, self._client, observe, on_event, on_crash, self._forget, self._queue
         )
         self._sessions[session] = place
         self._is_empty.clear()
@@ -130,22 +141,59 @@ class Sessions:
                 guest.hang_up(RefusedError("session_idle", f"nobody has spoken for {limit_s:g} s"))
 
     def _sweep(self, due_at: float) -> None:
-        now = time.monotonic()
-        self._timer = asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep, now + _SWEEP_S)
+        """It waits a little for the slices to finish, and then does what they have left.
+
+        So overload makes answers late before it breaks replies. Both delays count as lag.
+        """
+        loop = asyncio.get_running_loop()
+        if self._due and time.monotonic() < due_at + self._max_slack_s:
+            self._timer = loop.call_later(_SLICE_S, self._sweep, due_at)
+            return
+        try:
+            self._wake_until(math.inf)
+        finally:
+            now = time.monotonic()
+            self._timer = loop.call_later(_SWEEP_S, self._sweep, now + _SWEEP_S)
         self._lags_s.append(max(0, now - due_at))
-        for session in [session for session in self._sessions if session.wake_at <= now]:
-            session.wake()
+        self._due.extend([session for session in self._sessions if session.wake_at <= now])
+        if len(self) < _MIN_CROWD:
+            self._wake_until(math.inf)
+        else:
+            self._is_sweeping = True
+            self._ask_for_slice()
         if now >= self._reviews_at:
             self._reviews_at = now + _REVIEW_S
             lags_s, self._lags_s = self._lags_s, []
             self._admission.review(sum(lags_s))
             self._on_lags(lags_s)
-            self._set_slack(statistics.median(lags_s), now)
+            self._set_pace(statistics.median(lags_s), now)
             self._end_silent_calls(now)
 
-    def _set_slack(self, lag_s: float, now: float) -> None:
+    def _queue(self, session: SessionActor) -> None:
+        self._due.append(session)
+        self._ask_for_slice()
+
+    def _ask_for_slice(self) -> None:
+        if not self._is_slicing:
+            self._is_slicing = True
+            asyncio.get_running_loop().call_soon(self._run_slice)
+
+    def _run_slice(self) -> None:
+        self._is_slicing = False
+        self._wake_until(time.monotonic() + _SLICE_S)
+        if self._due:
+            self._ask_for_slice()
+
+    def _wake_until(self, deadline: float) -> None:
+        while self._due and time.monotonic() < deadline:
+            self._due.popleft().wake()
+        if self._is_sweeping and not self._due:
+            self._is_sweeping = False
+            self._client.hurry()  # the sweep's audio has been gathered once already
+
+    def _set_pace(self, lag_s: float, now: float) -> None:
         if lag_s > _BEHIND_LAG_S:
             self._behind_until = now + _CATCH_UP_S
-        slack_s = min(_MAX_SLACK_S, _MAX_SLACK_SHARE * self._config.playback.lead_ms / 1000)
         for session in self._sessions:
-            session.slack_s = slack_s if now < self._behind_until else 0.0
+            session.slack_s = self._max_slack_s if now < self._behind_until else 0.0
+            session.is_crowded = len(self) >= _MIN_CROWD

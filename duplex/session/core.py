@@ -104,7 +104,7 @@ def changed_settings(settings: Settings, changes: dict[str, object]) -> Settings
 def _is_streamed(command: Command) -> bool:
     """Whether it is of a kind that clients send all the time, and so may overtake a frame."""
     is_frame = isinstance(command, events.AddItem) and command.is_frame
-    return is_frame or isinstance(command, events.AppendAudio | events.Played)
+    return is_frame or type(command) in _ROUTINE
 
 
 class FitCheck(NamedTuple):
@@ -166,6 +166,11 @@ class Core:
         if self._extraction:
             return self._extraction.done
         return context.is_closed and (context.agent is None or self._dialogue.is_settled)
+
+    @property
+    def is_routine(self) -> bool:
+        """The session is steady, and the caller is either silent or in the middle of speaking."""
+        return self._steady.holds and not self._turns.is_pausing
 
     @property
     def may_end_turn(self) -> bool:

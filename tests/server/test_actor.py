@@ -1,5 +1,6 @@
 """An actor holds back audio that can decide nothing yet."""
 
+import copy
 import math
 import time
 from unittest import mock
@@ -29,7 +30,10 @@ class Line:
         self._format, self._lag = audio_format, lag
         self._unheard, self._answers = b"", []
         self.client = mock.Mock(start=self._feed, feed=self._feed)
-        self.actor = SessionActor(CONFIG, self.client, [lambda *_: self], self._tell, None, None)
+        self.due = []
+        self.actor = SessionActor(
+            CONFIG, self.client, [lambda *_: self], self._tell, None, None, self.due.append
+        )
         self.actor.post(Open())
         self.actor.post(events.Configure({"input_format": audio_format}))
 
@@ -40,6 +44,12 @@ class Line:
             self.actor.post(events.AppendAudio(self._format.encode(samples[at : at + size])))
             while self._answers and self._answers[0][0] <= self.sent:
                 self.client.connect.call_args.args[1](*self._answers.pop(0)[1:])
+            if self.actor.is_crowded:
+                self.sweep()
+
+    def sweep(self):
+        if self.actor.wake_at <= time.monotonic():
+            self.actor.wake()
 
     def note(self, given, now, effects):
         self.inputs.append(given)
@@ -93,6 +103,50 @@ def test_only_a_silent_line_reaches_the_core_in_long_pieces(encoding, peak, piec
     line.say(np.resize([peak, 0, -abs(peak) / 4], 2 * 8000))
     last_ms = len(line.pieces[-1]) / audio_format.sample_bytes / 8
     assert last_ms == pytest.approx(piece_ms, abs=20)
+
+
+@pytest.mark.parametrize("silence_ms", [1000, 1017, 1034, 1051])
+def test_in_a_crowd_a_turn_begins_a_sweep_late_at_most_and_ends_at_the_same_message(silence_ms):
+    quiet = tones.silence(silence_ms)
+    crowded, alone = Line(AudioFormat()), Line(AudioFormat())
+    crowded.actor.is_crowded = True
+    for line in crowded, alone:
+        line.say(np.concatenate([quiet, tones.speak("red"), quiet]))
+    assert crowded.due
+    assert not alone.due
+    (_, began), ended = crowded.decisions
+    assert began - alone.decisions[0][1] in (0, 1)
+    assert ended == alone.decisions[1]
+
+
+def crowded_line():
+    line = Line(AudioFormat())
+    line.say(tones.silence(400))
+    line.actor.is_crowded, line.sweep = True, lambda: None
+    line.inputs.clear()
+    return line
+
+
+@pytest.mark.parametrize("by_command", [False, True])
+def test_what_is_deferred_reaches_the_core_at_a_sweep_or_before_a_command(by_command):
+    line = crowded_line()
+    line.actor.post(events.Played("r", 20))
+    line.say(tones.silence(100))
+    assert not line.inputs
+    if by_command:
+        line.actor.post(events.ClearInput())
+    else:
+        Line.sweep(line)
+    kinds = [events.Played, events.AppendAudio, *[events.ClearInput] * by_command]
+    assert [*map(type, line.inputs)] == kinds
+
+
+@pytest.mark.parametrize("command", [events.Played("r", 20), events.AppendAudio(bytes(8000))])
+def test_a_flood_is_not_deferred(command):
+    line = crowded_line()
+    for _ in range(5):
+        line.actor.post(copy.copy(command))
+    assert line.inputs
 
 
 @pytest.mark.parametrize("by_command", [False, True])

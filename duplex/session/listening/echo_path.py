@@ -83,9 +83,7 @@ def played_powers(speaker: Loudspeaker, start: float, count: int) -> Powers:
     size, total = round(FRAME_S * speaker.format.rate_hz), _TAIL_FRAMES + count + 1
     samples = speaker.read(start - _TAIL_FRAMES * FRAME_S, total * size)
     powers = band_powers(samples.reshape(total, size)) + 1e-14
-    ages = np.arange(count)[:, None] + _TAIL_FRAMES - np.arange(total)
-    weights = np.where(ages < -1, 0, _DECAY ** np.maximum(np.abs(ages) - 1, 0))
-    return np.asarray((weights[:, :, None] * powers).max(axis=1))
+    return np.asarray((_reverberation(count) * powers).max(axis=1))
 
 
 def find_delay(speaker: Loudspeaker, heard: Samples, start: float) -> tuple[float, float]:
@@ -116,6 +114,13 @@ def _whitened(spectrum: NDArray[np.complexfloating]) -> NDArray[np.complex128]:
     flat = np.zeros(round(_SEARCH_S * _SEARCH_RATE_HZ) // 2 + 1, np.complex128)
     flat[_PHONE_BAND] = band / (envelope + envelope.max() / 50 + 1e-20)
     return flat
+
+
+@cache
+def _reverberation(count: int) -> NDArray[np.float64]:
+    """Return the share of each played frame that sounds in each heard one: (heard, played, 1)."""
+    ages = np.arange(count)[:, None] + _TAIL_FRAMES - np.arange(_TAIL_FRAMES + count + 1)
+    return np.where(ages < -1, 0, _DECAY ** np.maximum(np.abs(ages) - 1, 0))[:, :, None]
 
 
 @cache

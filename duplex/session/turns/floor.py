@@ -86,10 +86,14 @@ class ServerFloor:
         return min(self._vad.retry_at, stops_at if stops_at > self._context.now else math.inf)
 
     @property
+    def is_pausing(self) -> bool:
+        return self._turn is not None and self._position != self._turn.voiced_until
+
+    @property
     def may_end_turn(self) -> bool:
         """The input that has not been decided yet may complete the pause that ends the turn."""
         turn, settings = self._turn, self._context.settings
-        if turn is None or self._position == turn.voiced_until:
+        if turn is None or not self.is_pausing:
             return False
         pause_ms = (self._buffer.end - turn.voiced_until) / SAMPLES_PER_MS
         return settings.turn_detection == "semantic" or pause_ms >= settings.silence_ms
