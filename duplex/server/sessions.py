@@ -141,7 +141,7 @@ class Sessions:
                 guest.hang_up(RefusedError("session_idle", f"nobody has spoken for {limit_s:g} s"))
 
     def _sweep(self, due_at: float) -> None:
-        """It waits a little for the slices to finish, and then does what they have left.
+        """A sweep waits a little for the slices to finish, and then does what they have left.
 
         So overload makes answers late before it breaks replies. Both delays count as lag.
         """
@@ -153,7 +153,8 @@ class Sessions:
             self._wake_until(math.inf)
         finally:
             now = time.monotonic()
-            self._timer = loop.call_later(_SWEEP_S, self._sweep, now + _SWEEP_S)
+            if self._sessions:  # the last may have finished just now
+                self._timer = loop.call_later(_SWEEP_S, self._sweep, now + _SWEEP_S)
         self._lags_s.append(max(0, now - due_at))
         self._due.extend([session for session in self._sessions if session.wake_at <= now])
         if len(self) < _MIN_CROWD:
