@@ -26,8 +26,8 @@ _MAX_HELD_S = 0.1  # for the audio of a client that has stopped sending
 # Silence between turns decides nothing, so it wakes the core and the detector less often. The
 # detector lags, and so the silence just after a sound does not count.
 _SILENT_AFTER_S, _SILENT_PIECE_S = 0.5, 0.25
-# More than this is no live call's, so it does not wait for a sweep.
-_MAX_DEFERRED_BYTES, _MAX_DEFERRED_INPUTS = 32 << 10, 4
+_MAX_DEFERRED_BYTES = 32 << 10  # more is not live audio, and would hold up a sweep
+_OVERDUE_S = 0.03  # a reply that no sweep has reached by then goes on with the caller's input
 _TICK = Tick()
 
 
@@ -93,25 +93,18 @@ class SessionActor:
     def post(self, given: Input) -> None:
         if type(given) is AppendAudio:
             self._hold(given)
-        elif type(given) is Played and self._may_defer():
-            self._mailbox.append(given)
-        else:
-            if self._held and type(given) is not Played:
-                self._release_audio()
-            self._run(given)
+            return
+        if self._held and type(given) is not Played:
+            self._release_audio()
+        self._run(given)
 
     @property
     def _tick_at(self) -> float:
-        """In a crowd only sweeps send a reply, so they take each piece as early as it may go."""
+        """In a crowd the sweeps send a reply, so they take each piece as early as it may go."""
         return self._core_wakes_at + self.slack_s - (2 * LEEWAY_S if self.is_crowded else 0)
 
     def _may_defer(self) -> bool:
-        return (
-            self.is_crowded
-            and self.core.is_routine
-            and self._held_bytes < _MAX_DEFERRED_BYTES
-            and len(self._mailbox) < _MAX_DEFERRED_INPUTS
-        )
+        return self.is_crowded and self.core.is_routine and self._held_bytes < _MAX_DEFERRED_BYTES
 
     def _take_output(self, job: int, outcome: Outcome) -> None:
         self._mailbox.append(JobOutput(job, outcome))
@@ -139,7 +132,10 @@ class SessionActor:
             self._missing_bytes, self._held_until = self._count_missing(), now + _MAX_HELD_S
         if self._held_bytes >= self._missing_bytes:
             self._offer_audio()
-        elif not self.is_crowded and now >= self._tick_at - 2 * LEEWAY_S:
+        if self.is_crowded:
+            if now >= self._tick_at + _OVERDUE_S:
+                self.wake()
+        elif self._held and now >= self._tick_at - 2 * LEEWAY_S:
             self._tick()  # a reply keeps the pace of the input
 
     def _offer_audio(self) -> None:

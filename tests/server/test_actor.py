@@ -1,6 +1,5 @@
 """An actor holds back audio that can decide nothing yet."""
 
-import copy
 import math
 import time
 from unittest import mock
@@ -130,23 +129,33 @@ def crowded_line():
 @pytest.mark.parametrize("by_command", [False, True])
 def test_what_is_deferred_reaches_the_core_at_a_sweep_or_before_a_command(by_command):
     line = crowded_line()
-    line.actor.post(events.Played("r", 20))
-    line.say(tones.silence(100))
+    line.say(tones.silence(80))
     assert not line.inputs
     if by_command:
         line.actor.post(events.ClearInput())
     else:
         Line.sweep(line)
-    kinds = [events.Played, events.AppendAudio, *[events.ClearInput] * by_command]
+    kinds = [events.AppendAudio, *[events.ClearInput] * by_command]
     assert [*map(type, line.inputs)] == kinds
 
 
-@pytest.mark.parametrize("command", [events.Played("r", 20), events.AppendAudio(bytes(8000))])
-def test_a_flood_is_not_deferred(command):
+def test_a_flood_is_not_deferred():
     line = crowded_line()
-    for _ in range(5):
-        line.actor.post(copy.copy(command))
-    assert line.inputs
+    line.say(tones.speak(tones.COUNTING)[:24000])
+    assert line.pieces
+
+
+def test_in_a_crowd_a_reply_keeps_the_pace_of_the_input_when_the_sweeps_are_late():
+    line, clock = crowded_line(), mock.Mock(return_value=time.monotonic())
+    with mock.patch("time.monotonic", clock):
+        line.actor.post(events.Respond(say="red"))
+        line.client.connect.call_args.args[1](
+            line.last_job, payloads.Speech(bytes(96000), 24000, [])
+        )
+        for played_ms in range(20, 1000, 20):
+            clock.return_value += 0.02
+            line.say(tones.silence(20))
+            assert len(b"".join(line.heard)) / 48 > played_ms + CONFIG.playback.lead_ms - 120
 
 
 @pytest.mark.parametrize("by_command", [False, True])
