@@ -1,5 +1,6 @@
 """The end of a turn needs a pause, whose length depends on the words and the models."""
 
+import re
 from typing import Literal
 
 from duplex.config.schema import Settings
@@ -28,6 +29,7 @@ _EAGERNESS = {"high": 0.5, "medium": 1.0, "low": 2.0}
 _MAX_WAIT_MS = 4000  # with the factors above, the limits of OpenAI's `semantic_vad`
 # Callers who say more than this are explaining something, and pause between their sentences.
 _MAX_SHORT_WORDS = 4
+_ABBREVIATION = re.compile(r"[a-z]\.[a-z]\.?$", re.IGNORECASE)  # such as "p.m."
 
 
 def wait_ms(reason: Reason, settings: Settings) -> float:
@@ -66,6 +68,8 @@ def reason_to_wait(
         # "I think so." and "Yes, I would" end in such a word too.
         is_closed = ending.endswith(language.full_stops) and not ending.endswith("..")
         return "doubtful" if may_end or (is_closed and may_end is None) else "dangling"
+    if is_letter(words[-1]) and not _ABBREVIATION.search(ending):
+        return "dictation"  # "It is spelled K." is written like a whole sentence
     # The first word of a sentence, cut off, is easily misheard as a whole answer.
     is_fragment = len(words) == 1 and heard.confidence < heard.thresholds.word
     short: Reason = "doubtful" if is_fragment else "answer" if was_asked else "statement"

@@ -131,10 +131,11 @@ def test_a_run_of_one_digit_stops_a_reply_as_any_other_number_does(rig, digits):
     assert over(rig, STATEMENT, 1000, "red") == [digits]
 
 
-def test_a_semantic_turn_waits_after_the_first_letter_of_a_spelling():
+@pytest.mark.parametrize("begun", ["B.", "It is spelled, K.", "My last name is spelled B-R"])
+def test_a_semantic_turn_waits_after_the_first_letters_of_a_spelling(begun):
     rig = Rig()
     rig.configure(turn_detection="semantic")
-    recognised_as(rig, 0.9, red="B.")
+    recognised_as(rig, 0.9, red=begun)
     rig.play("red", 1200, "green", 3000)
     assert [event.text for event in rig.all(Transcribed)] == ["red green"]
 
