@@ -10,7 +10,8 @@ from tests.support import sounds, speech, tones
 from tests.support.caller import TRANSCRIBED, calling, transcribed, words_of
 from tests.support.native_caller import calling_natively
 
-CAPITALS = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Germany": "Berlin"}
+# The voice says these clearly. Its "Tokyo" can be heard as another word.
+CAPITALS = {"France": "Paris", "Italy": "Rome", "Russia": "Moscow", "Germany": "Berlin"}
 
 
 def question(country):

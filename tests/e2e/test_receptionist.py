@@ -23,8 +23,10 @@ EXAMPLE = ROOT / "examples/receptionist"
 PAGE = (ROOT / "docs/guide/receptionist.md").read_text()
 STEPS = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
 [INSTRUCTIONS] = re.findall(r"```text\n(.*?)```", PAGE, re.DOTALL)
+# A phone's turns end semantically. No line may pause for nearly as long as the words before the
+# pause are given, which is 200 ms if they could be a question, as "Is this" could.
 TURNS = [
-    ("Is this the dentist?", "Of course."),
+    ("Are you a dentist?", "Of course."),
     ("When are you open?", "From nine to five."),
     ("Where can I find you?", "On Elm Street."),
     ("Can I park my car?", "Behind the building."),
@@ -47,8 +49,8 @@ TURNS = [
     ("Can I eat before the visit?", "Of course."),
     ("Can I change the time later?", "Of course."),
     ("Where was the clinic again?", "On Elm Street."),
-    ("Is that everything you need?", "Of course."),
-    ("That is all for today so goodbye.", "Thank you for calling. Goodbye."),
+    ("Do you need anything else?", "Of course."),
+    ("Thank you and goodbye.", "Thank you for calling. Goodbye."),
 ]
 
 
@@ -99,7 +101,7 @@ async def test_a_whole_call_ends_in_a_booking_and_a_report_that_is_right(tmp_pat
         options = ["--config", write(tmp_path, STEPS, at), "--llm-url", model.url, "--llm", "m"]
         # On a slow machine the holding phrase would come into the transcript.
         options += ["--record", tmp_path / "recordings", "--set", 'session.holding_phrase=""']
-        async with serving_beside(*map(str, options)) as server:
+        async with serving_beside("--set=server.seed=1", *map(str, options)) as server:
             answers = await phone(server)
             async with asyncio.timeout(60):
                 while not (files := list(tmp_path.glob("calls/*.json"))):

@@ -50,7 +50,9 @@ def whisper(**options):
 
 
 def transcribe(samples, rate_hz=24000):
-    return whisper().transcribe([Clip(resample(samples, rate_hz, 16000), "en")])[0].text
+    """With no silence around the speech, Whisper is much less sure of its words."""
+    padded = np.pad(resample(samples, rate_hz, 16000), 4800)
+    return whisper().transcribe([Clip(padded, "en")])[0].text
 
 
 def labelled_clips(rate_hz=24000):
