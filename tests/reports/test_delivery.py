@@ -110,7 +110,8 @@ async def test_servers_that_share_an_outbox_send_each_report_once_and_only_their
     async with reporting(config := configured(receiver.url)) as reports:
         for number in range(20):
             call(reports, f"s{number}")
-    await asyncio.sleep(0.05)
+    async with httpx.AsyncClient(trust_env=False, verify=False, timeout=30) as client:
+        await client.post(receiver.url)  # it comes after any try that the stop cut short
     receiver.status, receiver.deliveries = 200, asyncio.Queue()
     with capture_logs() as log:
         async with reporting(configured(f"{receiver.url}/other")):
@@ -149,7 +150,7 @@ async def test_a_report_that_the_disk_refuses_is_still_sent(receiver, folder):
 
 async def test_every_way_of_ending_gives_its_reason(receiver, tmp_path, monkeypatch):
     monkeypatch.delattr(Dialogue, "retrieve")
-    more = {"server.max_idle_s": 1, "server.min_headroom": 0, "server.record": str(tmp_path / "r")}
+    more = {"server.max_idle_s": 2, "server.min_headroom": 0, "server.record": str(tmp_path / "r")}
     more |= {"agents.clinic.hang_up": True}
     reports = []
 

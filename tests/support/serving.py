@@ -53,7 +53,8 @@ class Server:
 
     @property
     def log(self):
-        return [json.loads(line) for line in self._log_path.read_text().splitlines()]
+        *whole, _ = self._log_path.read_bytes().split(b"\n")  # a line may be half written
+        return [json.loads(line) for line in whole]
 
     @property
     def processes(self):
@@ -61,7 +62,7 @@ class Server:
         return [server, *server.children(recursive=True)]
 
     def health(self):
-        return httpx.get(f"http://{self.address}/health", trust_env=False)
+        return httpx.get(f"http://{self.address}/health", trust_env=False, timeout=30)
 
     def pid_of(self, stage):
         warm = [line for line in self.log if line["event"] == "stage warm"]

@@ -201,7 +201,11 @@ async def test_a_small_picture_fits_the_channel_and_a_large_one_a_sideband(serve
 
 
 async def test_a_sideband_and_a_hang_up_find_their_call_through_the_other_gateway(server, caller):
-    [home] = [each for each in server.gateway_processes if each.net_connections("udp")]
+    [home] = [
+        process
+        for process in server.gateway_processes
+        if candidate(caller.answer) in [each.laddr for each in process.net_connections("udp")]
+    ]
     for _ in range(40):
         async with sideband(server, caller.id) as joined:
             if server.gateway_of(joined.socket.transport) != home:
@@ -368,13 +372,14 @@ async def test_a_caller_with_another_certificate_than_its_offers_is_not_connecte
 
 
 async def test_ports_the_public_address_and_both_deadlines_follow_the_config(offer):
-    options = "ports=[40000,40001]", "host=0.0.0.0", "public_address=127.0.0.2", "timeout_s=2"
+    # The system picks no port this low for another socket.
+    options = "ports=[20000,20001]", "host=0.0.0.0", "public_address=127.0.0.2", "timeout_s=2"
     with serving(
         *CONFIG, "--set=server.gateways=1", *(f"--set=webrtc.{each}" for each in options)
     ) as server:
         *admitted, last = [await post_offer(server.address, offer, KEY) for _ in range(3)]
         assert {candidate(each.text) for each in admitted} == {
-            ("127.0.0.2", 40000 + n) for n in (0, 1)
+            ("127.0.0.2", 20000 + n) for n in (0, 1)
         }
         assert refusal(last) == (503, "server_full")
         await until(lambda: not udp_ports(server))

@@ -73,6 +73,19 @@ async def mint(server, **session):
         return (await http.post(url, json={"session": session})).json()["value"]
 
 
+async def test_the_refusals_of_all_gateways_share_one_limit_in_the_log(server):
+    """This test comes first, since an earlier refusal's period could end in the middle of it."""
+
+    async def refused():
+        url = f"ws://{server.address}/v1/realtime"
+        async with connect(url, origin="https://elsewhere.example", proxy=None) as socket:
+            assert json.loads(await socket.recv())["error"]["code"] == "origin_not_allowed"
+
+    await asyncio.gather(*(refused() for _ in range(3 * MAX_LINES)))
+    server.metric("sessions")
+    assert [line.get("code") for line in server.log].count("origin_not_allowed") == MAX_LINES
+
+
 async def test_calls_use_both_gateways_and_are_admitted_and_counted_together(server):
     [opened] = server.metric("sessions_opened_total")
     async with contextlib.AsyncExitStack() as stack:
@@ -139,17 +152,6 @@ async def test_twilio_is_told_how_a_call_ended_whichever_gateway_it_asks(server)
             return await call.ended(), call.announced
 
     assert await asyncio.gather(*(phone() for _ in range(4))) == [("hung_up", [])] * 4
-
-
-async def test_the_refusals_of_all_gateways_share_one_limit_in_the_log(server):
-    async def refused():
-        url = f"ws://{server.address}/v1/realtime"
-        async with connect(url, origin="https://elsewhere.example", proxy=None) as socket:
-            assert json.loads(await socket.recv())["error"]["code"] == "origin_not_allowed"
-
-    await asyncio.gather(*(refused() for _ in range(3 * MAX_LINES)))
-    server.metric("sessions")
-    assert [line.get("code") for line in server.log].count("origin_not_allowed") == MAX_LINES
 
 
 async def test_requests_for_speech_are_served_and_counted_together(server):

@@ -153,11 +153,12 @@ async def test_an_agent_greets_its_caller(server):
 @pytest.mark.slow
 def test_the_speech_route_says_a_given_text(server):
     asked = {"model": "tts-1", "input": "Hello.", "voice": "chelsie", "response_format": "pcm"}
-    answer = httpx.post(f"http://{server.address}/v1/audio/speech", json=asked, trust_env=False)
+    url = f"http://{server.address}/v1/audio/speech"
+    answer = httpx.post(url, json=asked, trust_env=False, timeout=60)
     assert answer.status_code == 200
     assert len(answer.content) > 2 * 1920 * len("Hello.")
     asked["input"] = "x" * 1025
-    answer = httpx.post(f"http://{server.address}/v1/audio/speech", json=asked, trust_env=False)
+    answer = httpx.post(url, json=asked, trust_env=False, timeout=60)
     assert answer.status_code == 400
     assert "up to 1024 tokens" in answer.text
 
