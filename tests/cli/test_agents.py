@@ -33,7 +33,7 @@ BOOKING = "[[turns]]\nsay = 'time'\ntools = [{ name = 'book', arguments = { day 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def url():
-    keys = {"agents": AGENTS, "server.min_headroom": 0}
+    keys = {"agents": AGENTS}
     config = duplex.load_config(serving.SCRIPTED[1], keys)
     async with serving.hosting(duplex.create_app(config, tools={"book": lambda day: "ten"})) as at:
         yield f"ws://{at}"

@@ -21,7 +21,7 @@ from tests.support.serving import SCRIPTED, serving, wait_until
 
 pytestmark = pytest.mark.slow
 
-TWO = (*SCRIPTED, "--set=server.gateways=2", "--set=server.min_headroom=0")
+TWO = (*SCRIPTED, "--set=server.gateways=2")
 
 
 async def next_of(call, kind):

@@ -8,7 +8,7 @@ from tests.support.serving import SCRIPTED, hosting
 
 async def test_a_session_that_crashes_frees_its_place_and_harms_no_other(monkeypatch):
     monkeypatch.delattr(Dialogue, "retrieve")
-    config = duplex.load_config(SCRIPTED[1], {"server.max_sessions": 2, "server.min_headroom": 0})
+    config = duplex.load_config(SCRIPTED[1], {"server.max_sessions": 2})
     async with hosting(duplex.create_app(config)) as address, calling(address) as other:
         async with duplex.connect(address) as call:
             await anext(call)

@@ -48,7 +48,7 @@ class Reciter(duplex.StreamStage):
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def address():
-    keys = {"server.api_key": KEY, "server.min_headroom": 0, "session.instructions": "plain"}
+    keys = {"server.api_key": KEY, "session.instructions": "plain"}
     keys |= {"agents": AGENTS, "stages.llm.kind": "tests.gateway.test_agents:Reciter"}
     tools = {"book": lambda call: f"red {call['name']}"}
     async with hosting(duplex.create_app(duplex.load_config(SCRIPTED[1], keys), tools=tools)) as at:
@@ -210,7 +210,7 @@ async def test_a_call_that_has_ended_leaves_its_place_while_its_tool_finishes():
         await may_end.wait()
         has_ended.set()
 
-    keys = {"server.max_sessions": 1, "server.min_headroom": 0}
+    keys = {"server.max_sessions": 1}
     keys["agents.clinic.tools"] = [{"name": "book", "timeout_s": 120}]
     app = duplex.create_app(duplex.load_config(SCRIPTED[1], keys), tools={"book": book})
     async with hosting(app) as address:

@@ -53,7 +53,8 @@ async def test_a_call_with_a_barge_in_and_a_refused_caller_are_counted():
 
 async def test_a_slow_server_refuses_a_crowd_before_anyone_has_spoken():
     phrases = "--set", "session.apology=red", "--set", "session.holding_phrase="
-    with serving(*SCRIPTED, *SLOW, *phrases, "--set", "stages.tts.computes=true") as server:
+    keys = "--set", "stages.tts.computes=true", "--set", "server.min_headroom=0.6"
+    with serving(*SCRIPTED, *SLOW, *phrases, *keys) as server:
         async with contextlib.AsyncExitStack() as calls:
             url, greetings = f"ws://{server.address}/v1/realtime", []
             for _ in range(6):

@@ -1,6 +1,8 @@
 """`make gpu` must work the first time that a GPU is at hand, so all but the GPU is tried here."""
 
+import contextlib
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -14,6 +16,7 @@ from packaging.requirements import Requirement
 
 from benchmarks.gpu.__main__ import PARTS, Part, run
 from benchmarks.gpu.calls import most_that
+from tests.support.serving import wait_until
 
 ROOT = Path(__file__).parents[2]
 ENV = os.environ | {"PYTHONPATH": "stages"}
@@ -70,6 +73,14 @@ def test_the_limits_leave_a_minute_of_the_ten():
 def test_a_part_that_fails_or_hangs_keeps_its_findings_and_does_not_stop_the_next(
     tmp_path, monkeypatch
 ):
+    def wait_once_hung(process, timeout=None):
+        """CI runs this only when the cores are idle, so a part can take long to start."""
+        if "hangs" in process.args:
+            wait_until(lambda: re.search(r"^\d+\n", Path("b.log").read_text(), re.M), 600)
+        return wait(process, timeout)
+
+    wait = subprocess.Popen.wait
+    monkeypatch.setattr(subprocess.Popen, "wait", wait_once_hung)
     monkeypatch.chdir(tmp_path)
     Path("fails.py").write_text("print('| first')\n1 / 0")
     Path("hangs.py").write_text(
@@ -77,13 +88,14 @@ def test_a_part_that_fails_or_hangs_keeps_its_findings_and_does_not_stop_the_nex
         "signal.pause()'])\nprint('| second')\nprint(child.pid)\nchild.wait()"
     )
     Path("works.py").write_text("print('| third')")
-    parts = [Part("a", "fails", 60), Part("b", "hangs", 5), Part("c", "works", 60)]
+    parts = [Part("a", "fails", 600), Part("b", "hangs", 1), Part("c", "works", 600)]
     assert not run(parts, tmp_path, tiny=False)
     summary = Path("summary.md").read_text()
     for wanted in "a: failed", "- first", "ZeroDivision", "b: ran out", "- second", "c: passed":
         assert wanted in summary
-    child = int(Path("b.log").read_text().split()[-1])
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    with contextlib.suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int(Path("b.log").read_text().split()[-1]))
+        wait_until(lambda: child.status() == psutil.STATUS_ZOMBIE)
 
 
 @pytest.mark.parametrize("truth", [0, 1, 15, 16, 41, 100, 192])

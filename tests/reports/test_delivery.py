@@ -150,7 +150,7 @@ async def test_a_report_that_the_disk_refuses_is_still_sent(receiver, folder):
 
 async def test_every_way_of_ending_gives_its_reason(receiver, tmp_path, monkeypatch):
     monkeypatch.delattr(Dialogue, "retrieve")
-    more = {"server.max_idle_s": 2, "server.min_headroom": 0, "server.record": str(tmp_path / "r")}
+    more = {"server.max_idle_s": 2, "server.record": str(tmp_path / "r")}
     more |= {"agents.clinic.hang_up": True}
     reports = []
 

@@ -29,7 +29,6 @@ extends = "{SCRIPTED[1]}"
 [server]
 gateways = 2
 max_sessions = 4
-min_headroom = 0
 
 [agents.clinic]
 greeting = "hello"

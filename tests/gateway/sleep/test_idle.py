@@ -33,7 +33,7 @@ def speech(text, rate_hz=RATE_HZ):
 def server(request):
     level, gateways = request.param
     keys = "sleep.idle_s=0.1", f"sleep.level={level}", f"server.gateways={gateways}"
-    keys += "server.max_sessions=2", "server.min_headroom=0", "session.greeting=hello"
+    keys += "server.max_sessions=2", "session.greeting=hello"
     with serving_drowsily(*keys, environment={"TWILIO_AUTH_TOKEN": twilio.AUTH_TOKEN}) as server:
         yield server
         assert [line for line in server.log if line["level"] == "error"] == []

@@ -22,7 +22,7 @@ SEVERAL = pytest.param(2, marks=pytest.mark.slow)
 
 @pytest.fixture(scope="module", params=[1, SEVERAL])
 def server(request):
-    keys = f"server.gateways={request.param}", "server.open_metrics=true", "server.min_headroom=0"
+    keys = f"server.gateways={request.param}", "server.open_metrics=true"
     with serving_drowsily(*keys, "pipeline.hang_timeout_s=3", key=KEY) as server:
         yield server
         assert not any(server.metric("stage_deaths_total"))

@@ -147,7 +147,7 @@ async def test_a_client_that_does_not_read_holds_the_synthesiser_back(served, mo
     speaking = asyncio.create_task(speak(served, "one two " * 500, response_format="pcm"))
     await asyncio.wait_for(is_spent.wait(), 30)
     await asyncio.sleep(0.2)
-    assert len(steers) < 500
+    assert len(steers) < 600  # a ring's worth, 520 words, can be made before any is read
     may_write.set()
     assert len(await speaking) == 1000 * 12000
 

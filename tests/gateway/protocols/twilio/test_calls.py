@@ -55,7 +55,7 @@ class Server:
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def server():
     """With a long lead, Twilio always holds audio that it has not played."""
-    keys = {"server.api_key": "sesame", "server.min_headroom": 0, "server.drain_s": 0}
+    keys = {"server.api_key": "sesame", "server.drain_s": 0}
     keys |= {"playback.lead_ms": 3000, "agents": AGENTS, "twilio.busy_message": BUSY}
     with patch.dict("os.environ", TWILIO_AUTH_TOKEN=twilio.AUTH_TOKEN):
         gateway = Gateway(duplex.load_config(SCRIPTED[1], keys))
