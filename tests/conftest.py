@@ -7,5 +7,5 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    """A full collection would walk all that the tests import, and any call would stall meanwhile."""
+    """A full collection would walk all that the tests import, while a call stalls."""
     gc.freeze()
