@@ -27,6 +27,19 @@ def test_typing_is_no_error_and_interrupts_a_reply(tmp_path):
     assert [each.notes for each in entries[1:4:2]] == [["interrupted"], []]
 
 
+def test_speech_that_the_client_cleared_is_no_turn(tmp_path):
+    def script(rig):
+        rig.play("red green")
+        rig.send(events.ClearInput())
+        rig.play("blue")
+        rig.play_until(events.ResponseEnded)
+        rig.send(events.ClearInput())
+
+    cleared, turn, _ = entries_of(tmp_path, script)
+    assert (cleared.role, cleared.notes) == ("dropped", ["the client cleared it"])
+    assert (turn.role, turn.text) == ("user", "blue")
+
+
 @pytest.mark.parametrize("can_pause", [False, True])
 @pytest.mark.parametrize("ends", [False, True])
 def test_neither_a_wait_for_the_answer_nor_a_pause_for_the_caller_is_a_stall(

@@ -93,6 +93,7 @@ class _Builder:
         self._entries: list[Entry] = []
         self._by_id: dict[str, Entry] = {}
         self._unended: set[Entry] = set()
+        self._uncommitted: Entry | None = None  # the caller's speech, until it is an item
         self._spoken_s: dict[Entry, list[float]] = {}  # where in the input it starts and ends
         self._arrivals: list[tuple[float, AudioFormat, bytes]] = []
         self._input_format = self._output_format = AudioFormat()
@@ -221,9 +222,13 @@ class _Builder:
     def _on_item(self, event: Fields) -> None:
         match event:
             case {"type": "speech_started", "item_id": str(key), "start_ms": int(start_ms)}:
-                self._by_id[key] = entry = self._add("user")
+                self._by_id[key] = self._uncommitted = entry = self._add("user")
                 self._spoken_s[entry] = [start_ms / 1000]
                 self._unended.add(entry)
+            case {"type": "input_cleared"} if cleared := self._uncommitted:
+                cleared.role, cleared.text = "dropped", cleared.text or "speech"
+                cleared.notes.append("the client cleared it")
+                self._uncommitted = None
             case {"type": "item_added", "item": {"images": [_, *_], "spoken": False, "text": ""}}:
                 pass  # a frame is shown as it arrives
             case {"type": "item_added" | "output_added", "item": {"id": str(key)} as item}:
@@ -232,6 +237,8 @@ class _Builder:
                     entry.text = " ".join(str(item[k]) for k in ("name", "text") if item.get(k))
                     if item.get("role") in ("user", "assistant") and not item.get("spoken"):
                         entry.notes.append("written")
+                if self._by_id[key] is self._uncommitted:
+                    self._uncommitted = None
                 if isinstance(turn := event.get("turn"), int):
                     self._by_id[key].turn = turn
             case {"item_id": str(key)} if key in self._by_id:
