@@ -55,7 +55,8 @@ class AudioFormat(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """Whether the audio is far quieter than speech. It is not decoded, which takes longer."""
         if self.encoding != "pcm16":
             return not data.lstrip(g711.codes_within(_MAX_SILENT, self.encoding))
-        return not (data[::2].lstrip(_SILENT_LOW_BYTES) or data[1::2].lstrip(b"\x00\xff"))
+        is_loud = data[1::2].translate(None, b"\x00\xff")
+        return not (is_loud or data[::2].translate(None, _SILENT_LOW_BYTES))
 
     def encode(self, samples: Samples) -> bytes:
         pcm = to_pcm16(samples)
