@@ -30,6 +30,7 @@ _MAX_WAIT_MS = 4000  # with the factors above, the limits of OpenAI's `semantic_
 # Callers who say more than this are explaining something, and pause between their sentences.
 _MAX_SHORT_WORDS = 4
 _ABBREVIATION = re.compile(r"[a-z]\.[a-z]\.?$", re.IGNORECASE)  # such as "p.m."
+_LAST_LETTER = re.compile(r"\w\W*$")
 
 
 def wait_ms(reason: Reason, settings: Settings) -> float:
@@ -68,7 +69,7 @@ def reason_to_wait(
         # "I think so." and "Yes, I would" end in such a word too.
         is_closed = ending.endswith(language.full_stops) and not ending.endswith("..")
         return "doubtful" if may_end or (is_closed and may_end is None) else "dangling"
-    if is_letter(words[-1]) and not _ABBREVIATION.search(ending):
+    if is_letter(words[-1]) and not (_ABBREVIATION.search(ending) or _is_label(ending, language)):
         return "dictation"  # "It is spelled K." is written like a whole sentence
     # The first word of a sentence, cut off, is easily misheard as a whole answer.
     is_fragment = len(words) == 1 and heard.confidence < heard.thresholds.word
@@ -85,6 +86,12 @@ def reason_to_wait(
 def _dangles(text: str, language: Language) -> bool:
     is_open = without_closers(text).endswith(language.pause_marks)
     return is_open or language.ends_with_dangling_word(text)
+
+
+def _is_label(text: str, language: Language) -> bool:
+    """Whether a turn that ends in a letter is only a thing's name, such as "Plan B."."""
+    noun = _LAST_LETTER.sub("", text).strip()
+    return noun.isalpha() and length_in_words(noun) < 2 and not _dangles(noun, language)
 
 
 def _is_dictation(words: list[str], language: Language) -> bool:

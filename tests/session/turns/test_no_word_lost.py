@@ -131,13 +131,24 @@ def test_a_run_of_one_digit_stops_a_reply_as_any_other_number_does(rig, digits):
     assert over(rig, STATEMENT, 1000, "red") == [digits]
 
 
-@pytest.mark.parametrize("begun", ["B.", "It is spelled, K.", "My last name is spelled B-R"])
+@pytest.mark.parametrize(
+    "begun", ["B.", "It is spelled K.", "My last name is spelled B-R", "It's K.", "Smith, S."]
+)
 def test_a_semantic_turn_waits_after_the_first_letters_of_a_spelling(begun):
     rig = Rig()
     rig.configure(turn_detection="semantic")
     recognised_as(rig, 0.9, red=begun)
     rig.play("red", 1200, "green", 3000)
     assert [event.text for event in rig.all(Transcribed)] == ["red green"]
+
+
+@pytest.mark.parametrize("whole", ["Plan B.", "Vitamin C", "维生素C。", "At five p.m."])
+def test_a_semantic_turn_that_only_ends_in_a_letter_is_not_taken_for_a_spelling(whole):
+    rig = Rig()
+    rig.configure(turn_detection="semantic")
+    recognised_as(rig, 0.9, red=whole)
+    rig.play("red", 700)
+    assert [event.text for event in rig.all(Transcribed)] == [whole]
 
 
 def test_the_words_before_a_pause_are_classified_once(monkeypatch):
