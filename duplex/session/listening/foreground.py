@@ -175,7 +175,7 @@ class Foreground:
         is_opening = not frame.in_turn and self._near_at_s == -math.inf
         if is_opening and level_db < self._turn_db - _MIN_MARGIN_DB:
             # A distant talker's stressed syllable gets this far too, but only for an instant.
-            level_db = min(self._recent_db)
+            level_db = sum(self._recent_db) / len(self._recent_db)
         return level_db >= self._gate_db()
 
     def _gate_db(self) -> float:
