@@ -1,7 +1,6 @@
 """Each clip goes to the Whisper model that is best for its language."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 from duplex.stage.payloads import Transcript
 from duplex_stages.asr.sound_labels import split_labels
@@ -28,15 +27,12 @@ class Recogniser:
 
             check_device(config)
         self._config = config
-        main, *self._others = sources = [WhisperSources(each) for each in config.for_each_model()]
+        main, *others = sources = [WhisperSources(each) for each in config.for_each_model()]
         self.languages = sources[-1].languages
         self._main = Whisper(main)
+        # Any unclear English turn needs it, and to load it then would hold up every caller.
+        self._multilingual = Whisper(others[0]) if others else self._main
         self._presence = SpeechPresence()
-
-    @cached_property
-    def _multilingual(self) -> Whisper:
-        """A second model is loaded when first needed."""
-        return Whisper(self._others[0]) if self._others else self._main
 
     def use_threads(self, *, alone: bool) -> None:
         self._main.use_threads(alone=alone)
@@ -62,7 +58,7 @@ class Recogniser:
 
     def _transcript(self, whisper: Whisper, clip: Clip, decoding: Decoding) -> Transcript:
         """Hand the clip to the other model if it turns out to be in that one's language."""
-        if self._others and clip.needs_detection:
+        if self._multilingual is not self._main and clip.needs_detection:
             if whisper is self._main:
                 if other := self._in_another_language(clip, decoding):
                     whisper, decoding = self._multilingual, other
