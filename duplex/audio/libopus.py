@@ -5,7 +5,8 @@ from ctypes import c_char_p, c_int, c_void_p
 
 import av._core
 
-RATE_HZ = 24000
+from duplex.audio.opus import RATE_HZ
+
 FRAME_SAMPLES = RATE_HZ // 50
 SILENCE = b"\xf8\xff\xfe"
 """This packet is 20 ms of silence."""

@@ -9,14 +9,8 @@ from enum import IntEnum
 import msgspec
 
 from duplex.audio.formats import AudioFormat, to_pcm16
-from duplex.audio.opus import (
-    ENCODING_THREAD,
-    MAX_ENCODING_S,
-    RATE_HZ,
-    OpusError,
-    OpusReader,
-    OpusWriter,
-)
+from duplex.audio.ogg import OpusError, OpusReader, OpusWriter
+from duplex.audio.opus import ENCODING_THREAD, MAX_ENCODING_S, RATE_HZ
 from duplex.gateway.protocols.playout import Caption
 from duplex.gateway.protocols.turnless import TurnlessCodec
 from duplex.gateway.transport.interface import Frame

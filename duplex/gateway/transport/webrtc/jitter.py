@@ -6,9 +6,9 @@ in order is passed on at once, and only one that follows a gap waits.
 
 import math
 
-from duplex.audio.libopus import RATE_HZ, Decoder
+from duplex.audio.libopus import Decoder
+from duplex.audio.opus import CLOCK_HZ, RATE_HZ
 
-CLOCK_HZ = 48000  # of an Opus stream's timestamps, whatever its rate
 _REORDER_S = 0.03
 # With no packet for this long, time goes on as silence, or a turn would never end.
 _STALL_S = 0.2

@@ -7,9 +7,10 @@ from collections.abc import Callable
 import pylibsrtp
 from aiortc import rtp
 
-from duplex.audio.libopus import FRAME_SAMPLES, RATE_HZ
+from duplex.audio.libopus import FRAME_SAMPLES
+from duplex.audio.opus import CLOCK_HZ, RATE_HZ
 from duplex.gateway.transport.webrtc.encoding import AheadEncoder
-from duplex.gateway.transport.webrtc.jitter import CLOCK_HZ, JitterBuffer
+from duplex.gateway.transport.webrtc.jitter import JitterBuffer
 
 FRAME_S = FRAME_SAMPLES / RATE_HZ
 _HEADER = struct.Struct("!BBHII")

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from duplex.audio.formats import to_pcm16
-from duplex.audio.opus import OpusError, OpusReader, OpusWriter
+from duplex.audio.ogg import OpusError, OpusReader, OpusWriter
 from tests.support import tones
 from tests.support.turnless_callers import ogg_page
 
