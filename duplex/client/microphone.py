@@ -8,6 +8,7 @@ from typing import Any
 from duplex.client.call import Call, CallError, connect
 from duplex.client.player import Player
 from duplex.session import events
+from duplex.stage.extras import install_advice
 
 _RATE_HZ = 24000
 _FRAME = _RATE_HZ // 50
@@ -30,7 +31,7 @@ async def talk(
     try:
         import sounddevice
     except ImportError as error:
-        raise CallError("the microphone needs the `mic` extra: pip install sounddevice") from error
+        raise CallError(f"the microphone needs an extra: {install_advice('mic')}") from error
     except OSError as error:
         raise CallError(f"the microphone needs the PortAudio library: {error}") from error
     try:

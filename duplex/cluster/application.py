@@ -10,6 +10,7 @@ from duplex.config.loading import load_config
 from duplex.config.replicas import flatten, replicate
 from duplex.config.schema import Config, Table
 from duplex.stage.contract import StageConfig
+from duplex.stage.extras import install_advice
 
 _TARGET_LOAD = 0.75  # a new replica has models to load, so it is asked for while there is room
 _LEAVING_S = 60  # besides draining: Ray first gives its proxies 30 s to forget a replica
@@ -37,7 +38,7 @@ def create_ray_app(args: Mapping[str, Any]) -> Any:
     if config.server.tls_cert:
         raise ConfigError("server.tls_cert: is not used on Ray; end TLS in front of the cluster")
     if not find_spec("ray"):
-        raise ConfigError("Ray is not installed: run `pip install '.[ray]'` in the checkout")
+        raise ConfigError(f"Ray is not installed: {install_advice('ray')}")
 
     from ray import serve
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from duplex.config.errors import ConfigError, convert, nearest
+from duplex.config.errors import ConfigError, check_keys, convert, nearest
 from duplex.config.report_schema import check_schema
 from duplex.config.schema import Agent, Config, Settings, check_languages, check_tools
 
@@ -28,8 +28,7 @@ def read_agent(name: str, table: Any, config: Config) -> Agent:
         raise ConfigError(f"{path}: a name has up to 64 letters, digits, dots, dashes and _")
     if not isinstance(table, dict):
         raise ConfigError(f"{path}: expected a table")
-    for key in table.keys() - _KEYS:
-        raise ConfigError(f"{path}.{key}: unknown key{nearest(key, _KEYS)}")
+    check_keys(table, _KEYS, path)
     given = {key: value for key, value in table.items() if key not in _OWN_KEYS}
     if "instructions_file" in given:
         if "instructions" in given:

@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from typing import TypeVar
 
@@ -30,6 +30,11 @@ def nearest(given: str, valid: Iterable[str]) -> str:
     return f"; choose from {', '.join(names)}"
 
 
+def check_keys(given: Iterable[object], valid: Collection[str], path: str = "") -> None:
+    for shown in (str(name)[:_MAX_SHOWN_CHARS] for name in given if name not in valid):
+        raise ConfigError(f"{path}.{shown}: unknown key{nearest(shown, valid)}".lstrip("."))
+
+
 def convert(table: object, struct: type[T], path: str = "") -> T:
     """Return `table` as a `struct`. `path` is its dotted key, for errors."""
     _check(table, _type_info(struct), path)
@@ -49,12 +54,9 @@ def _check(value: object, expected: inspect.Type, path: str) -> None:
     match expected, value:
         case inspect.StructType(fields=fields), dict():
             types = {field.name: field.type for field in fields}
+            check_keys(value, types, path)
             for name, member in value.items():
-                shown = str(name)[:_MAX_SHOWN_CHARS]
-                key = f"{path}.{shown}".lstrip(".")
-                if name not in types:
-                    raise ConfigError(f"{key}: unknown key{nearest(shown, types)}")
-                _check(member, types[name], key)
+                _check(member, types[name], f"{path}.{name}".lstrip("."))
         case inspect.LiteralType(values=values), str() if value not in values:
             shown = value[:_MAX_SHOWN_CHARS]
             raise ConfigError(f'{path}: "{shown}" is not valid{nearest(shown, map(str, values))}')

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from duplex.config.errors import ConfigError, nearest
+from duplex.config.errors import ConfigError, check_keys
 from duplex.stage.contract import StageConfig
 
 RawTable = dict[str, Any]
@@ -47,8 +47,7 @@ def _checked(by_model: object, known: RawTable, path: str) -> dict[str, RawTable
         for key in keys:
             if key in _FIXED_KEYS:
                 raise ConfigError(f'{path}."{model}".{key}: cannot depend on the model')
-            if key not in known:
-                raise ConfigError(f'{path}."{model}".{key}: unknown key{nearest(key, known)}')
+        check_keys(keys, known.keys() - _FIXED_KEYS, f'{path}."{model}"')
     return by_model
 
 

@@ -11,7 +11,7 @@ import msgspec
 
 from duplex.assets import asset_folder
 from duplex.config.agents import read_agent
-from duplex.config.errors import ConfigError, convert, nearest
+from duplex.config.errors import ConfigError, check_keys, convert, nearest
 from duplex.config.for_model import RawTable, tuned
 from duplex.config.kinds import find_kind
 from duplex.config.replicas import flatten, replicate
@@ -40,8 +40,7 @@ def load_config(
 
     if "pipeline" not in table:
         raise ConfigError('pipeline: is missing; to change the default, start with extends = "cpu"')
-    if "abilities" in table:
-        raise ConfigError("abilities: follow from the stages, and cannot be set")
+    check_keys(table, set(Config.__struct_fields__) - {"abilities"})
     tables = table.get("stages", {})
     if not isinstance(tables, dict):
         raise ConfigError("stages: expected one table for each stage")

@@ -50,6 +50,7 @@ from duplex.server.observer import Observe, SessionLog
 from duplex.server.sessions import Sessions
 from duplex.server.sleep import WIND_UP_S, asleep
 from duplex.session.events import RefusedError
+from duplex.stage.extras import install_advice
 from duplex.tools.functions import Functions
 
 CODECS: dict[str, type[Codec]] = {
@@ -320,7 +321,7 @@ async def _tracing(url: str | None) -> AsyncIterator[list[Observe]]:
     try:
         from duplex.server.tracing import exporting
     except ImportError as error:
-        cause = "needs OpenTelemetry: pip install 'duplex-server[otel]'"
+        cause = f"needs OpenTelemetry: {install_advice('otel')}"
         raise ConfigError(f"server.trace_url: {cause} ({error})") from None
     async with exporting(url) as observe:
         yield [observe]

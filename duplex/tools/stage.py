@@ -13,6 +13,7 @@ from duplex.config.agents import HANG_UP, TRANSFER
 from duplex.config.errors import ConfigError
 from duplex.config.schema import Agent, Config, check_tools
 from duplex.stage.contract import StreamStage
+from duplex.stage.extras import install_advice
 from duplex.stage.payloads import Tool, ToolRequest, ToolResult
 from duplex.tools.functions import Functions, function_handler
 from duplex.tools.handler import MAX_RESULT_BYTES, ServedTool, ToolError, headers_from_env
@@ -95,7 +96,7 @@ async def _add_mcp(
     try:
         from duplex.tools.mcp import open_mcp
     except ImportError as error:
-        advice = "pip install -e '.[mcp]'"
+        advice = install_advice("mcp")
         raise ConfigError(f"{path}.mcp: needs the `mcp` extra: {advice} ({error})") from None
     built_in = [HANG_UP] * agent.hang_up + [TRANSFER] * bool(agent.transfer_to)
     for index, server in enumerate(agent.mcp):

@@ -75,6 +75,8 @@ def test_a_file_saved_on_windows_is_read(tmp_path, encoding):
     ("key", "value", "message"),
     [
         ("sever.port", 1, 'sever: unknown key; did you mean "server"'),
+        ("zzz", 1, "zzz: unknown key; choose from agents, http, "),
+        ("abilities.sees", True, "abilities: unknown key; choose from agents, "),
         ("stages.llm.thread", 1, 'stages.llm.thread: unknown key; did you mean "threads"'),
         ("stages.llm.sampling.temp", 1, 'sampling.temp: unknown key; did you mean "temperature"'),
         ("stages.vad.dtype", "float32", "stages.vad.dtype: unknown key"),

@@ -63,6 +63,7 @@ def test_the_gpu_config_has_none_of_the_cpus_limits():
         (3, "for_model: expected one table for each model"),
         ({"threads": 1}, "for_model: expected one table for each model"),
         ({"other": {"thread": 1}}, '"other".thread: unknown key; did you mean "threads"'),
+        ({"other": {"zzz": 1}}, r"choose from (?!.*\b(kind|model|replicas)\b)"),
         ({"other": {"model": "m"}}, '"other".model: cannot depend on the model'),
     ],
 )

@@ -60,5 +60,5 @@ async def test_tracing_without_its_extra_stops_the_start_and_says_what_to_instal
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
     config = duplex.load_config(SCRIPTED[1], {"server.trace_url": "http://127.0.0.1/unused"})
     app = duplex.create_app(config)
-    with pytest.raises(ConfigError, match=r"duplex-server\[otel\]"):
+    with pytest.raises(ConfigError, match=r"pip install -e .\.\[otel\]"):
         await app.router.lifespan_context(app).__aenter__()

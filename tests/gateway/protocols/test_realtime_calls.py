@@ -54,7 +54,7 @@ async def test_without_the_extra_the_route_says_what_to_install(monkeypatch):
     async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
         reply = await client.post("/v1/realtime/calls")
     assert reply.status_code == 501
-    assert "pip install 'duplex-server[webrtc]'" in reply.json()["error"]["message"]
+    assert "pip install -e '.[webrtc]'" in reply.json()["error"]["message"]
 
 
 @pytest.mark.parametrize(

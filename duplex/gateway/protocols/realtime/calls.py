@@ -27,6 +27,7 @@ from duplex.gateway.protocols.realtime.minting import Preset
 from duplex.gateway.protocols.rest import error_response, read_body, rest_route
 from duplex.gateway.transport.websocket import WebSocketTransport
 from duplex.session.events import RefusedError
+from duplex.stage.extras import install_advice
 
 if TYPE_CHECKING:
     from duplex.gateway.transport.webrtc.peer import Peer
@@ -137,7 +138,7 @@ class CallRoutes:
             try:
                 module = await asyncio.to_thread(importlib.import_module, _PEER_MODULE)
             except ImportError as error:
-                cause = f"WebRTC needs an extra: pip install 'duplex-server[webrtc]' ({error})"
+                cause = f"WebRTC needs an extra: {install_advice('webrtc')} ({error})"
                 raise RefusedError("webrtc_not_installed", cause) from None
             self._peer_class = module.Peer
         return self._peer_class

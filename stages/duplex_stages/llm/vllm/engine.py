@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from duplex.stage.contract import EndReason, StageError
 from duplex.stage.eager import is_eager
+from duplex.stage.extras import install_advice
 from duplex.stage.payloads import Usage
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -49,9 +50,7 @@ class Engine:
     def require() -> None:
         """Raise `StageError` if vLLM is missing, which is better known before any download."""
         if not importlib.util.find_spec("vllm"):
-            raise StageError(
-                "vLLM is not installed: run `pip install -e '.[vllm]'` in the checkout"
-            )
+            raise StageError(f"vLLM is not installed: {install_advice('vllm')}")
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         """Start the engine's processes. It needs the event loop that it will be used on."""
