@@ -62,6 +62,16 @@ class ModelFiles:
         self._remember_absences()
         return path
 
+    def check_not_refused(self, file: str) -> None:
+        """Raise `StageError` if a server has withheld the file, but not said that it is absent."""
+        if file in self._absent:
+            raise StageError(
+                f'cannot download {file} of "{self.name}": the hub answered 404 and '
+                "gave no reason, as a mirror does for any file that it does not serve. Check the "
+                "name, set HF_ENDPOINT to another server, or set the stage's model to a folder "
+                "that holds it"
+            )
+
     def names(self) -> list[str]:
         """The files beside config.json, for an engine that chooses among them by itself."""
         root = self.get("config.json").parent

@@ -117,6 +117,16 @@ def test_a_failure_is_one_line_that_names_the_stage(hub, monkeypatch, model, is_
     assert (result.exit_code, line[:18], advice in line) == (1, "duplex: stage tts:", True)
 
 
+@pytest.mark.parametrize("file", ["en_US-bob-low.onnx", "en_US-bob-low.onnx.json"])
+def test_a_voice_that_a_mirror_withholds_is_not_said_to_be_missing(hub, file):
+    publish_voices(hub, "ann", "bob")
+    (hub.folder("org/voices/en/en_US/bob/low") / file).unlink()
+    [line] = pull_voices("ann", "bob").stderr.splitlines()
+    assert f'{file} of "org/voices": the hub answered 404' in line
+    publish_voices(hub, "bob")
+    assert pull_voices("ann", "bob").exit_code == 0
+
+
 @pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], bytes.upper])
 def test_a_damaged_download_is_named_with_a_remedy_that_works(hub, damage):
     publish_voices(hub, "ann")

@@ -105,6 +105,8 @@ class Piper:
 def find_voice(files: ModelFiles, name: str) -> tuple[str, PiperConfig, str]:
     """Return the file of a voice's graph, its config, and its language, such as "en_US"."""
     file = _voice_file(files, name)
+    if not files.find(f"{file}.json"):
+        files.check_not_refused(f"{file}.json")
     with files.reading(f"{file}.json") as path:
         table = json.loads(path.read_bytes())
         config = PiperConfig.from_dict(table)
@@ -140,4 +142,5 @@ def _voice_file(files: ModelFiles, name: str) -> str:
         locale, language, speaker, quality = parts.groups()
         if files.find(nested := f"{language}/{locale}/{speaker}/{quality}/{name}.onnx"):
             return nested
+        files.check_not_refused(nested)
     raise StageError(f'"{files.name}" has no voice "{name}"; names are like en_US-john-medium')
