@@ -130,12 +130,6 @@ class DummyWeights(RandomWeights):
     def take(self, name: str, *shape: int) -> Tensor:
         return self.bend(name, super().take(name, *shape))
 
-    def leave_out(self, *prefixes: str) -> None:
-        pass
-
-    def finish(self) -> None:
-        pass
-
     def bend(self, name: str, tensor: Tensor) -> Tensor:
         """Change a random tensor of any size, in place."""
         root_width = math.sqrt(tensor.shape[-1])

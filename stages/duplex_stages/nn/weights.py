@@ -44,3 +44,9 @@ class RandomWeights:
         if noise.numel() == shape[-1]:
             return noise.mul_(0.1).add_(1)
         return noise.div_(math.sqrt(math.prod(shape[1:])))
+
+    def leave_out(self, *prefixes: str) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass

@@ -147,9 +147,3 @@ class DummyWeights(RandomWeights):
             case ["code2wav", "decoder", "6", "conv", "weight"]:
                 tensor *= 0.005
         return tensor
-
-    def leave_out(self, *prefixes: str) -> None:
-        pass
-
-    def finish(self) -> None:
-        pass

@@ -49,8 +49,12 @@ class QwenConfig(SeededConfig, frozen=True, kw_only=True):
         if not self.has_published_size():
             return None
         size = dtype_bytes(self.dtype)
-        weights = parameters * {"none": size, "fp16": 2, "int8": 1}[self.weight_format]
-        return Footprint(self.device, weights + shared * size, each * size)
+        weight_size = 1 if self.weight_format == "int8" else size
+        if self.weight_format == "fp16":
+            from duplex_stages.nn.layers.linear import can_pack_fp16  # late, since it loads torch
+
+            weight_size = 2 if can_pack_fp16() else size
+        return Footprint(self.device, parameters * weight_size + shared * size, each * size)
 
 
 class CodeSampling(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

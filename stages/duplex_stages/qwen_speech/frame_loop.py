@@ -59,10 +59,6 @@ class TalkerRow:
         self._pad = pad
 
     @property
-    def queued_text(self) -> int:
-        return len(self._text)
-
-    @property
     def is_ready(self) -> bool:
         return not self.ending and bool(self._prompt or self._text or self._pad is not None)
 

@@ -189,6 +189,19 @@ def test_by_default_only_a_talker_on_a_cpu_packs_its_weights(name, stage, weight
     assert load_config(name).stages[stage].weight_format == weights
 
 
+@pytest.mark.parametrize(("name", "stage"), [("qwen3-tts", "tts"), ("qwen3-omni", "talker")])
+@pytest.mark.parametrize("can_pack", [True, False])
+def test_a_talker_is_estimated_in_fp16_only_where_torch_can_pack_it(name, stage, can_pack):
+    def estimate(quantization):
+        keys = {"random_size": "full", "quantization": quantization}
+        config = load_config(f"{name}-dummy", {"stages": {stage: keys}})
+        return config.stages[stage].footprint().weights_bytes
+
+    with mock.patch("duplex_stages.nn.layers.linear.can_pack_fp16", return_value=can_pack):
+        assert estimate("int8") < estimate("auto") <= estimate("none")
+        assert (estimate("auto") < estimate("none")) == can_pack
+
+
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [

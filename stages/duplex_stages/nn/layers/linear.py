@@ -41,7 +41,7 @@ class Placement:
         weight, bias = self.tensor(weight), None if bias is None else self.tensor(bias)
         if self.int8 and weight.numel() >= _MIN_BLOCKED:
             return _in_8_bits(weight, bias)
-        if self.packed_fp16 and _can_pack():
+        if self.packed_fp16 and can_pack_fp16():
             packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
             multiply = torch.ops.quantized.linear_dynamic_fp16.default
             return lambda x: multiply(x, packed)
@@ -78,6 +78,8 @@ def place(
         torch.cuda.set_device(where)
         # cuDNN's attention compiles a plan for every new shape, which stalls a step for 100 ms.
         torch.backends.cuda.enable_cudnn_sdp(False)
+    if quantization == "fp16" and not can_pack_fp16():
+        structlog.get_logger().warning("torch cannot pack fp16 weights here; keeping them in fp32")
     blocked &= (device, dtype) == ("cpu", "float32")
     return Placement(
         where, getattr(torch, dtype), quantization == "fp16", blocked, quantization == "int8"
@@ -136,10 +138,9 @@ def _can_block() -> bool:
 
 
 @cache
-def _can_pack() -> bool:
+def can_pack_fp16() -> bool:
     try:
         torch.ops.quantized.linear_prepack_fp16(torch.zeros(1, 1), None)
     except (RuntimeError, AttributeError):
-        structlog.get_logger().warning("torch cannot pack fp16 weights here; keeping them in fp32")
         return False
     return True

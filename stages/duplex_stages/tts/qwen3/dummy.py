@@ -96,6 +96,3 @@ class DummyWeights(RandomWeights):
         elif name == "decoder.decoder.6.conv.weight":
             tensor /= 50
         return tensor
-
-    def finish(self) -> None:
-        pass
