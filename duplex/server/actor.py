@@ -12,6 +12,7 @@ import structlog
 from duplex.config.schema import Config
 from duplex.pipeline.chunks import Outcome
 from duplex.pipeline.host.client import PipelineClient
+from duplex.server.held_audio import HeldAudio
 from duplex.server.observer import Observe
 from duplex.session.core import Close, Core, Input, JobOutput, Tick
 from duplex.session.effects import CancelJob, Effect, FeedJob, HangUp, StartJob, SteerJob, Wake
@@ -22,20 +23,12 @@ from duplex.stage.payloads import Activity
 CRASHED = "server_error"
 """Observers are told of a `Close` for this reason, which a crashed core is not given."""
 
-_MAX_HELD_S = 0.1  # for the audio of a client that has stopped sending
-# Silence between turns decides nothing, so it wakes the core and the detector less often. The
-# detector lags, and so the silence just after a sound does not count.
-_SILENT_AFTER_S, _SILENT_PIECE_S = 0.5, 0.25
-_MAX_DEFERRED_BYTES = 32 << 10  # more is not live audio, and would hold up a sweep
 _OVERDUE_S = 0.03  # a reply that no sweep has reached by then goes on with the caller's input
 _TICK = Tick()
 
 
 class SessionActor:
     """A `SessionActor` runs its core on the poster's stack, so a frame costs no task switch.
-
-    It holds back the caller's audio until there is enough to decide something. The core, the
-    resampler and the detector then run about half as often, and no turn begins or ends later.
 
     On a crowded gateway, the work of a session that `is_routine` is deferred until `wake`.
     """
@@ -52,13 +45,12 @@ class SessionActor:
     ) -> None:
         """`on_due` asks for a `wake` as soon as there is time, and not only at the next sweep."""
         self.id = secrets.token_hex(6)
-        self._core_wakes_at = self._held_until = math.inf
+        self._core_wakes_at = math.inf
         self.slack_s = 0.0
         """The core is woken this late, so that its reply leaves in fewer and longer pieces."""
         self.is_crowded = False
-        self._held: list[AppendAudio] = []
-        self._held_bytes = self._missing_bytes = self._silent_bytes = 0
         self.core = Core(self.id, config)
+        self._held = HeldAudio(self.core)
         self._pipeline_client = pipeline_client
         self._on_event = on_event
         self._on_crash = on_crash
@@ -76,88 +68,54 @@ class SessionActor:
     def wake_at(self) -> float:
         if self._mailbox:
             return -math.inf
-        at = self._tick_at
-        return at if at < self._held_until else self._held_until
+        at, held_until = self._tick_at, self._held.due_at
+        return at if at < held_until else held_until
 
     def wake(self) -> None:
         """Do whatever was deferred, or has fallen due."""
         if self._mailbox:
-            self._drain()
-            self._review_audio()
+            self._catch_up()
         now = time.monotonic()
-        if now >= self._held_until:
+        if now >= self._held.due_at:
             self._release_audio()
         if now >= self._tick_at:
             self._tick()
 
     def post(self, given: Input) -> None:
-        if type(given) is AppendAudio:
-            self._hold(given)
+        held = self._held
+        if type(given) is not AppendAudio:
+            if held.messages and type(given) is not Played:
+                self._release_audio()
+            self._run(given)
             return
-        if self._held and type(given) is not Played:
+        now = time.monotonic()
+        if held.add(given, now, self.is_crowded):
             self._release_audio()
-        self._run(given)
+        if self.is_crowded:
+            if now >= self._tick_at + _OVERDUE_S:
+                self.wake()
+        elif held.messages and now >= self._tick_at - 2 * LEEWAY_S:
+            self._tick()  # a reply keeps the pace of the input
 
     @property
     def _tick_at(self) -> float:
         """In a crowd the sweeps send a reply, so they take each piece as early as it may go."""
         return self._core_wakes_at + self.slack_s - (2 * LEEWAY_S if self.is_crowded else 0)
 
-    def _may_defer(self) -> bool:
-        return self.is_crowded and self.core.is_routine and self._held_bytes < _MAX_DEFERRED_BYTES
-
     def _take_output(self, job: int, outcome: Outcome) -> None:
         self._mailbox.append(JobOutput(job, outcome))
-        if type(outcome) is Activity and self._may_defer():
+        if type(outcome) is Activity and self.is_crowded and self._held.may_defer():
             self._on_due(self)
         else:
-            self._drain()
-            self._review_audio()
+            self._catch_up()
 
-    def _review_audio(self) -> None:
-        """The core may now need less of the audio that is held."""
-        if self._held:
-            self._missing_bytes = self._count_missing()
-            if self._held_bytes >= self._missing_bytes:
-                self._offer_audio()
-
-    def _hold(self, command: AppendAudio) -> None:
-        self._held.append(command)
-        self._held_bytes += len(command.audio)
-        now = time.monotonic()
-        before = self._silent_bytes
-        is_silent = self.core.input_format.is_silent(command.audio)
-        self._silent_bytes = before + len(command.audio) if is_silent else 0
-        if len(self._held) == 1 or before:
-            self._missing_bytes, self._held_until = self._count_missing(), now + _MAX_HELD_S
-        if self._held_bytes >= self._missing_bytes:
-            self._offer_audio()
-        if self.is_crowded:
-            if now >= self._tick_at + _OVERDUE_S:
-                self.wake()
-        elif self._held and now >= self._tick_at - 2 * LEEWAY_S:
-            self._tick()  # a reply keeps the pace of the input
-
-    def _offer_audio(self) -> None:
-        if self._may_defer():
-            self._held_until = -math.inf
-        else:
+    def _catch_up(self) -> None:
+        self._drain()
+        if self._held.messages and self._held.review(self.is_crowded):
             self._release_audio()
 
-    def _count_missing(self) -> int:
-        given = self.core.input_format
-        second = given.rate_hz * given.sample_bytes
-        if self._silent_bytes > _SILENT_AFTER_S * second and self.core.is_between_turns:
-            return round(_SILENT_PIECE_S * second)
-        return self.core.missing_bytes
-
     def _release_audio(self) -> None:
-        held, self._held, self._held_bytes, self._held_until = self._held, [], 0, math.inf
-        # If the buffer is full, it is the first of these messages that has met it so.
-        first = held[0]
-        if len(held) > 1:
-            first.audio = b"".join([each.audio for each in held])
-        self._run(first)
+        self._run(self._held.take())
         if self.core.may_end_turn:
             self._pipeline_client.hurry()
 

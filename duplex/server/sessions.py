@@ -157,17 +157,17 @@ class Sessions:
                 self._timer = loop.call_later(_SWEEP_S, self._sweep, now + _SWEEP_S)
         self._lags_s.append(max(0, now - due_at))
         self._due.extend([session for session in self._sessions if session.wake_at <= now])
-        if len(self) < _MIN_CROWD:
-            self._wake_until(math.inf)
-        else:
+        if is_crowded := len(self) >= _MIN_CROWD:
             self._is_sweeping = True
             self._ask_for_slice()
+        else:
+            self._wake_until(math.inf)
         if now >= self._reviews_at:
             self._reviews_at = now + _REVIEW_S
             lags_s, self._lags_s = self._lags_s, []
             self._admission.review(sum(lags_s))
             self._on_lags(lags_s)
-            self._set_pace(statistics.median(lags_s), now)
+            self._set_pace(statistics.median(lags_s), now, is_crowded)
             self._end_silent_calls(now)
 
     def _queue(self, session: SessionActor) -> None:
@@ -192,9 +192,9 @@ class Sessions:
             self._is_sweeping = False
             self._client.hurry()  # the sweep's audio has been gathered once already
 
-    def _set_pace(self, lag_s: float, now: float) -> None:
+    def _set_pace(self, lag_s: float, now: float, is_crowded: bool) -> None:
         if lag_s > _BEHIND_LAG_S:
             self._behind_until = now + _CATCH_UP_S
+        slack_s = self._max_slack_s if now < self._behind_until else 0.0
         for session in self._sessions:
-            session.slack_s = self._max_slack_s if now < self._behind_until else 0.0
-            session.is_crowded = len(self) >= _MIN_CROWD
+            session.slack_s, session.is_crowded = slack_s, is_crowded

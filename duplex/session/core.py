@@ -153,6 +153,8 @@ class Core:
         self._wake_at = math.inf
         self._check: FitCheck | None = None
         self._extraction: Extraction | None = None
+        self.detected_format: AudioFormat | None = None
+        """The input's format, while a detector decides the turns."""
 
     @property
     def is_checking(self) -> bool:
@@ -183,15 +185,11 @@ class Core:
         return self._floor is self._turns and self._turns.is_between_turns
 
     @property
-    def input_format(self) -> AudioFormat:
-        return self._context.settings.input_format
-
-    @property
     def missing_bytes(self) -> int:
         """Less of the caller's audio than this can decide nothing, so it may as well wait."""
         if self._floor is not self._turns:
             return 0
-        given = self.input_format
+        given = self._context.settings.input_format
         samples = self._turns.missing_samples - 1  # a resampler may give one early
         return samples * given.rate_hz // LISTEN_RATE_HZ * given.sample_bytes
 
@@ -314,6 +312,8 @@ class Core:
         context, agent = self._context, self._context.agent
         voices = context.config.voice_names()
         context.settings = agent.with_voice(settings, voices) if agent and voices else settings
+        is_detecting = self._floor is self._turns and settings.turn_detection != "manual"
+        self.detected_format = settings.input_format if is_detecting else None
 
     def _obey(self, command: Command) -> None:
         dialogue, responder = self._dialogue, self._dialogue.responder

@@ -18,12 +18,13 @@ from tests.support import tones
 from tests.support.serving import SCRIPTED
 
 CONFIG = load_config(SCRIPTED[1])
+LEADING = load_config("personaplex-dummy")
 
 
 class Line:
     """A `Line` has an actor, and a detector that answers after so many more messages."""
 
-    def __init__(self, audio_format, lag=0):
+    def __init__(self, audio_format, lag=0, config=CONFIG):
         self.decisions, self.inputs, self.sent = [], [], 0
         self.heard, self.refusals, self.last_job = [], [], None
         self._format, self._lag = audio_format, lag
@@ -31,7 +32,7 @@ class Line:
         self.client = mock.Mock(start=self._feed, feed=self._feed)
         self.due = []
         self.actor = SessionActor(
-            CONFIG, self.client, [lambda *_: self], self._tell, None, None, self.due.append
+            config, self.client, [lambda *_: self], self._tell, None, None, self.due.append
         )
         self.actor.post(Open())
         self.actor.post(events.Configure({"input_format": audio_format}))
@@ -102,6 +103,18 @@ def test_only_a_silent_line_reaches_the_core_in_long_pieces(encoding, peak, piec
     line.say(np.resize([peak, 0, -abs(peak) / 4], 2 * 8000))
     last_ms = len(line.pieces[-1]) / audio_format.sample_bytes / 8
     assert last_ms == pytest.approx(piece_ms, abs=20)
+
+
+@pytest.mark.parametrize(
+    ("config", "detection", "is_examined"),
+    [(CONFIG, "silence", True), (CONFIG, "manual", False), (LEADING, "silence", False)],
+)
+def test_silence_is_looked_for_only_where_a_detector_decides_turns(config, detection, is_examined):
+    line = Line(AudioFormat(), config=config)
+    line.actor.post(events.Configure({"turn_detection": detection}))
+    with mock.patch.object(AudioFormat, "is_silent") as is_silent:
+        line.actor.post(events.AppendAudio(bytes(960)))
+    assert is_silent.called == is_examined
 
 
 @pytest.mark.parametrize("silence_ms", [1000, 1017, 1034, 1051])
