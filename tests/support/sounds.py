@@ -1,4 +1,4 @@
-"""Short sounds and broken-off sentences, cut from synthesised speech."""
+"""Short sounds and broken-off sentences, most of them cut from synthesised speech."""
 
 import numpy as np
 
@@ -28,3 +28,10 @@ def parts(text, voice, speed=1.0):
         cut += level.argmin() + 200 - reach
     samples[cut - 200 : cut] *= np.linspace(1, 0, len(samples[cut - 200 : cut]))
     return [resample(part, spoken.rate_hz, RATE_HZ) for part in np.split(samples, [cut])]
+
+
+def hum(pitch_hz, seconds):
+    """The buzz of the mains at 16 kHz, with a mean power of 1."""
+    time = np.arange(seconds * 16000) / 16000
+    samples = sum(np.sin(2 * np.pi * pitch_hz * k * time) / k for k in range(1, 12))
+    return (samples / samples.std()).astype(np.float32)

@@ -15,6 +15,9 @@ from duplex_stages.sleep.stage import SleepingStage
 
 _WINDOW_BYTES = 2 * (CONTEXT + FRAME)
 _FRAMES_PER_STEP = 16  # how long a caller who is catching up may keep the others waiting
+# Silero learns to ignore whatever keeps coming, be it a hum or a digit of a card's number, so its
+# memory is made to fade. If 0.8 is kept, it misses repeated words, and if 0.4, it hears a loud hum.
+_FADE_FRAMES, _KEPT = 8, 0.6
 
 
 class SileroConfig(BatchStageConfig, frozen=True, kw_only=True):
@@ -40,6 +43,7 @@ class SileroState:
     pcm: bytearray = field(default_factory=lambda: bytearray(2 * CONTEXT))
     h: Samples = field(default_factory=_blank)
     c: Samples = field(default_factory=_blank)
+    frames_heard: int = 0
 
     @property
     def frames(self) -> int:
@@ -86,13 +90,21 @@ class SileroStage(SleepingStage[SileroState]):
         size = 2 * FRAME * frames
         starts = range(0, size, 2 * FRAME)
         pcm = b"".join([state.pcm[at : at + _WINDOW_BYTES] for at in starts for state in states])
-        inputs = {
-            "windows": np.ndarray((frames, len(states), CONTEXT + FRAME), "<i2", pcm),
-            "h": np.concatenate([state.h for state in states], axis=1),
-            "c": np.concatenate([state.c for state in states], axis=1),
-        }
-        speech, h, c = self._model.run(["speech", "next_h", "next_c"], inputs)
+        windows = np.ndarray((frames, len(states), CONTEXT + FRAME), "<i2", pcm)
+        h = np.concatenate([state.h for state in states], axis=1)
+        c = np.concatenate([state.c for state in states], axis=1)
+        # A run ends wherever a stream is due to fade, so the result is the same in any batch.
+        heard = np.array([state.frames_heard for state in states])
+        runs, start = [], 0
+        while start < frames:
+            end = min(frames, start + _FADE_FRAMES - int(((heard + start) % _FADE_FRAMES).max()))
+            inputs = {"windows": windows[start:end], "h": h, "c": c}
+            speech, h, c = self._model.run(["speech", "next_h", "next_c"], inputs)
+            c[:, (heard + end) % _FADE_FRAMES == 0] *= _KEPT
+            runs.append(speech)
+            start = end
         for index, state in enumerate(states):
             del state.pcm[:size]
             state.h, state.c = h[:, index : index + 1], c[:, index : index + 1]
-        return list(speech.reshape(frames, -1).T.tolist())
+            state.frames_heard += frames
+        return list(np.concatenate(runs).reshape(frames, -1).T.tolist())
