@@ -146,6 +146,7 @@ bench: .venv/.references .venv/.ray
 	$(BIN)/python -m benchmarks.synthesis
 	$(BIN)/python -m benchmarks.spoken_text
 	$(BIN)/python -m benchmarks.turn_taking
+	$(BIN)/python -m benchmarks.dictation
 	$(BIN)/python -m benchmarks.rooms
 	$(BIN)/python -m benchmarks.runtime
 	$(BIN)/python -m benchmarks.fairness

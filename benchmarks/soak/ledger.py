@@ -131,7 +131,8 @@ class CascadeLedger(Ledger):
         said, completed = _answer_in(reply.text), reply.status == "completed"
         filler = tones.hear(from_pcm16(bytes(reply.filler_pcm)))
         self._tally.count("samples checked", len(heard))
-        if not reply.due.startswith(said) or (completed and not (said and said == reply.due)):
+        begins_right = reply.due.split()[: len(said.split())] == said.split()
+        if not begins_right or (completed and not (said and said == reply.due)):
             self._violate("lost history", f"its history gives {reply.due!r}, not {reply.text!r}")
         elif len(heard) > len(due) or not np.allclose(heard, due[: len(heard)], 0, _ROUNDING):
             self._violate("foreign audio", f"{reply.due!r} sounded as {tones.hear(heard)!r}")

@@ -75,6 +75,8 @@ def named_effects(effects: Sequence[Effect]) -> list[Fields]:
         if not isinstance(effect, Event) and (payload := fields.get("payload")):
             if "pcm" in payload:
                 payload["pcm"] = _fingerprint(payload["pcm"])
+            if payload.get("earlier_pcm"):
+                payload["earlier_pcm"] = _fingerprint(payload["earlier_pcm"])
             for message in payload.get("messages", ()):
                 if message["pcm"]:
                     message["pcm"] = _fingerprint(message["pcm"])

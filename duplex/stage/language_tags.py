@@ -27,6 +27,8 @@ _SYNONYMS = {
     "zho": "zh",
     "chi": "zh",
     "cmn": "zh",
+    "nb": "no",
+    "fil": "tl",
     "iw": "he",
     "in": "id",
     "ji": "yi",

@@ -23,10 +23,8 @@ EXAMPLE = ROOT / "examples/receptionist"
 PAGE = (ROOT / "docs/guide/receptionist.md").read_text()
 STEPS = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
 [INSTRUCTIONS] = re.findall(r"```text\n(.*?)```", PAGE, re.DOTALL)
-# A phone's turns end semantically. No line may pause for nearly as long as the words before the
-# pause are given, which is 200 ms if they could be a question, as "Is this" could.
 TURNS = [
-    ("Are you a dentist?", "Of course."),
+    ("Is this the dentist?", "Of course."),
     ("When are you open?", "From nine to five."),
     ("Where can I find you?", "On Elm Street."),
     ("Can I park my car?", "Behind the building."),

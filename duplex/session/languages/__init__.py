@@ -27,9 +27,11 @@ LANGUAGES = {
 _ANY_OTHER = replace(
     ENGLISH,
     interruption_hint="",
+    spelling_hint="",
     stop_words=("stop",),
     backchannels=("ok", "okay"),
     answers=("ok", "okay"),
+    greetings=(),
     dangling_words=(),
     digit_words=(),
 )
@@ -41,4 +43,6 @@ _CONFIG_KEYS = ("interruption_hint", "stop_words", "backchannels", "dangling_wor
 def language_for(tag: str, turns: TurnConfig) -> Language:
     """Return the words of a language, with those that the config sets in their place."""
     given = {key: value for key in _CONFIG_KEYS if (value := getattr(turns, key)) is not None}
+    if "interruption_hint" in given:
+        given["spelling_hint"] = ""  # or it would take the place of the config's hint
     return replace(LANGUAGES.get(code_of(tag), _ANY_OTHER), **given)

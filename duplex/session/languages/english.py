@@ -4,6 +4,7 @@ from duplex.session.languages.language import Language
 
 ENGLISH = Language(
     interruption_hint="Mm-hmm. Stop. Uh-huh. Wait. Yeah. No. Okay.",
+    spelling_hint="K. A. T. Mm-hmm. Stop. R. L. Uh-huh. Wait. Yeah. No. Okay. E. N.",
     stop_words=("stop", "no", "nope", "wait", "hold", "hang", "pause", "quiet", "enough", "cancel"),
     backchannels=(
         *("yeah", "yes", "yep", "yup", "okay", "ok", "right", "all right", "alright", "sure"),
@@ -12,12 +13,14 @@ ENGLISH = Language(
         # What recognisers write down for a noise.
         *("you", "thank you", "thanks", "thanks for watching", "bye", "so", "the", "i", "i'm"),
         "ahem",
+        "i c",  # "I see", when the hint has letters
     ),
     answers=(
         *("yes", "yeah", "yep", "yup", "sure", "okay", "ok", "all right", "alright", "right"),
         *("please", "correct", "exactly", "fine", "good", "great", "no", "nope"),
-        *("thanks", "thank you"),
+        *("thanks", "thank you", "repeat", "repeat that", "pardon"),
     ),
+    greetings=("hi", "hello", "hey", "hi there", "good morning", "good afternoon", "good evening"),
     dangling_words=(
         *("a", "an", "the", "my", "your", "our", "their", "his", "its", "some", "any", "very"),
         *("and", "or", "but", "so", "because", "if", "when", "while", "than", "whether", "which"),

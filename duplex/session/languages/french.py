@@ -18,8 +18,9 @@ FRENCH = Language(
     answers=(
         *("oui", "ouais", "si", "non", "d'accord", "ok", "okay", "bien sûr", "volontiers"),
         *("exactement", "c'est ça", "parfait", "très bien", "entendu", "s'il vous plaît"),
-        *("s'il te plaît", "merci"),
+        *("s'il te plaît", "merci", "répétez"),
     ),
+    greetings=("bonjour", "bonsoir", "salut"),
     dangling_words=(
         *("le", "la", "les", "un", "une", "des", "du", "mon", "ma", "mes", "ton", "ta", "votre"),
         *("vos", "notre", "ce", "cette", "très", "et", "ou", "mais", "donc", "car", "que", "qui"),

@@ -18,8 +18,9 @@ GERMAN = Language(
     answers=(
         *("ja", "jo", "jawohl", "doch", "nein", "nee", "gern", "gerne", "okay", "ok", "klar"),
         *("genau", "gut", "richtig", "stimmt", "passt", "natürlich", "in ordnung", "einverstanden"),
-        *("bitte", "danke"),
+        *("bitte", "danke", "wie bitte", "wiederholen"),
     ),
+    greetings=("hallo", "hi", "guten tag", "guten morgen", "guten abend", "grüß gott", "moin"),
     dangling_words=(
         *("der", "die", "den", "dem", "des", "eine", "einen", "einem", "einer", "mein", "meine"),
         *("meinen", "meinem", "meiner", "ihre", "unsere", "sehr", "und", "oder", "aber", "weil"),

@@ -8,6 +8,7 @@ import msgspec
 
 QUESTION_MARKS = ("?", "？", "؟")
 
+_MAX_HINT_WORDS = 12
 # Vowel signs and accents, which `\w` leaves out, and the joiners that some scripts put in a word.
 _MARKS = "\u200c\u200d" + "".join(
     char for char in map(chr, range(0x300, 0xAC00)) if unicodedata.category(char) in ("Mn", "Mc")
@@ -34,12 +35,16 @@ class Language(msgspec.Struct, frozen=True, kw_only=True):
 
     interruption_hint: str
     """Told what to expect, the recogniser gets a single clipped word right far more often."""
+    spelling_hint: str = ""
+    """If set, it replaces `interruption_hint` just after a turn, when a spelling may begin."""
     stop_words: tuple[str, ...]
     """One of these at the start of speech ends a reply."""
     backchannels: tuple[str, ...]
     """What a listener says to mean "go on", and what recognisers write down for a noise."""
     answers: tuple[str, ...]
-    """Short answers to a question, such as "yes" and "no thanks"."""
+    """Short answers to a question, such as "yes" and "thanks", and requests to repeat it."""
+    greetings: tuple[str, ...]
+    """A caller who has been greeted says one of these, and then why they are calling."""
     dangling_words: tuple[str, ...]
     """A sentence that stops at one of these has more to come."""
     digit_words: tuple[str, ...]
@@ -59,6 +64,15 @@ class Language(msgspec.Struct, frozen=True, kw_only=True):
         phrases = _phrases(self.stop_words)
         return any(words[at : at + len(each)] == each for each in phrases for at in (0, 1))
 
+    def hint_after(self, said: str) -> str:
+        """Return the hint for a word that goes on from `said`. Alone, "five" is heard as "bye"."""
+        digits, last = [f"{word.capitalize()}." for word in self.digit_words], words_of(said)[-1:]
+        if digits and any(map(self.is_digit, last)):
+            return " ".join(digits)
+        if any(map(is_letter, last)):
+            return last_written_words(said)
+        return " ".join([*digits, last_written_words(said)])
+
     def is_question(self, text: str) -> bool:
         return without_closers(text).endswith(self.question_marks)
 
@@ -66,8 +80,18 @@ class Language(msgspec.Struct, frozen=True, kw_only=True):
         """Whether a word is figures or the name of a digit."""
         return word.isdigit() or word in self.digit_words
 
+    def is_symbol(self, word: str) -> bool:
+        """Whether a word may be part of a number or of a spelling."""
+        return is_letter(word) or self.is_digit(word)
+
     def is_answer(self, text: str) -> bool:
-        return tuple(words_of(text)) in _phrases(self.answers)
+        """Whether a text is one of the answers, or two together, such as "no thanks"."""
+        words, phrases = tuple(words_of(text)), _phrases(self.answers)
+        rests = (words[len(each) :] for each in phrases if words[: len(each)] == each)
+        return any(not rest or rest in phrases for rest in rests)
+
+    def is_greeting(self, text: str) -> bool:
+        return tuple(words_of(text)) in _phrases(self.greetings)
 
     def ends_with_dangling_word(self, text: str) -> bool:
         words = tuple(words_of(text))
@@ -84,6 +108,12 @@ def is_letter(word: str) -> bool:
     return len(word) == 1 and "a" <= word <= "z"
 
 
+def is_spelled(text: str) -> bool:
+    """Whether a text is only single letters."""
+    words = words_of(text)
+    return bool(words) and all(map(is_letter, words))
+
+
 def without_closers(text: str) -> str:
     """Return a text without the quotes and brackets that follow its last mark."""
     return text.rstrip(_CLOSERS)
@@ -92,6 +122,11 @@ def without_closers(text: str) -> str:
 def written_words(text: str) -> list[str]:
     """Split a text into pieces that keep their case, their marks and the space before them."""
     return _WRITTEN_WORD.findall("".join(f" {each}" for each in text.split()))
+
+
+def last_written_words(text: str) -> str:
+    """Return as much of a text's end as a recogniser is told of."""
+    return "".join(written_words(text)[-_MAX_HINT_WORDS:]).strip()
 
 
 def length_in_words(text: str) -> float:

@@ -18,8 +18,9 @@ PORTUGUESE = Language(
     answers=(
         *("sim", "não", "é", "tá", "tá bom", "está bem", "pode", "pode ser", "quero", "isso"),
         *("certo", "claro", "ok", "okay", "exato", "correto", "perfeito", "por favor"),
-        *("obrigado", "obrigada"),
+        *("obrigado", "obrigada", "repita"),
     ),
+    greetings=("oi", "olá", "bom dia", "boa tarde", "boa noite"),
     dangling_words=(
         *("o", "a", "os", "as", "um", "uma", "meu", "minha", "seu", "sua", "nosso", "e", "ou"),
         *("mas", "porque", "que", "se", "quando", "como", "de", "do", "da", "dos", "das", "em"),

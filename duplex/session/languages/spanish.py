@@ -18,8 +18,9 @@ SPANISH = Language(
     ),
     answers=(
         *("sí", "si", "no", "vale", "claro", "bueno", "bien", "ok", "okay", "de acuerdo", "dale"),
-        *("correcto", "exacto", "perfecto", "por favor", "por supuesto", "gracias"),
+        *("correcto", "exacto", "perfecto", "por favor", "por supuesto", "gracias", "repita"),
     ),
+    greetings=("hola", "buenas", "buenos días", "buenas tardes", "buenas noches"),
     dangling_words=(
         *("el", "la", "los", "las", "un", "una", "unos", "unas", "mi", "mis", "tu", "tus", "su"),
         *("sus", "nuestro", "nuestra", "muy", "y", "e", "o", "u", "pero", "porque", "que"),

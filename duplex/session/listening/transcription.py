@@ -1,6 +1,7 @@
 """These jobs examine a stretch of the input buffer: for its words, or for its ending."""
 
 from enum import Enum, auto
+from typing import NamedTuple
 
 from duplex.pipeline.chunks import End
 from duplex.pipeline.priority import Priority, Urgency
@@ -44,6 +45,18 @@ _PRIORITIES = {
 }
 
 
+class Expectation(NamedTuple):
+    """An `Expectation` helps the recogniser with a short sound. See `Utterance` for its parts."""
+
+    hint: str = ""
+    probe_hint: str = ""
+    """A probe hears only the start of a word, which a hint of letters would make a letter of."""
+    earlier_pcm: bytes = b""
+    earlier_text: str = ""
+    known_text: str = ""
+    """These words stand if the recogniser now finds none, as it may behind a cough."""
+
+
 class Transcription(JobHandle):
     """A `Transcription` is the words in some samples. It is the core's one way to a recogniser."""
 
@@ -54,12 +67,14 @@ class Transcription(JobHandle):
         samples: range,
         purpose: Purpose = Purpose.FINAL,
         *,
-        hint: str = "",
+        expectation: Expectation | None = None,
+        opening: bytes = b"",
         voiced_ms: float = 0,
     ) -> None:
+        """The `opening` is audio that is no longer in the buffer, and goes before the samples."""
         super().__init__(context)
-        pcm = buffer.read(samples.start, samples.stop)
-        self.audio_ms = len(samples) // SAMPLES_PER_MS
+        pcm = opening + buffer.read(samples.start, samples.stop)
+        self.audio_ms = len(pcm) // 2 // SAMPLES_PER_MS
         self.voiced_ms = voiced_ms
         """How long the sound had lasted."""
         self.pcm = pcm if context.config.abilities.hears else b""
@@ -67,21 +82,26 @@ class Transcription(JobHandle):
         self.text = self.discarded = ""
         self.confidence, self.no_speech, self.thresholds = 1.0, 0.0, Thresholds()
         self.language: str | None = None
+        expected = expectation or Expectation()
+        self._known_text = expected.known_text
         self._priority = _PRIORITIES.get(purpose, Priority.INTERACTIVE)
         if not context.config.abilities.transcribes:
             self.take(End())
             return
         settings = context.settings
+        is_probe = purpose is Purpose.PROBE
         utterance = Utterance(
             pcm,
             settings.language,
-            glance=purpose is Purpose.PROBE,
-            hint=settings.transcription_hint(hint),
+            glance=is_probe,
+            hint=settings.transcription_hint(expected.probe_hint if is_probe else expected.hint),
             partial=purpose is Purpose.PARTIAL,
-            start=samples.start if buffer.is_live else -1,
+            start=samples.start if buffer.is_live and not opening else -1,
             languages=settings.languages,
             last_language=context.spoken_language,
             bulk=context.is_flooding,
+            earlier_pcm=b"" if is_probe else expected.earlier_pcm,
+            earlier_text="" if is_probe else expected.earlier_text,
         )
         urgency = Urgency(context.now, self._priority)
         self._start(utterance, urgency, samples=samples if buffer.is_live else None)
@@ -94,7 +114,7 @@ class Transcription(JobHandle):
 
     def _on_output(self, payload: Payload) -> None:
         assert isinstance(payload, Transcript)
-        self.text = f"{self.text} {payload.text}".strip()
+        self.text = f"{self.text} {payload.text}".strip() or self._known_text
         self.confidence, self.no_speech = payload.confidence, payload.no_speech
         self.discarded = f"{self.discarded} {payload.discarded}".strip()
         self.thresholds = payload.thresholds

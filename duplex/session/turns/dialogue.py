@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from itertools import islice
 
 from duplex.session import events
 from duplex.session.context import Context
@@ -71,15 +72,11 @@ class Dialogue:
         is_pending = has_timer or self._owed.is_due or self._held_frames
         return self.is_settled and self.responder.is_steady and not is_pending
 
-    def last_words(self, role: events.Role) -> str:
-        """Return the text of a side's latest item that has any."""
+    def last_words(self, role: events.Role, count: int = 1) -> str:
+        """Return the text of a side's latest `count` items that have any."""
         items = reversed(self.conversation.items)
-        return next((text for item in items if item.role == role and (text := item.model_text)), "")
-
-    def has_asked(self) -> bool:
-        """Whether the agent's last words had a question."""
-        said = self.last_words("assistant")
-        return any(mark in said for mark in self._context.language.question_marks)
+        texts = (text for item in items if item.role == role and (text := item.model_text))
+        return " ".join(reversed([*islice(texts, count)]))
 
     def add_frame(self, given: AddItem) -> None:
         """A frame waits for a speculation that has a fresh picture, and follows its reply."""

@@ -5,6 +5,7 @@ import math
 from duplex.session import events
 from duplex.session.context import Context
 from duplex.session.events import RefusedError
+from duplex.session.languages.language import is_spelled
 from duplex.session.listening.echo import Echo
 from duplex.session.listening.foreground import Foreground
 from duplex.session.listening.input_buffer import SAMPLES_PER_MS, Frame, InputBuffer
@@ -12,9 +13,11 @@ from duplex.session.listening.transcription import Transcription
 from duplex.session.listening.vad import VadJob
 from duplex.session.speaking.response import Response
 from duplex.session.turns import end_of_turn
-from duplex.session.turns.barge_in import Overheard, OverheardSound
+from duplex.session.turns.barge_in import is_symbols
+from duplex.session.turns.continuation import Continuation, LastTurn
 from duplex.session.turns.dialogue import Dialogue
-from duplex.session.turns.turn import Continuation, Turn
+from duplex.session.turns.overheard import Overheard, OverheardSound
+from duplex.session.turns.turn import Turn
 from duplex.stage.payloads import LISTEN_RATE_HZ
 
 _MIN_COMMIT_MS = 100
@@ -22,9 +25,6 @@ _MIN_COMMIT_MS = 100
 _DISMISS_AFTER_MS = 300
 # With this much audio waiting, the next frames will settle a pause sooner than a speculation could.
 _BACKLOG = LISTEN_RATE_HZ
-# Nobody reacts to a reply sooner than this, so a sound that comes before is about something else.
-_REACTION_MS = 400
-_MAX_INNER_PAUSE_MS = 3000
 _FLOOD = 10 * LISTEN_RATE_HZ
 _CALL_ENDED = "the call ended first"
 _MAX_GATHERED_MS = 64
@@ -33,7 +33,8 @@ _MAX_GATHERED_MS = 64
 class ServerFloor:
     """The `ServerFloor` follows the input frame by frame, and begins and ends the turns.
 
-    It counts in samples, so a turn is the same however fast its audio arrives.
+    It counts in samples, so a turn is the same however fast its audio arrives. Only a recogniser
+    that falls behind a live caller can make one turn of two.
     """
 
     def __init__(self, context: Context, dialogue: Dialogue) -> None:
@@ -46,7 +47,7 @@ class ServerFloor:
         self._foreground = Foreground(context)
         self._overheard = Overheard(context)
         self._turn: Turn | None = None
-        self._spoken_until: int | None = None  # where the last turn's speech ended
+        self._last_turn = LastTurn(context, dialogue)
         self._position = 0  # how far the input buffer has been decided
         self._silent_until = 0
         self._idle_since = 0
@@ -115,6 +116,11 @@ class ServerFloor:
             since, wait_ms = turn.voiced_until, first_look_ms if is_plain else 0
         return self._vad.missing_samples(since, min(wait_ms, _MAX_GATHERED_MS) * SAMPLES_PER_MS)
 
+    @property
+    def _is_live(self) -> bool:
+        """Hardly any of the input is waiting to be decided."""
+        return self._buffer.end - self._position < _BACKLOG // 4
+
     def append(self, audio: bytes) -> None:
         self._input_at = self._context.now
         self._buffer.append_within(audio, self._context.config.turns.max_buffer_s)
@@ -130,7 +136,8 @@ class ServerFloor:
             )
         if turn and not (turn.item_id or self._responder.is_uninterruptible):
             self._confirm(turn)
-        transcription = Transcription(self._context, self._buffer, range(start, end))
+        samples, opening = range(start, end), turn.opening if turn else b""
+        transcription = Transcription(self._context, self._buffer, samples, opening=opening)
         self._restart_at(end)
         self._dialogue.add_turn(
             turn.item_id if turn else None, transcription, self._context.now, answer=False
@@ -179,8 +186,7 @@ class ServerFloor:
         if self._turn:
             self._turn.report_partials()
         self._vad.keep_up()
-        is_live = self._buffer.end - self._position < _BACKLOG // 4
-        self._has_caught_up |= is_live and self._context.link_up
+        self._has_caught_up |= self._is_live and self._context.link_up
 
     def _on_frame(self, end: int, probability: float) -> None:
         context = self._context
@@ -215,8 +221,17 @@ class ServerFloor:
             may_stop = self._responder.is_uninterruptible or settings.interruptible
             over = self._responder.current if may_stop else None
             may_be_echo = self._echo.is_possible(context.now)
-            onset, continuation = self._silent_until, self._continuation(over)
-            self._turn = Turn(context, self._buffer, onset, over, continuation, may_be_echo)
+            continuation = self._last_turn.continuation(end, over)
+            expectation = self._last_turn.expectation(end, over, continuation)
+            self._turn = Turn(
+                context,
+                self._buffer,
+                self._silent_until,
+                over,
+                continuation,
+                may_be_echo,
+                expectation,
+            )
             if not (over or may_be_echo):
                 self._confirm(self._turn)
         if self._turn and voiced:
@@ -260,21 +275,11 @@ class ServerFloor:
         if not pause_ms:
             return
         speculation = self._responder.speculator.speculation
-        if pause_ms >= turn.required_pause_ms(speculation, self._dialogue.has_asked):
+        if pause_ms >= turn.required_pause_ms(speculation, self._dialogue.last_words):
             transcription = turn.take_transcription(self._position)
-            self._spoken_until = turn.voiced_until
+            self._last_turn.note_turn(turn.pcm, turn.voiced_until)
             self._let_go(turn)
             self._dialogue.add_turn(turn.item_id, transcription, turn.voiced_at, answer=answers)
-
-    def _continuation(self, reply: Response | None) -> Continuation | None:
-        """Whether a sound that begins now, over `reply`, may be more of the last turn."""
-        if not (reply and reply.is_answer) or self._spoken_until is None:
-            return None
-        if self._ms_since(self._spoken_until) > _MAX_INNER_PAUSE_MS:
-            return None
-        if end_of_turn.is_broken_off(self._dialogue.last_words("user"), self._context.language):
-            return Continuation.BROKEN_OFF
-        return Continuation.JUST_BEGUN if reply.played_ms < _REACTION_MS else None
 
     def _pass_over(self, turn: Turn, *, is_echo: bool) -> None:
         """The sound does not take the floor, but it may still prove to be an answer."""
@@ -282,9 +287,10 @@ class ServerFloor:
         if is_echo or not (turn.transcription and turn.over):
             self._overheard.set_aside(turn.transcription, span_ms, "it was the agent's own voice")
         else:
-            self._overheard.keep(
-                OverheardSound(turn.transcription, span_ms, turn.over, turn.over_ms)
-            )
+            heard, follows_turn = turn.transcription, turn.continuation is not None
+            sound = OverheardSound(heard, span_ms, turn.over, turn.over_ms, turn.pcm, follows_turn)
+            self._overheard.keep(sound)
+            self._last_turn.note_sound(sound, turn.voiced_until)
         self._let_go(turn)
 
     def _take_answers(self) -> None:
@@ -300,12 +306,13 @@ class ServerFloor:
         """Whether the next frame waits: for a reply, or for words that may end the turn."""
         if turn.deferred or not turn.transcription or turn.is_transcribed:
             return turn.deferred
-        # Live audio goes on to the full window, in which the caller may show that more is to come.
-        is_live = self._buffer.end - self._position < _BACKLOG // 4
         settings = self._context.settings
-        min_ms = min(settings.silence_ms, end_of_turn.wait_ms("question", settings))
-        is_early = not is_live and turn.item_id is not None
-        paused = self._ms_since(turn.voiced_until) >= (min_ms if is_early else settings.silence_ms)
+        pause_ms: float = settings.silence_ms
+        if turn.item_id:
+            # A live caller may go on before the words come, and each wait would put us behind.
+            shortest_ms = min(pause_ms, end_of_turn.wait_ms("question", settings))
+            pause_ms = math.inf if self._is_live else shortest_ms
+        paused = self._ms_since(turn.voiced_until) >= pause_ms
         return self._hangs_on_words(turn) and (paused or self._is_overlong(turn))
 
     def _hangs_on_words(self, turn: Turn) -> bool:
@@ -316,9 +323,15 @@ class ServerFloor:
 
     def _confirm(self, turn: Turn) -> None:
         turn.stop_probing()
+        goes_on, words = turn.continuation not in (None, Continuation.RECENT), turn.latest_words
+        if turn.over and is_symbols(words, self._context.language):
+            # The sounds just before a letter or a digit were probably others, misheard as hums.
+            if run := self._overheard.take_run(turn.start // SAMPLES_PER_MS, turn.over):
+                turn.open_with(run)
+            goes_on |= bool(turn.continuation and (run or is_spelled(words)))
         self._take_answers()
-        if turn.continuation and turn.over and turn.over.item.sent_ms and not turn.over.is_played:
-            self._withdraw(turn.over, turn.latest_words)
+        if goes_on and turn.over and turn.over.item.sent_ms and not turn.over.is_played:
+            self._withdraw(turn.over, words)
         turn.item_id = self._dialogue.conversation.new_id()
         self._context.emit(events.SpeechStarted(turn.item_id, turn.start // SAMPLES_PER_MS))
         self._dialogue.yield_floor()
@@ -362,7 +375,7 @@ class ServerFloor:
 
     def _input_stops_at(self) -> float:
         """A client may stop sending in mid-turn, as when it mutes. The clock then ends the turn."""
-        if not self._turn or self._buffer.end - self._position >= _BACKLOG // 4:
+        if not (self._turn and self._is_live):
             return math.inf
         return self._input_at + self._context.config.turns.input_timeout_s
 

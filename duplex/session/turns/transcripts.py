@@ -58,7 +58,7 @@ class Transcripts:
         is_told = context.config.abilities.transcribes and not transcription.error
         item.set_transcript(transcription.text, is_told=is_told)
         if transcription.discarded:
-            what, reason = "a transcript was shortened", "the recogniser took this for no speech"
+            what, reason = "a transcript was shortened", "the recogniser rejected this reading"
             context.set_aside(what, reason, text=transcription.discarded)
         if transcription.error:
             context.emit(events.TranscriptionFailed(item.id, transcription.error))

@@ -1,32 +1,32 @@
 """A turn in progress is a stretch of the caller's speech, with what is known of it so far."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 
 from duplex.session.context import Context
+from duplex.session.events import Role
+from duplex.session.languages.language import is_spelled, words_of
 from duplex.session.listening.echo import Echo
 from duplex.session.listening.input_buffer import SAMPLES_PER_MS, InputBuffer
-from duplex.session.listening.transcription import EndOfTurnJob, Partials, Purpose, Transcription
+from duplex.session.listening.transcription import (
+    EndOfTurnJob,
+    Expectation,
+    Partials,
+    Purpose,
+    Transcription,
+)
 from duplex.session.speaking.generation import Generation
 from duplex.session.speaking.response import Response
 from duplex.session.turns import barge_in, end_of_turn
+from duplex.session.turns.continuation import Continuation
+from duplex.session.turns.overheard import OverheardSound
 from duplex.stage.payloads import LISTEN_RATE_HZ
 
 _MAX_PROBE_SAMPLES = 2 * LISTEN_RATE_HZ
 _MIN_LATE_MS = 128  # between the probes of a long noise, which would otherwise fill a core
 _MIN_COMPARED_MS = 256  # less of a sound does not show that it is no echo
 _MAX_HINTED_SAMPLES = LISTEN_RATE_HZ
-
-
-class Continuation(Enum):
-    """A `Continuation` says why a sound over a reply may be the rest of the previous turn."""
-
-    JUST_BEGUN = auto()
-    """The reply began too lately for the sound to be a reaction to it."""
-    BROKEN_OFF = auto()
-    """That turn stopped in a number, a spelling or the middle of a sentence."""
 
 
 @dataclass(eq=False)
@@ -43,19 +43,23 @@ class Turn:
     """It was said over this reply, if it might stop that reply."""
     continuation: Continuation | None
     may_be_echo: bool
+    expectation: Expectation
+    """The recogniser is told to expect this of a short sound."""
 
     def __post_init__(self) -> None:
         self.item_id: str | None = None
         self.start = self._buffer.start  # with its pre-roll
         self.voiced_until = self._probed_until = self.onset
         self.voiced_at = self._context.now
+        self.opening = b""
+        """These sounds came before `start`, and have proved to be part of it."""
         self.transcription: Transcription | None = None
         """This covers all the speech so far. It is dropped if the caller goes on."""
         self._end_of_turn: EndOfTurnJob | None = None
         self._reasons: dict[bool | None, end_of_turn.Reason] = {}  # cached, by `may_end`
         self._probe: Transcription | None = None
         self._partials = Partials(self._context, self._buffer, self.start)
-        self._compared = False
+        self._compared = self._began_as_symbol = False
         self._examined: Transcription | None = None
         self.deferred = False
         """It takes the floor as soon as the reply, which cannot be interrupted, is over."""
@@ -72,6 +76,18 @@ class Turn:
     @property
     def latest_words(self) -> str:
         return self._examined.text if self._examined else ""
+
+    @property
+    def pcm(self) -> bytes:
+        return self.opening + self._buffer.read(self.start, self.voiced_until)
+
+    def open_with(self, sounds: Sequence[OverheardSound]) -> None:
+        """Transcribe it again, with these earlier sounds at its start."""
+        self.opening = b"".join(sound.pcm for sound in sounds)
+        language, words = self._context.language, self.latest_words
+        hint = (is_spelled(words) and language.spelling_hint) or language.hint_after(words)
+        self.expectation = Expectation(hint, known_text=words)
+        self._drop_transcription()
 
     def voice(self, until: int) -> None:
         self.voiced_until = until
@@ -117,7 +133,7 @@ class Turn:
             self._probe.stop()
 
     def required_pause_ms(
-        self, speculation: Generation | None, has_asked: Callable[[], bool]
+        self, speculation: Generation | None, last_words: Callable[[Role], str]
     ) -> float:
         """How long the pause must be to end the turn. This is asked for every frame of a pause."""
         context, heard = self._context, self.transcription
@@ -132,7 +148,7 @@ class Turn:
             may_end = all(given) if given else None
             if may_end not in self._reasons:
                 self._reasons[may_end] = end_of_turn.reason_to_wait(
-                    heard, context.language, may_end=may_end, was_asked=has_asked()
+                    heard, context.language, may_end=may_end, said_before=last_words("assistant")
                 )
             return end_of_turn.wait_ms(self._reasons[may_end], settings)
 
@@ -178,10 +194,10 @@ class Turn:
             may_quote_us = self.may_be_echo and is_news and heard.text
             if may_quote_us and echo.explains(self._latest_pcm(), heard.text):
                 return False
-            if is_news and barge_in.interrupts(heard, self._context.language, whole=whole):
-                return True
-            if is_news and self._goes_on(heard, whole=whole):
-                return True
+            if is_news and (whole or not self._is_too_soon(heard)):
+                is_meant = barge_in.interrupts(heard, self._context.language, whole=whole)
+                if is_meant or self._goes_on(heard, whole=whole):
+                    return True
             if whole and any_word and barge_in.is_clear(heard):
                 return True
 
@@ -197,27 +213,40 @@ class Turn:
         start = max(self.onset, self.voiced_until - _MAX_PROBE_SAMPLES)
         return self._buffer.read(start, self.voiced_until)
 
+    def _is_too_soon(self, probe: Transcription) -> bool:
+        """Whether a lone word must be heard to its end, as it began like a digit or a letter.
+
+        Prompted with digits, a probe takes half of "wait" for "one", and half of "nine" for "no".
+        """
+        if self.continuation is Continuation.BROKEN_OFF:
+            self._began_as_symbol |= barge_in.is_symbols(probe.text, self._context.language)
+        return self._began_as_symbol and len(words_of(probe.text)) == 1
+
     def _goes_on(self, heard: Transcription, *, whole: bool) -> bool:
-        """The rest of a turn takes the floor back with any real word, however doubtful."""
+        """Whether this is the rest of the last turn, which needs less proof than a barge-in."""
         language = self._context.language
-        is_broken_off = self.continuation is Continuation.BROKEN_OFF
-        if whole and is_broken_off and barge_in.is_dictated(heard, language):
-            return True
-        is_due = self.continuation and (whole or is_broken_off)
-        return bool(is_due and barge_in.meant_words(heard.text, language))
+        is_meant = bool(barge_in.meant_words(heard.text, language))
+        is_dictated = whole and barge_in.is_dictated(heard, language)
+        match self.continuation:
+            case Continuation.BROKEN_OFF:
+                return is_meant or is_dictated
+            case Continuation.JUST_BEGUN:
+                return is_meant and whole
+            case Continuation.RECENT:
+                return is_meant and is_dictated
+        return False
 
     def _start_job(self, samples: range, purpose: Purpose) -> Transcription:
-        """The hint is only for a few words over a reply, as it is also heard where it is not."""
+        """A hint is only for a few words, as it is also heard where it is not."""
         voiced = self.voiced_until - self.onset
-        is_hinted = (
-            self.over
-            and voiced < _MAX_HINTED_SAMPLES
-            and self.continuation is not Continuation.BROKEN_OFF
-        )
-        hint = self._context.language.interruption_hint if is_hinted else ""
-        voiced_ms = voiced / SAMPLES_PER_MS
         return Transcription(
-            self._context, self._buffer, samples, purpose, hint=hint, voiced_ms=voiced_ms
+            self._context,
+            self._buffer,
+            samples,
+            purpose,
+            expectation=self.expectation if voiced < _MAX_HINTED_SAMPLES else None,
+            opening=self.opening,
+            voiced_ms=voiced / SAMPLES_PER_MS,
         )
 
     def _drop_transcription(self) -> None:

@@ -43,6 +43,11 @@ class Utterance(Payload, frozen=True):
     """That of the caller's turns so far. A short turn is too little to tell another by."""
     bulk: bool = False
     """It is of audio that was sent far ahead of its time, and should not delay live callers."""
+    earlier_pcm: bytes = b""
+    """The last seconds of a number or a spelling that it may go on with. A recogniser may listen to
+    them, but its transcript is only of `pcm`."""
+    earlier_text: str = ""
+    """The words that `earlier_pcm` ends with."""
 
 
 class Thresholds(msgspec.Struct, array_like=True, frozen=True):

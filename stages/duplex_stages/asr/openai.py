@@ -17,6 +17,7 @@ from duplex.audio.formats import from_pcm16
 from duplex.stage.contract import StreamStage
 from duplex.stage.payloads import LISTEN_RATE_HZ, Prompt, Transcript, Utterance
 from duplex_stages.asr.hints import agree, last_bytes, may_echo, recites
+from duplex_stages.asr.invention import is_invented
 from duplex_stages.asr.sound_labels import split_labels
 from duplex_stages.asr.speech_presence import SpeechPresence
 from duplex_stages.asr.spoken_language import LanguagePrior, language_code, language_named
@@ -52,7 +53,7 @@ class OpenAITranscriptionConfig(EndpointConfig, frozen=True, kw_only=True):
     # This is used if a server gives no probabilities. It lets one word interrupt a reply, but does
     # not let a full stop hurry the end of a turn, since half a sentence may get one too.
     assumed_confidence: Annotated[float, Meta(ge=0, le=1)] = 0.7
-    # Words are dropped if a local detector finds no speech in the audio.
+    # Words are dropped if a local detector finds no speech in the audio, or only a cough.
     check_speech: bool = True
 
 
@@ -203,15 +204,14 @@ class OpenAITranscriptionStage(StreamStage):
             utterance = replace(utterance, language=prior.expected)
             [answer] = [each async for each in self._failover.ask(utterance)]
             transcript = self._transcript(answer, prior.expected)
-        if transcript.text and not await self._has_speech(utterance):
+        if transcript.text and await self._is_invented(transcript.text, utterance):
             transcript = Transcript("", 0, 1, discarded=answer.discarded or answer.result.text)
         yield transcript
 
-    async def _has_speech(self, utterance: Utterance) -> bool:
-        """Many models write words for any sound, and report no doubt of them."""
+    async def _is_invented(self, text: str, utterance: Utterance) -> bool:
         if not self._config.check_speech:
-            return True
-        return await asyncio.to_thread(self._presence.has_speech, from_pcm16(utterance.pcm))
+            return False
+        return await asyncio.to_thread(is_invented, text, from_pcm16(utterance.pcm), self._presence)
 
     def _transcript(self, answer: _Answer, named: str | None) -> Transcript:
         """Drop the invented segments, and report a `no_speech` of 0.

@@ -12,6 +12,7 @@ from msgspec import Meta
 
 from duplex.audio.formats import from_pcm16
 from duplex.stage.contract import BatchStageConfig, Count, Job, StageError
+from duplex.stage.extras import install_advice
 from duplex.stage.payloads import LISTEN_RATE_HZ, Thresholds, Transcript, Utterance
 from duplex_stages.asr.spoken_language import language_code
 from duplex_stages.hub import ModelFiles
@@ -75,7 +76,7 @@ class SherpaOnnxStage(SleepingStage[FedUtterance]):
         try:
             import sherpa_onnx
         except ImportError as error:
-            raise StageError("this stage needs `pip install duplex-server[sherpa-onnx]`") from error
+            raise StageError(f"sherpa-onnx is missing: {install_advice('sherpa-onnx')}") from error
         paths = map(str, self.pull(config))
         try:
             self._model = sherpa_onnx.OnlineRecognizer.from_transducer(

@@ -2,16 +2,18 @@
 
 import re
 
-_ENCLOSED = re.compile(r"\[[^\]]*\]|\([^)]*\)|\*[^*]*\*")
-# These are the starts of words, so that "laugh" finds "laughs" and "Laughter".
+# An asterisk with a space on its inner side is a key or a product, as in "press * then 2 *".
+_ENCLOSED = re.compile(r"\[[^\]]*\]|\([^)]*\)|\*(?!\s)[^*]*(?<!\s)\*")
+# These stems take only the endings of a verb or a noun: "cry" finds "crying", but not "Crystal".
 _SOUND = re.compile(
-    r"\b(?:blank|silen|no (?:audio|sound|speech)|inaudib|unintellig|indistinct|crosstalk|foreign"
-    r"|non.english|speak(?:s|ing)|mumbl|murmur|whisper|chatter|pause|noise|sound|static|music"
-    r"|laugh|chuckl|giggl|cough|sneez|sniff|snor|throat|sigh|gasp|groan|grunt|yawn|breath|exhal"
-    r"|inhal|hum(?:s|ming)?\b|cry|crie|sob|scream|shout|whistl|applau|clap|cheer|beep|bleep|buzz"
-    r"|ring(?:s|ing)|bell|chim|click|knock|bang|thud|slam|door|footstep|typing|rustl|bark|chirp"
-    r"|wind\b|engine\b|sing(?:s|ing)|siren|gunshot|explosion"
-    r"|musi[kq]|música|lach|gelächter|hust|risa|riso|rire|aplaus|tos(?:se)?\b|toux|ruid|ruíd|bruit)"
+    r"\b(?:blank|silen(?:t|ce)|no (?:audio|sound|speech)|inaudible|unintelligible|indistinct"
+    r"|crosstalk|foreign|non.english|speak(?:s|ing)|mumbl|murmur|whisper|chatter|paus|nois|sound"
+    r"|static|music|laugh|laughter|chuckl|giggl|cough|sneez|sniff|sniffl|snor|snort|throat|sigh"
+    r"|gasp|groan|grunt|yawn|breath|exhal|inhal|humm?|cry|cri|sobb?|scream|shout|whistl|applau[sd]"
+    r"|clapp?|cheer|beep|bleep|buzz|buzzer|ring(?:s|ing)|bell|doorbell|chim|click|knock|bang|thud"
+    r"|slamm?|door|footstep|typing|rustl|bark|chirp|wind|engine|sing(?:s|ing)|siren|gunshot"
+    r"|explosion|musik|musique|música|lach(?:t|en)|gelächter|huste[nt]|risa|riso|rire|aplauso|tos"
+    r"|tosse|risada|sil[eê]ncio|applaudissement|toux|ruido|ruído|bruit)(?:e|e?s|ed|ing|ly)?\b"
     r"|音乐|音樂|笑|掌声|掌聲|咳",
     re.IGNORECASE,
 )

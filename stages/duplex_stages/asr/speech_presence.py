@@ -22,12 +22,12 @@ class SpeechPresence:
 
         self._model = open_session(SileroSources().graph, "cpu", 1)
 
-    def has_speech(self, samples: Samples) -> bool:
+    def has_speech(self, samples: Samples, threshold: float = _MIN_SPEECH) -> bool:
         """Whether any of it may be speech, either as it is or turned up."""
         if not samples.any():
             return False
         louder = samples * (0.5 / np.abs(samples).max())
-        return any(p >= _MIN_SPEECH for each in (samples, louder) for p in self._scores(each))
+        return any(p >= threshold for each in (samples, louder) for p in self._scores(each))
 
     def shorten_pauses(self, samples: Samples) -> Samples:
         """Cut the middle out of each long pause, which Whisper would take for the end."""

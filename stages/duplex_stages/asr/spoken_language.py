@@ -1,51 +1,47 @@
 """A language detector is often wrong, so its verdict is weighed against the language expected."""
 
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from duplex.stage.language_tags import code_of, is_language
 from duplex.stage.payloads import LISTEN_RATE_HZ
 
 ENGLISH = "en"
-# With the sound before its onset, this is two or three words.
-_MAX_SHORT_SAMPLES = 2 * LISTEN_RATE_HZ
+# With the sound before the onset, a phrase is up to 2 s long, and a word or two up to 1.25 s.
+_MAX_PHRASE_SAMPLES = 2 * LISTEN_RATE_HZ
+_MAX_WORD_SAMPLES = 5 * LISTEN_RATE_HZ // 4
 # Another language must be this many times as likely as the expected one. Accented English, and
 # any single word, is often a few times as likely to be something else.
-_MIN_ODDS, _MIN_SHORT_ODDS = 10, 100
+_MIN_ODDS, _MIN_PHRASE_ODDS, _MIN_WORD_ODDS = 10, 30, 100
 _LATIN = "la"  # Whisper takes much accented speech for it
-_CODES = {
-    "english": "en",
-    "german": "de",
-    "spanish": "es",
-    "french": "fr",
-    "portuguese": "pt",
-    "chinese": "zh",
-    "italian": "it",
-    "dutch": "nl",
-    "polish": "pl",
-    "russian": "ru",
-    "ukrainian": "uk",
-    "turkish": "tr",
-    "arabic": "ar",
-    "hindi": "hi",
-    "japanese": "ja",
-    "korean": "ko",
-    "vietnamese": "vi",
-    "indonesian": "id",
-    "swedish": "sv",
-    "czech": "cs",
-}
+# A Whisper endpoint gives the language by its English name.
+_NAMES = (
+    "af:afrikaans,am:amharic,ar:arabic,as:assamese,az:azerbaijani,ba:bashkir,be:belarusian,"
+    "bg:bulgarian,bn:bengali,bo:tibetan,br:breton,bs:bosnian,ca:catalan,cs:czech,cy:welsh,"
+    "da:danish,de:german,el:greek,en:english,es:spanish,et:estonian,eu:basque,fa:persian,"
+    "fi:finnish,fo:faroese,fr:french,gl:galician,gu:gujarati,ha:hausa,haw:hawaiian,he:hebrew,"
+    "hi:hindi,hr:croatian,ht:haitian creole,hu:hungarian,hy:armenian,id:indonesian,is:icelandic,"
+    "it:italian,ja:japanese,jw:javanese,ka:georgian,kk:kazakh,km:khmer,kn:kannada,ko:korean,"
+    "la:latin,lb:luxembourgish,ln:lingala,lo:lao,lt:lithuanian,lv:latvian,mg:malagasy,mi:maori,"
+    "mk:macedonian,ml:malayalam,mn:mongolian,mr:marathi,ms:malay,mt:maltese,my:myanmar,ne:nepali,"
+    "nl:dutch,nn:nynorsk,no:norwegian,oc:occitan,pa:punjabi,pl:polish,ps:pashto,pt:portuguese,"
+    "ro:romanian,ru:russian,sa:sanskrit,sd:sindhi,si:sinhala,sk:slovak,sl:slovenian,sn:shona,"
+    "so:somali,sq:albanian,sr:serbian,su:sundanese,sv:swedish,sw:swahili,ta:tamil,te:telugu,"
+    "tg:tajik,th:thai,tk:turkmen,tl:tagalog,tr:turkish,tt:tatar,uk:ukrainian,ur:urdu,uz:uzbek,"
+    "vi:vietnamese,yi:yiddish,yo:yoruba,yue:cantonese,zh:chinese"
+)
+_CODES = {name: code for code, name in (each.split(":") for each in _NAMES.split(","))}
 
 
 def language_code(tag: str) -> str:
-    """Return the language of a tag such as "pt-BR"."""
-    return re.split("[-_]", tag)[0].lower()
+    """Return the language of a tag such as "pt-BR". Whisper has its own code for Javanese."""
+    return "jw" if (code := code_of(tag)) == "jv" else code
 
 
 def language_named(name: str) -> str | None:
     """Return the code of a language that an endpoint gives by its code or its English name."""
     name = name.lower()
-    return language_code(name) if re.fullmatch(r"[a-z]{2,3}([-_]\w+)*", name) else _CODES.get(name)
+    return _CODES.get(name) or (language_code(name) if is_language(name) else None)
 
 
 class LanguagePrior(NamedTuple):
@@ -63,12 +59,18 @@ class LanguagePrior(NamedTuple):
 
     def may_change(self, samples: int) -> bool:
         """Whether this many samples of speech could overturn the expected language."""
-        is_settled = self.last == self.expected and samples < _MAX_SHORT_SAMPLES
+        is_settled = self.last == self.expected and samples < _MAX_WORD_SAMPLES
         return len(self.allowed) != 1 and not is_settled
 
     def choose(self, probabilities: Mapping[str, float], samples: int) -> str:
         """Return the language of this many samples, given a detector's probability for each."""
         candidates = self.allowed or [each for each in probabilities if each != _LATIN]
         best = max(candidates, key=probabilities.__getitem__)
-        odds = _MIN_SHORT_ODDS if samples < _MAX_SHORT_SAMPLES else _MIN_ODDS
+        odds = _min_odds(samples)
         return best if probabilities[best] >= odds * probabilities[self.expected] else self.expected
+
+
+def _min_odds(samples: int) -> int:
+    if samples < _MAX_WORD_SAMPLES:
+        return _MIN_WORD_ODDS
+    return _MIN_PHRASE_ODDS if samples < _MAX_PHRASE_SAMPLES else _MIN_ODDS

@@ -68,6 +68,11 @@ def test_a_language_with_no_lists_gets_no_english_hint_or_backchannels():
     assert (polish.interruption_hint, polish.backchannels) == ("", ("ok", "okay"))
 
 
+@pytest.mark.parametrize(("tag", "hint"), [("pl", None), ("en", ""), ("en", "Halt.")])
+def test_the_english_spelling_hint_replaces_only_the_english_hint(tag, hint):
+    assert language_for(tag, TurnConfig(interruption_hint=hint)).spelling_hint == ""
+
+
 def test_the_lists_of_a_config_win_in_any_language():
     german = language_for("de", TurnConfig(stop_words=("待って",), interruption_hint=""))
     assert german.begins_with_stop_word("待ってください")

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 from duplex.session.core import Close
-from duplex.session.events import AudioDelta, ResponseEnded, SpeechStarted, SpeechStopped
+from duplex.session.events import (
+    AudioDelta,
+    Respond,
+    ResponseEnded,
+    SpeechStarted,
+    SpeechStopped,
+    Transcribed,
+)
 from tests.session.rig import Rig
 from tests.support import tones
 
@@ -71,10 +78,27 @@ def test_a_distant_talker_does_not_stop_a_reply_but_a_softer_caller_does(rig):
 def test_speech_just_inside_the_margin_must_last_to_stop_a_reply(rig, stressed_ms, turn_count):
     rig.play("count")
     rig.play_until(AudioDelta)
-    words = below(20, "stop stop wait")
+    words = below(20, "stop stop wait wait")
     words[2400 : 2400 + 24 * stressed_ms] *= 10 ** (9 / 20)
     rig.play(500, words, 600)
     assert len(rig.all(SpeechStarted)) == turn_count
+
+
+@pytest.mark.parametrize("db", [14, 18])
+def test_a_softer_answer_over_the_end_of_a_question_is_a_turn(rig, db):
+    converse(rig, "yeah my name is ada")
+    rig.send(Respond(say=f"{tones.COUNTING}?"))
+    rig.play_until(AudioDelta)
+    rig.play(3500, below(db, "yeah"), 3000)
+    assert rig.all(Transcribed)[-1].text == "yeah"
+    assert [each.status for each in rig.all(ResponseEnded)] == ["completed"] * 3
+
+
+def test_a_caller_who_has_got_quieter_can_interrupt(rig):
+    rig.play("stop count")
+    rig.play_until(AudioDelta)
+    rig.play(500, below(18, "stop"), 1200)
+    assert rig.all(ResponseEnded)[0].status == "cancelled"
 
 
 def test_a_caller_who_fades_away_is_heard_to_the_end(rig):
@@ -96,18 +120,15 @@ def test_a_caller_who_drops_is_heard_from_the_first_word(rig, db):
     ("wait_ms", "faint", "tries"),
     [
         (1000, {"db": 20, "syllables": 5}, 1),
-        (1000, {"db": 20, "hz": 200}, 1),
-        (1000, {"db": 20, "hz": 200, "syllables": 5}, 2),
-        (1000, {"db": 20, "reverb_s": 0.5}, 1),
-        (1000, {"db": 30}, 2),
-        (6000, {"db": 20}, 1),
-        (1000, {"db": 20, "hz": 200, "reverb_s": 0.5}, 2),
-        (1000, {"db": 30, "hz": 200}, 3),
-        (6000, {"db": 20, "hz": 200}, 2),
-        (6000, {"db": 30, "hz": 200}, 4),
+        (1000, {"db": 30}, 1),
+        (6000, {"db": 20, "reverb_s": 0.5}, 1),
+        (1000, {"db": 20, "hz": 131, "syllables": 1}, 1),
+        (1000, {"db": 20, "hz": 131, "syllables": 5}, 2),
+        (1000, {"db": 30, "hz": 131, "syllables": 1}, 2),
+        (6000, {"db": 30, "hz": 131, "syllables": 5}, 3),
     ],
 )
-def test_each_doubt_about_faint_speech_after_the_first_costs_a_try(rig, wait_ms, faint, tries):
+def test_the_more_doubtful_faint_speech_is_the_more_tries_it_takes(rig, wait_ms, faint, tries):
     converse(rig, "hello", voice(0, syllables=6))
     rig.play(wait_ms, *[voice(**faint), 2000] * tries)
     assert turns(rig) == 2
@@ -139,7 +160,7 @@ def test_a_short_word_is_judged_by_its_loudest_frame(rig):
 
 def test_faint_speech_just_before_a_hang_up_is_recorded(rig):
     converse(rig, "my name is ada")
-    rig.play(1000, below(30, "my name"), 300)
+    rig.play(1000, voice(30, hz=200), 300)
     rig.send(Close("caller_hung_up"))
     assert len(background(rig)) == 1
 

@@ -8,8 +8,10 @@ from duplex.pipeline.chunks import End
 from duplex.session import events
 from duplex.session.core import Close
 from duplex.session.events import AudioDelta, Respond, ResponseEnded, Transcribed
+from duplex.session.languages.english import ENGLISH
 from duplex.session.turns import end_of_turn
-from duplex.stage.payloads import Completeness, Prompt, Transcript, Utterance
+from duplex.session.turns.end_of_turn import reason_to_wait
+from duplex.stage.payloads import Completeness, Prompt, Thresholds, Transcript, Utterance
 from tests.session.rig import Rig
 from tests.support import tones
 
@@ -29,14 +31,14 @@ def over(rig, text, at_ms, *sounds):
     return [event.text for event in rig.all(Transcribed)]
 
 
-def recognised_as(rig, confidence=0.3, **transcripts):
+def recognised_as(rig, confidence=0.3, no_speech=0.2, **transcripts):
     """Have the recogniser write something else, with doubt, for these toy words."""
     usual = rig._outputs
 
     def outputs(job, payload):
         heard = usual(job, payload)
         if isinstance(payload, Utterance) and heard[0].text in transcripts:
-            return [Transcript(transcripts[heard[0].text], confidence, 0.2), End()]
+            return [Transcript(transcripts[heard[0].text], confidence, no_speech), End()]
         return heard
 
     rig._outputs = outputs
@@ -112,7 +114,8 @@ def long_replies(monkeypatch):
     "groups", [("415", "Oh.", "7-7"), ("It is B-R.", "O", "M."), ("B", "A", "H"), ("512", "", "7")]
 )
 def test_digits_and_letters_that_look_like_hums_go_on_with_a_dictation(rig, groups):
-    recognised_as(rig, 0.5, **dict(zip(("red", "green", "blue"), groups, strict=True)))
+    written = dict(zip(("red", "green", "blue"), groups, strict=True))
+    recognised_as(rig, 0.5, **written, **{"green blue": groups[2]})
     rig.play("red", 1300, "green", 1300, "blue", 1500)
     assert [event.text for event in rig.all(Transcribed)] == [*filter(None, groups)]
 
@@ -125,10 +128,42 @@ def test_a_cough_after_a_number_is_not_added_to_it(rig, written):
     assert [event.text for event in rig.all(Transcribed)] == ["415"]
 
 
+@pytest.mark.usefixtures("long_replies")
+@pytest.mark.parametrize(
+    ("groups", "hint"),
+    [
+        (("It is", "4"), "Zero. Oh. One. Two. Three. Four. Five. Six. Seven. Eight. Nine."),
+        (("It is spelled K.", "O."), "It is spelled K. O."),
+        (("It is", "my"), f"{ENGLISH.hint_after('4')} It is my"),
+    ],
+)
+def test_the_recogniser_is_told_what_a_dictation_leads_it_to_expect(rig, groups, hint):
+    recognised_as(rig, 0.5, red=groups[0], green=groups[1])
+    rig.play("red", 1300, "green", 1300, "blue", 300)
+    assert [each for each in rig.started if isinstance(each, Utterance)][-1].hint == hint
+
+
+@pytest.mark.parametrize(("written", "stops"), [("S.", True), ("7", True), ("I", False)])
+def test_a_lone_letter_or_digit_stops_a_reply_with_less_confidence_than_a_word_needs(
+    rig, written, stops
+):
+    recognised_as(rig, 0.55, 0, red=written)
+    assert over(rig, STATEMENT, 1000, "red") == [written] * stops
+
+
 @pytest.mark.parametrize("digits", ["555", "7.7.", "five five"])
 def test_a_run_of_one_digit_stops_a_reply_as_any_other_number_does(rig, digits):
     recognised_as(rig, 0.5, red=digits)
     assert over(rig, STATEMENT, 1000, "red") == [digits]
+
+
+@pytest.mark.parametrize(
+    ("said", "no_speech", "stops"),
+    [("red green", 0, False), ("red green blue", 0, True), ("red green blue", 0.5, False)],
+)
+def test_doubtful_words_stop_a_reply_if_they_go_on(rig, said, no_speech, stops):
+    rig.doubt = {"confidence": 0.2, "no_speech": no_speech}
+    assert over(rig, STATEMENT, 1000, said) == [said] * stops
 
 
 @pytest.mark.parametrize(
@@ -191,6 +226,22 @@ def test_the_wait_follows_the_agents_question_and_the_models_verdict(
     rig.send(events.AddItem("assistant", said_before))
     rig.play("red")
     assert rig.play_until(events.SpeechStopped).end_ms - 250 == pytest.approx(waits_ms, abs=48)
+
+
+@pytest.mark.parametrize(
+    ("text", "confidence", "may_end", "reason"),
+    [
+        ("No, thanks.", 0.9, False, "answer"),
+        ("Please repeat.", 0.9, False, "answer"),
+        ("No, not Monday.", 0.9, False, "unlikely"),
+        ("Yes.", 0.5, True, "answer"),
+        ("Bye!", 0.5, True, "doubtful"),  # the "my" of "my name is"
+        ("Bye!", 0.9, True, "answer"),
+    ],
+)
+def test_a_stock_answer_needs_less_evidence_than_other_words(text, confidence, may_end, reason):
+    heard = Mock(text=text, confidence=confidence, thresholds=Thresholds())
+    assert reason_to_wait(heard, ENGLISH, may_end=may_end, said_before="Anything else?") == reason
 
 
 def test_a_time_of_day_is_not_taken_for_a_spelling():

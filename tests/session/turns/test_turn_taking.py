@@ -68,7 +68,9 @@ def test_a_speculation_is_not_used_if_its_prompt_has_changed(rig):
 @pytest.mark.parametrize(
     ("said", "eagerness", "waits_ms"),
     [
-        ("what time", "medium", 250),
+        ("what time is it", "medium", 250),
+        ("what time", "medium", 400),
+        ("hello", "medium", 400),
         ("red green", "medium", 400),
         ("red green blue red green", "medium", 1000),
         ("one two", "medium", 1600),
@@ -78,11 +80,19 @@ def test_a_speculation_is_not_used_if_its_prompt_has_changed(rig):
     ],
 )
 def test_a_semantic_turn_ends_sooner_or_later_by_its_words(said, eagerness, waits_ms):
-    rig = Rig(punctuation={"what time": "?", "red green": "."})
+    rig = Rig(punctuation={"what time is it": "?", "what time": "?", "red green": "."})
     rig.configure(turn_detection="semantic", eagerness=eagerness)
     rig.play(said)
     stopped = rig.play_until(events.SpeechStopped)
     assert stopped.end_ms - 250 * len(said.split()) == pytest.approx(waits_ms, abs=64)
+
+
+def test_a_caller_who_returns_a_greeting_has_time_to_say_why_they_called():
+    rig = Rig()
+    rig.configure(turn_detection="semantic")
+    rig.send(events.AddItem("assistant", "Elm Street Dental."))
+    rig.play("hello", 800, "my name is ada")
+    assert rig.play_until(events.Transcribed).text == "hello my name is ada"
 
 
 def test_an_audio_judge_can_hold_back_a_question_that_reads_as_finished():
@@ -182,6 +192,16 @@ def test_a_recogniser_that_fails_gives_the_floor_to_the_caller(rig):
     rig.failing = {Utterance}
     rig.play("red", 5000)
     assert [status for status, _ in answers(rig)] == ["cancelled", "failed"]
+
+
+def test_the_pauses_of_a_long_turn_do_not_add_up_the_delays_of_a_slow_recogniser(rig):
+    rig.configure(turn_detection="semantic")
+    rig.delays_s[Utterance] = 2
+    rig.play(*["one", 600] * 9, "two")
+    ended_at = rig.now
+    heard = rig.play_until(events.Transcribed)
+    assert heard.text == "one " * 9 + "two"
+    assert rig.time_of(heard) - ended_at < 2.2
 
 
 def test_a_late_transcript_of_the_answered_turn_cancels_nothing(rig):
@@ -337,8 +357,9 @@ def test_the_turns_do_not_depend_on_how_the_audio_is_cut(detection):
     assert all(result == results[0] for result in results)
 
 
-def test_a_breath_after_a_question_word_does_not_end_the_turn():
-    rig = Rig(punctuation={"what": "?"})
+@pytest.mark.parametrize(("start", "rest"), [("what", "time is it"), ("what time", "is it")])
+def test_a_breath_after_the_start_of_a_question_does_not_end_the_turn(start, rest):
+    rig = Rig(punctuation={start: "?"})
     rig.configure(turn_detection="semantic")
-    rig.play("what", 350, "time is it")
+    rig.play(start, 320, rest)
     assert rig.play_until(events.Transcribed).text == "what time is it"

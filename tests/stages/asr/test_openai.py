@@ -15,6 +15,7 @@ from duplex.session.turns.barge_in import interrupts
 from duplex.stage.payloads import Prompt, Utterance
 from duplex_stages.asr.openai import OpenAITranscriptionConfig, OpenAITranscriptionStage
 from duplex_stages.endpoint.config import Fallback
+from tests.stages.asr.whisper_stage import recorded, utterance
 from tests.stages.endpoint.mock import HANG, listening, refusal, status
 from tests.support import speech
 from tests.support.scripted import arriving
@@ -193,6 +194,24 @@ async def test_a_keyword_that_is_written_for_a_noise_is_discarded(endpoint):
     assert (heard.text, heard.discarded) == ("", "Acme.")
     said = to_pcm16(speech.synthesise("Acme.", 16000))
     assert (await hear(stage, said, hint="Acme")).text == "Acme."
+
+
+@pytest.mark.parametrize(("written", "max_passed"), [("Thank you.", 2), ("Acme.", 3)])
+async def test_words_that_are_written_for_a_real_cough_are_often_discarded(
+    endpoint, written, max_passed
+):
+    endpoint.improvise = lambda fields: result(written)
+    stage, coughs = stage_at(endpoint, check_speech=True), recorded("sounds", "cough")
+    heard = [await hear(stage, utterance(samples).pcm) for samples, _ in coughs]
+    assert sum(bool(each.text) for each in heard) <= max_passed < len(coughs)
+
+
+@pytest.mark.parametrize("gain", [1, 0.03])
+async def test_no_real_word_is_discarded_even_if_it_is_written_as_a_cough_would_be(endpoint, gain):
+    endpoint.improvise = lambda fields: result("Thank you.")
+    stage = stage_at(endpoint, check_speech=True)
+    for samples, text in recorded("sounds", "stop") + recorded("sounds", "no"):
+        assert (await hear(stage, utterance(gain * samples).pcm)).text, text
 
 
 async def test_brackets_stay_unless_they_name_a_sound(endpoint):

@@ -3,11 +3,11 @@
 import pytest
 
 from duplex_stages.asr.sound_labels import split_labels
-from duplex_stages.asr.spoken_language import LanguagePrior
+from duplex_stages.asr.spoken_language import LanguagePrior, language_code, language_named
 from duplex_stages.asr.whisper import dictation
 from duplex_stages.asr.whisper.repetition import fold
 
-WORD, SENTENCE = 16000, 64000
+WORD, PHRASE, SENTENCE = 16000, 28000, 64000
 
 
 @pytest.mark.parametrize(
@@ -16,6 +16,7 @@ WORD, SENTENCE = 16000, 64000
         *("(415) 555-0132", "My 401(k) plan", "Dial *67 or *69", "It is 3 * 4 * 5", "(B)"),
         *("Ann (my sister) called", "I *really* do", "The big one (single) please"),
         *("The other account (checking)", "Ha Long Bay"),
+        *("The clinic (Bellevue) please", "My plan (Crystal Gold)", "Press * then door then *"),
     ],
 )
 def test_brackets_and_asterisks_around_words_stay(text):
@@ -28,7 +29,10 @@ def test_brackets_and_asterisks_around_words_stay(text):
         ("[BLANK_AUDIO]", "", "[BLANK_AUDIO]"),
         ("Yes (clears throat) please *coughs*", "Yes please", "(clears throat) *coughs*"),
         ("(water splashes)", "", "(water splashes)"),
+        ("No (sighing) (doorbell rings) *sobbing*", "No", "(sighing) (doorbell rings) *sobbing*"),
         ("[Musik] Hallo", "Hallo", "[Musik]"),
+        ("Sim (tosse) (risadas) [silêncio]", "Sim", "(tosse) (risadas) [silêncio]"),
+        ("Oui (applaudissements)", "Oui", "(applaudissements)"),
         ("Ha ha ha.", "", "Ha ha ha."),
     ],
 )
@@ -59,6 +63,7 @@ def test_a_round_number_is_not_a_run_of_digits():
         ("one one one one one", [1, 3], "one one one one"),
         ("0, 7, 7, 7, 7", [1, 2, 2], "0, 7 7"),
         ("0 0", [4], "0 0"),  # "zero" may have two syllables
+        ("6 6", [2, 2], "6 6"),
         ("3 0 0 8", [2, 1], "3 0 0 8"),  # these digits run together
         ("1 1 2 2", [1, 1, 1], "1 1 2 2"),  # either run may be wrong
         ("It is 5 5", [1, 1, 1, 1], "It is 5 5"),
@@ -69,9 +74,27 @@ def test_a_run_is_recounted_only_if_the_speech_leaves_no_doubt(text, syllables, 
     assert dictation.recounted(text, syllables) == expected
 
 
-def test_a_recount_may_not_change_what_is_said():
-    assert dictation.differ_only_in_runs("It is 4, 5, 5, 5.", "it is 45 5")
-    assert not dictation.differ_only_in_runs("It is 4 size 5", "It is 4 5 5")
+@pytest.mark.parametrize(
+    ("text", "bursts", "expected"),
+    [
+        ("My number is 1935", [4, 1, 1, 1, 1, 1], True),
+        ("My number is 1933335", [4, 1, 1, 1, 1, 1], True),
+        ("4.", [1, 1, 1, 1], True),
+        ("My number is 415", [1, 2, 1, 1, 1, 1], False),  # each word stands apart
+        ("6-3-2-3", [1, 1, 2], False),
+        ("6-3-7-7", [1, 1, 2], True),
+        ("A B 1 2 3", [1, 1, 1, 1, 1], False),
+        ("80, 4, 12", [2, 1, 1], False),
+        ("415-555-0132", [3, 3, 2, 2], False),  # these digits run together
+    ],
+)
+def test_digits_are_counted_against_the_bursts_that_no_other_word_explains(text, bursts, expected):
+    assert dictation.is_miscounted(text, bursts) == expected
+
+
+def test_an_amount_or_a_time_is_not_a_string_of_digits():
+    assert all(map(dictation.is_only_digits, ["Four.", "4, 1, oh.", "8. 9.", "555-0132"]))
+    assert not any(map(dictation.is_only_digits, ["12.50", "1,000", "$5", "9:30", "Oh.", "Bus 4"]))
 
 
 @pytest.mark.parametrize(
@@ -87,3 +110,23 @@ def test_a_recount_may_not_change_what_is_said():
 )
 def test_the_expected_language_holds_unless_another_is_far_more_likely(prior, samples, expected):
     assert prior.choose({"nl": 0.7, "de": 0.28, "en": 0.02}, samples) == expected
+
+
+@pytest.mark.parametrize(
+    ("allowed", "samples", "expected"),
+    [(("en", "es"), PHRASE, "es"), (("en", "es"), WORD, "en"), ((), PHRASE, "es")],
+)
+def test_a_short_phrase_can_change_the_language_but_a_word_cannot(allowed, samples, expected):
+    prior = LanguagePrior(allowed, last="en")
+    assert prior.may_change(samples) == (expected == "es")
+    assert prior.choose({"es": 0.9, "en": 0.02}, samples) == expected
+
+
+def test_a_recogniser_is_given_its_own_code_for_a_language_that_has_several():
+    tags = "spa", "cmn-Hans", "iw", "nb-NO", "fil", "jv", "pt_BR"
+    assert [*map(language_code, tags)] == ["es", "zh", "he", "no", "tl", "jw", "pt"]
+
+
+def test_a_language_that_an_endpoint_gives_by_name_is_known():
+    names = "Greek", "hebrew", "haitian creole", "lao", "pt-BR", "None"
+    assert [*map(language_named, names)] == ["el", "he", "ht", "lo", "pt", None]

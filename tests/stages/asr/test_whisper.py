@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from msgspec.structs import asdict
 
-from duplex import StageError, load_config
-from duplex.audio.files import read_audio
+from duplex import StageError
 from duplex.audio.formats import audible_span, to_pcm16
 from duplex.session.languages.english import ENGLISH
 from duplex.session.turns.barge_in import interrupts
@@ -16,34 +15,15 @@ from duplex.stage.payloads import Utterance
 from duplex_stages.asr.whisper.clips import Clip
 from duplex_stages.asr.whisper.model import Decoding
 from duplex_stages.asr.whisper.stage import WhisperStage
+from tests.stages.asr.whisper_stage import config, recorded, utterance
 from tests.stages.jobs import FakeJob, run, transcribed
-from tests.support import dictation, people, speech, tones
+from tests.support import dictation, speech, tones
 
 HINT = ENGLISH.interruption_hint
 
 
-def config(**keys):
-    keys = {f"stages.asr.{key}": value for key, value in ({"threads": 1} | keys).items()}
-    return load_config("cpu", keys).stages["asr"]
-
-
-@pytest.fixture(scope="module")
-def asr():
-    return WhisperStage(config())
-
-
-def utterance(samples, **fields):
-    return Utterance(to_pcm16(np.pad(samples, (4800, 1024))), **fields)
-
-
 def said(text, **fields):
     return utterance(speech.synthesise(text, 16000), **fields)
-
-
-def recorded(folder, kind):
-    if not (rows := [row for row in people.rows(folder) if row["kind"] == kind]):
-        pytest.skip("needs the recordings of real people")
-    return [(read_audio(row["path"], 16000), row["transcript"]) for row in rows]
 
 
 def test_speech_longer_than_thirty_seconds_is_heard_to_its_end(asr):
@@ -65,6 +45,27 @@ def test_a_short_window_loops_only_without_the_cached_silence_and_is_caught(asr,
     assert any(each.ran_on for each in recogniser._main.decode(clips)) != fill
     heard = [each.text for each in recogniser.transcribe(clips)]
     assert speech.word_error_rate(texts, heard) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("again", "expected"),
+    [("M A S O N", "M A S O N"), ("K A T", "M-A-S-O-N"), (None, "M-A-S-O-N")],
+    ids=["cured", "hint", "loop"],
+)
+def test_a_spelling_that_loops_has_each_letter_once(asr, monkeypatch, again, expected):
+    recogniser, looped = asr._recogniser, Decoding("M-A-S-O-N-" * 5, 0.9, 0, "en", True, 3, None)
+    second = looped._replace(text=again, ran_on=False) if again else looped
+    monkeypatch.setattr(recogniser._main, "decode_again", lambda *_: second)
+    clip = Clip(np.resize(speech.synthesise("M, A, S, O, N.", 16000), 40_000), "en")
+    assert recogniser._transcript(recogniser._main, clip, looped).text == expected
+
+
+def test_a_real_spelling_that_stops_anywhere_gains_no_run_of_letters(asr):
+    spellings = [each for each in recorded("paused", "dictation") if each[1][1] == " "]
+    for samples, text in spellings[:3]:
+        for seconds in (2.1, 2.5):
+            heard = transcribed(asr, utterance(samples[: int(seconds * 16000)], language="en"))
+            assert 0 < sum(map(str.isalpha, heard.text)) <= len(text.split()) + 1
 
 
 def test_clear_english_and_short_turns_do_not_use_the_second_model(asr, monkeypatch):
@@ -174,6 +175,11 @@ def test_a_noise_gives_no_words_whatever_the_hint(asr, hint):
 def test_a_real_cough_or_sneeze_gives_no_words(asr, hint):
     for samples, _ in recorded("sounds", "cough") + recorded("sounds", "sneeze"):
         assert transcribed(asr, utterance(samples, hint=hint)).text == ""
+
+
+def test_a_sneeze_that_is_cut_close_gives_no_sentence(asr):
+    for samples, _ in recorded("sounds", "sneeze"):
+        assert transcribed(asr, Utterance(to_pcm16(samples))).text == ""
 
 
 def probed(asr, samples, speech_ms):

@@ -38,6 +38,10 @@ def test_ctranslate2_hears_a_batch_as_onnx_runtime_does(model, monkeypatch):
     )
     searched = whisper.decode_again(clip, heard, 8, beams=4)
     assert speech.word_error_rate([heard.text], [searched.text]) < 0.1
+    letters = Clip(np.concatenate([np.pad(speech.synthesise(c, 16000), 3200) for c in "KTU"]), "en")
+    after, expected = (each.decode_after(letters, "K. T.") for each in (whisper, reference))
+    assert after.text == expected.text
+    assert after.confidence == pytest.approx(expected.confidence, abs=0.1)
     [probed] = whisper.decode([clip._replace(probe=True)])
     assert 0 < len(probed.text.split()) <= 4
 

@@ -1,30 +1,25 @@
 """Whisper can loop, miscount digits, invent words or quote its hint, so its text is checked."""
 
-import re
-import statistics
-
 import numpy as np
 
-from duplex.stage.payloads import LISTEN_RATE_HZ, Transcript
+from duplex.stage.payloads import Transcript
 from duplex_stages.asr import hints
+from duplex_stages.asr.bursts import after_last_gap, syllables_in_bursts
 from duplex_stages.asr.sound_labels import split_labels
 from duplex_stages.asr.speech_presence import SpeechPresence
-from duplex_stages.asr.spoken_language import ENGLISH
-from duplex_stages.asr.whisper import dictation
-from duplex_stages.asr.whisper.bursts import after_last_gap, syllables_in_bursts
-from duplex_stages.asr.whisper.clips import Clip, split_at_pauses
+from duplex_stages.asr.whisper import dictation, numbers
+from duplex_stages.asr.whisper.clips import PIECE_MARGIN, Clip
 from duplex_stages.asr.whisper.config import FULL_WINDOW_S
+from duplex_stages.asr.whisper.continuation import next_symbol
 from duplex_stages.asr.whisper.model import Decoding, Whisper
-from duplex_stages.asr.whisper.repetition import copies, fold, repeats, syllables
+from duplex_stages.asr.whisper.repetition import copies, fold, repeats
 
 _MAX_SHORT_S = 2  # so short a clip holds a word or two, so a loop in it is Whisper's
 _MIN_GREEDY_CONFIDENCE = 0.75  # above this, a beam search seldom finds better words
-_MAX_SOUND_WORDS = 3  # Whisper makes no more different words than this of a cough or a bark
+_MAX_SOUND_WORDS = 3  # Whisper seldom makes more different words than this of a cough or a bark
+_SURE_LABEL = 0.5  # a sentence in loud noise has up to 0.2
 _MIN_LABEL_PROBABILITY = 0.1  # a word in loud noise has up to 0.07
 _MIN_OPENING_PROBABILITY = 1 / 3  # the likeliest first word of a noise has up to 0.22
-_MIN_CHECKED_RUN = 3
-_PIECE_MARGIN = LISTEN_RATE_HZ // 5
-_BETWEEN_DIGITS = re.compile(r"(?<=\d)[,.] (?=\d)")
 
 
 def checked(
@@ -37,8 +32,11 @@ def checked(
     if unhinted := _without_hint(whisper, clip, decoding):
         discarded.append(decoding.text)
         clip, decoding = clip._replace(hint=""), unhinted
+    in_pieces = None
     if clip.is_final:
-        in_pieces = _in_pieces(whisper, clip, decoding, presence)
+        if number := numbers.digit_by_digit(whisper, clip, decoding):
+            decoding = number
+        in_pieces = numbers.in_pieces(whisper, clip, decoding, presence)
         if in_pieces and decoding.ran_on:
             discarded.append(decoding.text)
         decoding = in_pieces or _searched(whisper, clip, _without_loop(whisper, clip, decoding))
@@ -46,7 +44,9 @@ def checked(
             discarded.append(decoding.text)
             decoding = decoding._replace(text=text)
     text = decoding.text
-    if _is_sound(whisper, clip, decoding):
+    # Clear pieces overrule the whole, whose first token may have been a label.
+    is_speech = in_pieces and decoding.confidence >= _MIN_GREEDY_CONFIDENCE
+    if not is_speech and _is_sound(whisper, clip, decoding):
         if word := _word_after_sound(whisper, clip, decoding, presence):
             decoding, text = word, fold(word.text)
         else:
@@ -54,7 +54,8 @@ def checked(
             text = ""
     elif decoding.ran_on and (text := fold(text)) != decoding.text:
         discarded.append(decoding.text)
-    return _transcript(whisper, decoding, text, discarded)
+    alone = _transcript(whisper, decoding, text, discarded)
+    return next_symbol(whisper, clip, alone) or alone
 
 
 def _probed(whisper: Whisper, clip: Clip, probed: Decoding) -> Transcript:
@@ -94,9 +95,13 @@ def _is_sound(whisper: Whisper, clip: Clip, decoding: Decoding) -> bool:
 
     It has as little confidence in an unfamiliar word as in a noise, so that alone is not enough.
     """
-    if len(set(decoding.text.lower().split())) > _MAX_SOUND_WORDS:
-        return decoding.is_invented
     thresholds = whisper.config.profile.thresholds
+    if len(set(decoding.text.lower().split())) > _MAX_SOUND_WORDS:
+        # A sentence may begin with a cough, so a label counts only against a short guess.
+        is_guess = clip.seconds < _MAX_SHORT_S and decoding.confidence < thresholds.turn
+        return decoding.is_invented or (
+            is_guess and whisper.label_and_word_probabilities(clip, decoding)[0] > _SURE_LABEL
+        )
     if decoding.is_invented and decoding.no_speech > thresholds.no_speech:
         return True
     label, word = whisper.label_and_word_probabilities(clip, decoding)
@@ -117,7 +122,7 @@ def _word_after_sound(
     samples = after_last_gap(clip.samples) if clip.is_final else None
     if samples is None or not presence.has_speech(samples):
         return None
-    clip = Clip(np.pad(samples, _PIECE_MARGIN), whole.language)
+    clip = Clip(np.pad(samples, PIECE_MARGIN), whole.language)
     [alone] = whisper.decode([clip])
     is_clear = alone.confidence >= whisper.config.profile.thresholds.phrase
     is_word = is_clear or hints.is_from(alone.text, whole.text)
@@ -143,6 +148,8 @@ def _without_hint(whisper: Whisper, clip: Clip, hinted: Decoding) -> Decoding | 
 
 def _without_loop(whisper: Whisper, clip: Clip, decoding: Decoding) -> Decoding:
     """A short window can make Whisper repeat itself. A longer one tells if the speaker did."""
+    if decoding.ran_on and dictation.ends_in_spelling(decoding.text):
+        return _respelled(whisper, clip, decoding)
     if decoding.ran_on and clip.seconds < _MAX_SHORT_S and len(fold(decoding.text).split()) <= 2:
         return decoding
     for window_s in (min(2 * decoding.window_s, FULL_WINDOW_S), FULL_WINDOW_S):
@@ -154,6 +161,15 @@ def _without_loop(whisper: Whisper, clip: Clip, decoding: Decoding) -> Decoding:
     return decoding
 
 
+def _respelled(whisper: Whisper, clip: Clip, looped: Decoding) -> Decoding:
+    """A spelling loops in a window of any length, and its letters cannot be folded."""
+    hinted = clip._replace(hint=dictation.SPELLING_HINT)
+    again = whisper.decode_again(hinted, looped, looped.window_s)
+    if not (again.ran_on or hints.is_from(again.text, hinted.hint)):
+        return again
+    return looped._replace(text=dictation.cut_to_length(looped.text, clip.seconds), ran_on=False)
+
+
 def _without_doubling(whisper: Whisper, clip: Clip, decoding: Decoding) -> str:
     """Cut a repeated phrase down to as many copies as the speech has syllables for.
 
@@ -163,8 +179,8 @@ def _without_doubling(whisper: Whisper, clip: Clip, decoding: Decoding) -> str:
     if len(written) == 1 or decoding.ran_on or decoding.is_invented:
         return decoding.text
     bursts = syllables_in_bursts(clip.samples)
-    said = max(1, round(sum(bursts) / syllables(written[0])))
-    is_distinct = sum(bursts) == len(bursts) >= _MIN_CHECKED_RUN
+    said = max(1, round(sum(bursts) / dictation.syllables(written[0])))
+    is_distinct = sum(bursts) == len(bursts) >= dictation.MIN_CHECKED_RUN
     if said < len(written) and not is_distinct:
         window_s = decoding.window_s if clip.hint else min(2 * decoding.window_s, FULL_WINDOW_S)
         second = whisper.decode_again(clip._replace(hint=""), decoding, window_s)
@@ -183,58 +199,3 @@ def _searched(whisper: Whisper, clip: Clip, greedy: Decoding) -> Decoding:
     is_worse = searched.ran_on or repeats(searched.text) or searched.confidence < greedy.confidence
     # A search can score well by stopping soon.
     return greedy if is_worse or 3 * len(searched.text) < 2 * len(greedy.text) else searched
-
-
-def _in_pieces(
-    whisper: Whisper, clip: Clip, whole: Decoding, presence: SpeechPresence
-) -> Decoding | None:
-    """Decode a few seconds at a time, if the whole shows signs of lost dictation."""
-    has_long_run = dictation.has_long_run(whole.text)
-    if clip.seconds <= dictation.PIECE_S[1] and not (has_long_run and whole.ran_on):
-        return None
-    is_miscounted = has_long_run or _has_doubtful_run(whole.text, clip)
-    if not (is_miscounted or dictation.stops_early(whole.text, clip.seconds)):
-        return None
-    clips = [
-        Clip(np.pad(samples, _PIECE_MARGIN), whole.language)
-        for samples in split_at_pauses(clip.samples, *dictation.PIECE_S)
-        if presence.has_speech(samples)
-    ]
-    pieces, is_number = [], is_miscounted
-    for each in clips:
-        hint = dictation.HINT if is_number and whole.language == ENGLISH else ""
-        piece = _piece(whisper, each._replace(hint=hint))
-        if split_labels(piece.text)[0] and not piece.is_invented:
-            pieces.append(piece)
-            is_number = is_miscounted or dictation.ends_in_digit(piece.text)
-    text = _BETWEEN_DIGITS.sub(" ", " ".join(each.text.rstrip(".") for each in pieces))
-    if is_miscounted:
-        # The whole clip tells the digits apart better, unless Whisper looped in a run.
-        is_better = has_long_run or dictation.differ_only_in_runs(text, whole.text)
-    else:
-        is_better = dictation.units(text) > dictation.units(whole.text) + 1
-    if not (pieces and is_better):
-        return None
-    confidence = statistics.fmean(each.confidence for each in pieces)
-    no_speech = min(each.no_speech for each in pieces)
-    return whole._replace(text=text, confidence=confidence, no_speech=no_speech, ran_on=False)
-
-
-def _has_doubtful_run(text: str, clip: Clip) -> bool:
-    """Whisper loses count of even a short run if the digits are said one at a time."""
-    if dictation.longest_run(text) < _MIN_CHECKED_RUN:
-        return False
-    return dictation.differs_from_bursts(text, syllables_in_bursts(clip.samples))
-
-
-def _piece(whisper: Whisper, clip: Clip) -> Decoding:
-    [decoding] = whisper.decode([clip])
-    is_lost = decoding.ran_on and not dictation.has_long_run(decoding.text)
-    if clip.hint and (is_lost or hints.may_echo(decoding.text, clip.hint)):
-        decoding = whisper.decode_again(clip._replace(hint=""), decoding, decoding.window_s)
-    text = decoding.text
-    if decoding.ran_on:
-        text = dictation.cut_to_length(fold(text), clip.seconds)
-    if decoding.language == ENGLISH:
-        text = dictation.recounted(text, syllables_in_bursts(clip.samples))
-    return decoding._replace(text=text)

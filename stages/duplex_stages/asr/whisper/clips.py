@@ -8,7 +8,17 @@ from duplex.audio.formats import Samples
 from duplex.stage.payloads import LISTEN_RATE_HZ
 from duplex_stages.asr.spoken_language import LanguagePrior
 
+PIECE_MARGIN = LISTEN_RATE_HZ // 5
+"""A piece that is cut from a clip gets this much silence at each end."""
+
 _CUT_FRAME = LISTEN_RATE_HZ // 8
+
+
+class EarlierSpeech(NamedTuple):
+    """`EarlierSpeech` is the end of a dictation that a clip may go on with."""
+
+    samples: Samples
+    text: str
 
 
 class Clip(NamedTuple):
@@ -22,6 +32,7 @@ class Clip(NamedTuple):
     """The clip is a barge-in probe, of which only the first word or two is wanted."""
     partial: bool = False
     hint: str = ""
+    earlier: EarlierSpeech | None = None
 
     @property
     def seconds(self) -> float:

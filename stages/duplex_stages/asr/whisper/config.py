@@ -30,7 +30,9 @@ class ModelProfile(NamedTuple):
 
 
 _PROFILES = {
-    "openai/whisper-base": ModelProfile(min_window_s=8, takes_cached_silence=True),
+    "openai/whisper-base": ModelProfile(
+        min_window_s=8, takes_cached_silence=True, thresholds=Thresholds(no_speech=0.3)
+    ),
     "openai/whisper-small": ModelProfile(probe_window_s=4, takes_cached_silence=True),
     "openai/whisper-small.en": ModelProfile(
         takes_cached_silence=True,

@@ -1,23 +1,35 @@
-"""Whisper miscounts dictated digits or stops early, so such text is detected and recounted."""
+"""Whisper miscounts dictated digits and letters, or stops early, so such text is detected."""
 
 import re
 from collections.abc import Sequence
-from itertools import groupby
+from typing import Literal
 
 PIECE_S = (1.5, 3.0)
 """Whisper can count the digits in a piece of about this length."""
-HINT = "The digits are 7, 2, 9."
+HINT = "Zero. Oh. One. Two. Three. Four. Five. Six. Seven. Eight. Nine."
 """Without this hint, a piece of an English number may be heard as words, or may loop."""
+SPELLING_HINT = "K A T"
+"""Whisper loops in letters that it joins with hyphens, but seldom if it copies these spaces."""
+
+MIN_CHECKED_RUN = 3
 
 DIGIT_WORDS = "zero|oh|one|two|three|four|five|six|seven|eight|nine"
 _DIGIT = re.compile(rf"\d|\b(?:{DIGIT_WORDS})\b", re.IGNORECASE)
 _RUN = re.compile(rf"(\d)(?:\W*\1)+|\b({DIGIT_WORDS})(?:\W+\2\b)+", re.IGNORECASE)
+_FIGURES = dict(zip(DIGIT_WORDS.split("|"), "00123456789", strict=True))
+_NAMED_DIGITS = re.compile(rf"\b(?:{DIGIT_WORDS})\b(?:[.,]? (?:{DIGIT_WORDS})\b)+", re.IGNORECASE)
+_SYLLABLE = re.compile(r"(?!e\b)[aeiouy]+")
+_TWO_FIGURE_WORD = re.compile(r"\b(?:1\d|\d0)\b")  # such as "twelve" or "eighty"
+_LONG_NAME = re.compile(r"7|seven|0|zero", re.IGNORECASE)
 _SEVEN = re.compile(r"7|seven", re.IGNORECASE)
-_TWO_SYLLABLES = ("0", "zero", "7", "seven")
+_TWO_SYLLABLES = ("0", "zero", "6", "six", "7", "seven")  # the end of "six" can pass for one
+_QUANTITY = re.compile(r"[$£€%:/]")
 _ROUND_NUMBER = re.compile(r"\d{1,3}(?:[,.]000)+\b")
 # A digit, a spelled letter and a Chinese or Japanese character each take as long as a word.
 _UNIT = re.compile(r"\d|[A-Z](?![a-z])|[\u3040-\u9fff]|[^\W\d]+")
+_SPELLING = re.compile(r"(?:\b[^\W\d]\W+){5}\w?$")
 _MAX_FLUENT_RUN = 5
+_REPEATED_GROUP = re.compile(rf"(\d{{2,8}})\1{{{_MAX_FLUENT_RUN}}}")
 _MIN_UNITS_PER_S = 0.6  # with long pauses shortened, the slowest dictation has about 1
 _UNITS_PER_S = 2  # and this is a usual pace
 
@@ -27,14 +39,52 @@ def units(text: str) -> int:
     return len(_UNIT.findall(text))
 
 
+def syllables(text: str) -> int:
+    """Estimate the syllables of a text from its spelling."""
+    return sum(len(_SYLLABLE.findall(unit)) or 1 for unit in _UNIT.findall(text.lower()))
+
+
 def digits(text: str) -> list[str]:
     """Return the digits in `text`, each as it is written there."""
     return _DIGIT.findall(text)
 
 
+def figures(text: str) -> str:
+    """Return only the digits in `text`, as figures with spaces between them."""
+    return " ".join(_FIGURES.get(each.lower(), each) for each in digits(text))
+
+
+def in_figures(text: str) -> str:
+    """Write two or more names of digits in a row as figures. One alone may be a word."""
+    return _NAMED_DIGITS.sub(lambda run: figures(run[0]), text)
+
+
+def is_only_digits(text: str) -> bool:
+    """Whether the text is a string of digits. An amount or a time is not, nor is a lone "oh"."""
+    is_amount = _QUANTITY.search(text) or re.search(r"\d[.,]\d", text)
+    is_other = is_amount or text.lower().strip(" .,!?") == "oh"
+    return 0 < len(digits(text)) == units(text) and not is_other
+
+
 def ends_in_digit(text: str) -> bool:
     """Whether the last thing said is a digit, so that more of a number may follow."""
     return bool(digits("".join(_UNIT.findall(text)[-1:])))
+
+
+def is_number(text: str) -> bool:
+    """Whether the text may hold a dictated number, or the start of one."""
+    return ends_in_digit(text) or len(digits(text)) >= MIN_CHECKED_RUN
+
+
+def last_symbol(text: str) -> Literal["digit", "letter"] | None:
+    """Return the kind of the last thing said, if it is one that is dictated."""
+    if ends_in_digit(text):
+        return "digit"
+    return "letter" if re.search(r"(?<![\w'])[A-Za-z]\W*$", text) else None
+
+
+def ends_in_spelling(text: str) -> bool:
+    return bool(_SPELLING.search(text))
 
 
 def longest_run(text: str) -> int:
@@ -48,15 +98,33 @@ def has_long_run(text: str) -> bool:
     return longest_run(text) > _MAX_FLUENT_RUN
 
 
-def differs_from_bursts(text: str, syllables: Sequence[int]) -> bool:
-    """Whether the digits were said one at a time, and there are more or fewer than were said."""
-    said, written = sum(count <= 2 for count in syllables), len(digits(text))
-    return 2 * said > written and said != written
+def has_repeated_group(text: str) -> bool:
+    """Whether a group of digits comes six times in a row, as "42" may in a card's number."""
+    joined = "".join(_UNIT.findall(in_figures(_ROUND_NUMBER.sub("", text))))
+    return bool(_REPEATED_GROUP.search(joined))
 
 
-def differ_only_in_runs(text: str, other: str) -> bool:
-    """Whether two texts say the same, if each run is taken as one digit."""
-    return _without_runs(text) == _without_runs(other)
+def is_miscounted(text: str, bursts: Sequence[int]) -> bool:
+    """Whether digits that were said one at a time are more or fewer than the short bursts.
+
+    `bursts` gives the syllables of each.
+    """
+    written, short = len(digits(text)), sum(count <= 2 for count in bursts)
+    if written > short:
+        run_together = bursts.count(2) > len(_LONG_NAME.findall(text)) or written >= 2 * short
+        return not (run_together or _TWO_FIGURE_WORD.search(text))
+    # The other words may take short bursts too, if the long ones have no room for them.
+    words = _DIGIT.sub(" ", text)
+    spare = max(syllables(words), units(words)) - sum(count for count in bursts if count > 2)
+    return written < short - max(spare, 0)
+
+
+def differ_only_in_digits(text: str, other: str) -> bool:
+    """Whether `text` is `other` with other digits. A price or a time is not a string of digits."""
+    if _QUANTITY.search(other) or digits(text) == digits(other):
+        return False
+    words, other_words = (_UNIT.findall(_DIGIT.sub(" ", each).lower()) for each in (text, other))
+    return words == other_words
 
 
 def recounted(text: str, syllables: Sequence[int]) -> str:
@@ -89,10 +157,6 @@ def stops_early(text: str, seconds: float) -> bool:
 
 
 def cut_to_length(text: str, seconds: float) -> str:
-    """Return as much of an endless run of digits as is likely to have been said."""
+    """Return as much of an endless dictation as is likely to have been said."""
     ends = [match.end() for match in _UNIT.finditer(text)]
     return text[: ends[: max(1, round(_UNITS_PER_S * seconds))][-1]] if ends else text
-
-
-def _without_runs(text: str) -> list[str]:
-    return [unit for unit, _ in groupby(_UNIT.findall(text.lower()))]

@@ -21,6 +21,7 @@ from duplex_stages.mel import HOP, log_mel
 _MAX_TOKENS = 224
 _PROBE_TOKENS = 4
 _MAX_HINT_TOKENS = 200
+_SYMBOL_TOKENS = 5
 _TOKENS_PER_S = 8  # brisk English takes 5, and other languages get twice as many
 _DETECTION_S = 4
 # Whisper opens the name of a sound with one of these. `Ġ` is the tokenizer's sign for a space.
@@ -89,6 +90,17 @@ class Whisper:
         encoded = self._encode_again(clip, earlier, window_s)
         clip = clip._replace(language=earlier.language)
         return self._generate([clip], encoded, window_s, beams)[0]
+
+    def decode_after(self, clip: Clip, prefix: str) -> Decoding:
+        """Return the few tokens that come after `prefix`, with which the clip is known to begin."""
+        window_s, language = self.config.window_s(clip.seconds), clip.expected_language
+        written = self._tokenizer.encode(f" {prefix}", add_special_tokens=False).ids
+        prompt = self._prompt(language, "") + written[-_MAX_HINT_TOKENS:]
+        encoded = self._encode([clip], window_s)
+        [result] = self._engine.generate(encoded, [prompt], _SYMBOL_TOKENS, 1)
+        text, confidence = self._tokenizer.decode(result.tokens).strip(), math.exp(result.score)
+        ran_on = len(result.tokens) >= _SYMBOL_TOKENS
+        return Decoding(text, confidence, result.no_speech, language, ran_on, window_s, encoded)
 
     def label_and_word_probabilities(self, clip: Clip, earlier: Decoding) -> tuple[float, float]:
         """Return how likely the text is to open with a label such as "(coughs)", and with a word.

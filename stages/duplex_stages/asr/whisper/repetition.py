@@ -8,7 +8,6 @@ from duplex_stages.asr.whisper.dictation import DIGIT_WORDS
 _REPEATED = re.compile(r"\b(\w+)(?:\W+\1\b){3,}|\b(\w.{5,}?)(?:\W+\2\b)+", re.IGNORECASE)
 _DICTATED = re.compile(rf"\d|\b(?:{DIGIT_WORDS})\b|^(?:\w\b\W*)+$", re.IGNORECASE)
 _WORD = re.compile(r"(\d|[^\W\d]+)\W*")
-_SYLLABLE = re.compile(r"\d|(?!e\b)[aeiouy]+")
 
 
 def repeats(text: str) -> bool:
@@ -37,8 +36,3 @@ def copies(text: str) -> list[str]:
             cuts = [0, *(word.start() for word in words[size::size]), len(text)]
             return [text[start:end] for start, end in pairwise(cuts)]
     return [text]
-
-
-def syllables(text: str) -> int:
-    """Estimate the syllables of a text from its spelling."""
-    return sum(len(_SYLLABLE.findall(word)) or 1 for word in _WORD.findall(text.lower()))

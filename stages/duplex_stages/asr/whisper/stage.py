@@ -16,7 +16,7 @@ from duplex.audio.formats import from_pcm16
 from duplex.stage.contract import Job, StageError
 from duplex.stage.payloads import LISTEN_RATE_HZ, Transcript, Utterance
 from duplex_stages.asr.spoken_language import LanguagePrior, language_code
-from duplex_stages.asr.whisper.clips import Clip, split_at_pauses
+from duplex_stages.asr.whisper.clips import Clip, EarlierSpeech, split_at_pauses
 from duplex_stages.asr.whisper.config import WhisperConfig
 from duplex_stages.ort.silero import SileroSources
 from duplex_stages.sleep.stage import SleepingStage
@@ -89,6 +89,9 @@ class WhisperStage(SleepingStage[ClipQueue]):
             Clip(piece, language, prior, utterance.glance, utterance.partial, utterance.hint)
             for piece in split_at_pauses(from_pcm16(utterance.pcm))
         )
+        if utterance.earlier_pcm:
+            earlier = EarlierSpeech(from_pcm16(utterance.earlier_pcm), utterance.earlier_text)
+            clips[0] = clips[0]._replace(earlier=earlier)
         is_long = len(utterance.pcm) // 2 > _MAX_FOREGROUND
         can_wait = utterance.partial or utterance.bulk or is_long
         queue = ClipQueue(clips, can_wait and self._config.runs_on_onnx, utterance.partial)

@@ -10,6 +10,7 @@ import numpy as np
 from ctranslate2 import StorageView
 
 from duplex.stage.contract import StageError
+from duplex.stage.extras import install_advice
 from duplex_stages.asr.whisper.config import WhisperConfig
 from duplex_stages.asr.whisper.engines.interface import Floats, Generated
 from duplex_stages.asr.whisper.engines.sources import WhisperSources
@@ -28,10 +29,8 @@ def open_cublas() -> None:
     try:
         ctypes.CDLL(str(next(filter(Path.is_file, wheels), CUBLAS)))
     except OSError as error:
-        raise StageError(
-            f"Whisper needs cuBLAS 12 on a GPU ({error}): run `pip install -e '.[cuda]'` in the "
-            "checkout"
-        ) from error
+        advice = install_advice("cuda")
+        raise StageError(f"Whisper needs cuBLAS 12 on a GPU ({error}): {advice}") from error
 
 
 def check_device(config: WhisperConfig) -> None:
@@ -53,6 +52,7 @@ class CTranslate2Engine(Sleeper):
 
     def __init__(self, sources: WhisperSources) -> None:
         config = sources.config
+        self._text_start = sources.token_id("<|notimestamps|>")
         self._model = ctranslate2.models.Whisper(
             str(sources.converted),
             config.device.partition(":")[0],
@@ -92,13 +92,21 @@ class CTranslate2Engine(Sleeper):
     def generate(
         self, encoded: StorageView, prompts: Sequence[list[int]], limit: int, beams: int
     ) -> list[Generated]:
+        # CTranslate2 counts the text that a prompt ends with as written, at no cost to the score.
+        given = prompts[0][::-1].index(self._text_start)
+        limit += given
         results = self._model.generate(
             encoded,
             prompts,
             beam_size=beams,
             # CTranslate2 generates at most half of this, and at most what the prompt leaves of it.
-            max_length=limit + max(limit, len(prompts[0]) - 1),
+            max_length=limit + max(limit, len(prompts[0]) - given - 1),
             return_scores=True,
             return_no_speech_prob=True,
         )
-        return [Generated(r.sequences_ids[0], r.scores[0], r.no_speech_prob) for r in results]
+        generated = []
+        for result in results:
+            tokens = result.sequences_ids[0]
+            score = result.scores[0] * (len(tokens) / max(1, len(tokens) - given) if given else 1)
+            generated.append(Generated(tokens[given:], score, result.no_speech_prob))
+        return generated

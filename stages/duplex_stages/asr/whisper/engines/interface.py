@@ -39,4 +39,4 @@ class Engine(Protocol):
     def generate(
         self, encoded: Encoded, prompts: Sequence[list[int]], limit: int, beams: int
     ) -> list[Generated]:
-        """Write at most `limit` tokens after each prompt."""
+        """Write at most `limit` tokens after each prompt, which may end with the text's start."""

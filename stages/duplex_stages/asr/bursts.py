@@ -1,5 +1,7 @@
 """A burst is a stretch of speech between gaps. Its syllables are counted from loudness alone."""
 
+from itertools import pairwise
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +12,7 @@ _BANDS, _VOWEL_BANDS = 40, slice(3, 24)  # about 250 to 2,300 Hz, which leaves o
 _SMOOTHING_FRAMES = 5  # a frame is 10 ms
 _GAP_DB = 25  # a gap between words is this far under the loudest vowel
 _MIN_FRAMES = 10  # a shorter gap is a consonant, and a shorter burst is a click
+_PAUSE_FRAMES = 35
 _SYLLABLE_DIP_DB = 4
 
 
@@ -23,6 +26,23 @@ def after_last_gap(samples: Samples) -> Samples | None:
     """Return what follows the last gap between two bursts, if there is one."""
     _, bursts = _bursts(samples)
     return samples[bursts[-2][-1] * HOP :] if len(bursts) > 1 else None
+
+
+def split_at_first_pause(samples: Samples) -> list[Samples]:
+    """Cut speech in two in the middle of its first long gap, if it has one."""
+    return np.split(samples, _cuts(samples, _PAUSE_FRAMES)[:1])
+
+
+def split_at_middle_gap(samples: Samples) -> list[Samples]:
+    """Cut speech in two with half of its bursts on each side, if it has more than one."""
+    cuts = _cuts(samples, 0)
+    return np.split(samples, cuts[len(cuts) // 2 :][:1])
+
+
+def _cuts(samples: Samples, min_frames: int) -> list[int]:
+    """Return the sample in the middle of each gap that is longer than this."""
+    gaps = ((before[-1], after[0]) for before, after in pairwise(_bursts(samples)[1]))
+    return [(start + end) // 2 * HOP for start, end in gaps if end - start > min_frames]
 
 
 def _bursts(samples: Samples) -> tuple[Samples, list[NDArray[np.intp]]]:

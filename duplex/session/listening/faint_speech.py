@@ -1,0 +1,91 @@
+"""Faint speech is either a caller who has got quieter, or somebody else."""
+
+from duplex.audio.formats import Samples
+from duplex.session.listening.input_buffer import Frame
+from duplex.session.listening.talker import Talker
+from duplex.session.listening.voice import Voice
+from duplex.stage.payloads import LISTEN_RATE_HZ
+
+MIN_WORD_S = 0.15
+# Faint speech is judged at a short pause, or when it has lasted a while. If it is in doubt then, it
+# is heard out, up to a pause like that at the end of a turn.
+PAUSE_S, LONG_PAUSE_S = 0.2, 0.45
+_FIRST_LOOK_S, _MAX_UNDECIDED_S = 1.5, 2.5
+# Over a reply, only a word or two can be the caller's, such as an answer or "stop".
+_MAX_OVER_REPLY_S = 0.8
+# Babble trips the detector only now and then. Unlike a caller, it is no louder when it does.
+_MIN_OVER_NOISE_DB = 14
+
+# Doubt is measured like the distance between two voices, and the other signs add to that.
+_MAX_DOUBT, _MAX_EARLY_DOUBT = 0.95, 0.7
+# A word or two of the caller's may be unlike their voice, but a sentence seldom is.
+_DOUBT_PER_S, _TELLING_S = 0.2, 1.5
+_DOUBT_PER_DB, _NEUTRAL_DROP_DB = 0.03, 20
+_DOUBT_IF_INTERRUPTING = 0.3
+_DOUBT_IF_REVERBERANT, _MIN_FALL_DB = 0.15, 17
+
+
+class FaintSpeech:
+    """`FaintSpeech` is one stretch of it, with no long gap. Times are seconds of input."""
+
+    def __init__(self, frame: Frame, *, prior_doubt: float, noise_db: float) -> None:
+        self.start_s = self.end_s = frame.start / LISTEN_RATE_HZ
+        self.speech_s = 0.0
+        self.talker = Talker()
+        self.overlaps = False
+        self.is_undecided = not frame.in_turn
+        self.is_reported = False
+        self._prior_doubt, self._noise_db = prior_doubt, noise_db
+        self._fall_db = 0.0  # the most that the level has fallen in two frames
+        self._distance: float | None = None  # None until the latest frames have been compared
+
+    @property
+    def is_alone(self) -> bool:
+        """It is being heard out, with nobody else speaking."""
+        return self.is_undecided and not self.overlaps
+
+    def add(self, frame: Frame, samples: Samples, level_db: float) -> None:
+        self.end_s = frame.end / LISTEN_RATE_HZ
+        self.speech_s += (frame.end - frame.start) / LISTEN_RATE_HZ
+        self.overlaps |= frame.agent_speaks or frame.in_turn
+        if self.is_undecided:
+            self.talker.add(samples, level_db)
+            self._distance = None
+
+    def proves_to_be(self, caller: Voice, caller_db: float, frame: Frame, fall_db: float) -> bool:
+        """Return whether this is now known to be the caller. It is asked after every frame."""
+        if not self.is_undecided:
+            return False
+        self._fall_db = max(self._fall_db, fall_db)
+        now_s = frame.end / LISTEN_RATE_HZ
+        age_s, pause_s = now_s - self.start_s, now_s - self.end_s
+        is_heard_out = pause_s >= LONG_PAUSE_S or age_s >= _MAX_UNDECIDED_S
+        self.is_undecided = age_s < _MAX_UNDECIDED_S
+        if frame.agent_speaks:
+            # It is not held for long, since it would become the start of any interruption.
+            is_short = self.end_s - self.start_s <= _MAX_OVER_REPLY_S
+            self.is_undecided = is_short and not is_heard_out
+            if not (is_short and is_heard_out):
+                return False
+        if self.speech_s < MIN_WORD_S or (age_s < _FIRST_LOOK_S and pause_s < PAUSE_S):
+            return False
+        if self.talker.level_db < self._noise_db + _MIN_OVER_NOISE_DB:
+            return False
+        doubt = self._doubt(caller, caller_db) + _DOUBT_IF_INTERRUPTING * frame.agent_speaks
+        return doubt < (_MAX_DOUBT if is_heard_out else _MAX_EARLY_DOUBT)
+
+    def _doubt(self, caller: Voice, caller_db: float) -> float:
+        talker = self.talker
+        if self._distance is None:
+            self._distance = caller.distance(talker.loud_frames)
+        # A room lets a sound die away only slowly. Noise hides the fall too, so less is asked then.
+        is_reverberant = self._fall_db < min(_MIN_FALL_DB, (talker.level_db - self._noise_db) / 2)
+        # The loudest tenth of the frames give the level, since a short word has few that are loud.
+        peak_db = sorted(talker.levels_db, reverse=True)[len(talker.levels_db) // 10]
+        return (
+            self._prior_doubt
+            + self._distance
+            + _DOUBT_PER_S * min(self.speech_s, _TELLING_S)
+            + _DOUBT_PER_DB * (caller_db - peak_db - _NEUTRAL_DROP_DB)
+            + _DOUBT_IF_REVERBERANT * is_reverberant
+        )
