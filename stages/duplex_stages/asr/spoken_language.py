@@ -62,15 +62,19 @@ class LanguagePrior(NamedTuple):
         is_settled = self.last == self.expected and samples < _MAX_WORD_SAMPLES
         return len(self.allowed) != 1 and not is_settled
 
+    def likeliest(self, probabilities: Mapping[str, float]) -> str:
+        """Return the allowed language to which a detector gives the highest probability."""
+        candidates = self.allowed or [each for each in probabilities if each != _LATIN]
+        return max(candidates, key=probabilities.__getitem__)
+
     def choose(self, probabilities: Mapping[str, float], samples: int) -> str:
         """Return the language of this many samples, given a detector's probability for each."""
-        candidates = self.allowed or [each for each in probabilities if each != _LATIN]
-        best = max(candidates, key=probabilities.__getitem__)
-        odds = _min_odds(samples)
+        best, odds = self.likeliest(probabilities), min_odds(samples)
         return best if probabilities[best] >= odds * probabilities[self.expected] else self.expected
 
 
-def _min_odds(samples: int) -> int:
+def min_odds(samples: int) -> int:
+    """Return the odds at which this many samples overturn the expected language."""
     if samples < _MAX_WORD_SAMPLES:
         return _MIN_WORD_ODDS
     return _MIN_PHRASE_ODDS if samples < _MAX_PHRASE_SAMPLES else _MIN_ODDS

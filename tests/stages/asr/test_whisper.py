@@ -83,6 +83,29 @@ def test_another_language_is_written_as_it_is_spoken(asr, language):
     assert speech.word_error_rate([text], [heard.text], language) < 0.6
 
 
+@pytest.mark.parametrize("language", ["de", "es", "fr", "pt"])
+def test_noise_does_not_turn_a_sentence_in_another_language_into_english(asr, language):
+    for samples, _ in recorded("words", f"lang-{language}"):
+        noise = np.random.default_rng(7).normal(0, samples.std() / 3, len(samples))
+        assert transcribed(asr, utterance(samples + noise)).language == language
+
+
+@pytest.mark.parametrize(
+    ("odds", "in_english", "in_french", "expected"),
+    [(7, 0.1, 0.45, "fr"), (300, 0.3, 0.28, "fr"), (45, 0.4, 0.2, "en"), (2, 0.3, 0.4, "en")],
+)
+def test_the_detector_is_weighed_with_both_readings(
+    asr, monkeypatch, odds, in_english, in_french, expected
+):
+    english = Decoding("The next is new.", in_english, 0, "en", False, 3, None)
+    french = english._replace(text="Il a eu lieu.", confidence=in_french, language="fr")
+    multilingual, probabilities = asr._recogniser._multilingual, {"en": 0.003, "fr": 0.003 * odds}
+    monkeypatch.setattr(multilingual, "language_probabilities", lambda _: probabilities)
+    monkeypatch.setattr(multilingual, "decode", lambda _: [french])
+    other = asr._recogniser._in_another_language(Clip(np.zeros(48_000)), english)
+    assert (other or english).language == expected
+
+
 def test_a_sentence_changes_the_language_and_a_word_or_a_list_does_not(asr):
     assert transcribed(asr, said(speech.SENTENCES[1], last_language="de")).language == "en"
     assert transcribed(asr, said("Okay.", last_language="de")).language == "de"

@@ -22,8 +22,8 @@ _MAX_TOKENS = 224
 _PROBE_TOKENS = 4
 _MAX_HINT_TOKENS = 200
 _SYMBOL_TOKENS = 5
+_LONG_SENTENCE_WORDS = 10
 _TOKENS_PER_S = 8  # brisk English takes 5, and other languages get twice as many
-_DETECTION_S = 4
 # Whisper opens the name of a sound with one of these. `Ġ` is the tokenizer's sign for a space.
 _LABEL_TOKENS = ("Ġ(", "Ġ[", "Ġ*", "(", "[", "*")
 _TIMESTAMP = re.compile(r"<\|[\d.]+\|>")
@@ -48,11 +48,13 @@ class Decoding(NamedTuple):
     def is_invented(self) -> bool:
         """Given a noise, Whisper still writes something, but says that it doubts it.
 
-        It doubts a few digits as much, but does not write them for a noise.
+        It doubts a few digits as much, or a long sentence, but seldom writes those for a noise.
         """
         if re.fullmatch(r"\d[\d\W]*", self.text) and not self.ran_on:
             return False
-        return self.confidence < 0.1 or (self.no_speech > 0.6 and self.confidence < 0.6)
+        is_long = len(set(self.text.split())) >= _LONG_SENTENCE_WORDS and not self.ran_on
+        is_doubtful = self.confidence < (0.35 if is_long else 0.6)
+        return self.confidence < 0.1 or (self.no_speech > 0.6 and is_doubtful)
 
 
 class Whisper:
@@ -114,11 +116,9 @@ class Whisper:
         labels = [each for each in map(self._tokenizer.token_to_id, _LABEL_TOKENS) if each]
         return float(probabilities[labels].sum()), float(np.delete(probabilities, labels).max())
 
-    def detect(self, clip: Clip) -> str:
-        """Return the language of a clip, judged from its start."""
-        start = clip._replace(samples=clip.samples[: _DETECTION_S * LISTEN_RATE_HZ])
-        window_s = self.config.window_s(start.seconds, probe=True)
-        return self._languages_of([clip], self._encode([start], window_s))[0]
+    def language_probabilities(self, clip: Clip) -> dict[str, float]:
+        window_s = self.config.window_s(clip.seconds, probe=True)
+        return self._detect(self._encode([clip], window_s))[0]
 
     def _encode(self, clips: Sequence[Clip], window_s: float) -> Encoded:
         frames = round(window_s * LISTEN_RATE_HZ / HOP)
@@ -130,14 +130,19 @@ class Whisper:
             return self._encode([clip], window_s)
         return earlier.encoded
 
+    def _detect(self, encoded: Encoded) -> list[dict[str, float]]:
+        return [
+            {token.strip("<|>"): probability for token, probability in ranking.items()}
+            for ranking in self._engine.detect_language(encoded)
+        ]
+
     def _languages_of(self, clips: Sequence[Clip], encoded: Encoded) -> list[str]:
         if not self._is_multilingual:
             return [ENGLISH] * len(clips)
         languages = [clip.expected_language for clip in clips]
         if any(clip.needs_detection for clip in clips):
-            for index, ranking in enumerate(self._engine.detect_language(encoded)):
+            for index, probabilities in enumerate(self._detect(encoded)):
                 if (clip := clips[index]).needs_detection:
-                    probabilities = {token.strip("<|>"): each for token, each in ranking.items()}
                     languages[index] = clip.prior.choose(probabilities, len(clip.samples))
         return languages
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from duplex.stage.payloads import Transcript
 from duplex_stages.asr.sound_labels import split_labels
 from duplex_stages.asr.speech_presence import SpeechPresence
-from duplex_stages.asr.spoken_language import ENGLISH
+from duplex_stages.asr.spoken_language import ENGLISH, min_odds
 from duplex_stages.asr.whisper.checks import checked
 from duplex_stages.asr.whisper.clips import Clip
 from duplex_stages.asr.whisper.config import WhisperConfig
@@ -15,6 +15,8 @@ from duplex_stages.asr.whisper.repetition import repeats
 
 # Given another language, an English model either loops or is less confident than this.
 _MIN_ENGLISH_CONFIDENCE = 0.55
+_GUESS_CONFIDENCE = 0.2
+_EVIDENCE_TOKENS = 4  # a confidence is that of one token, and a reading weighs as this many
 _MIN_PAUSED_S = 2  # a shorter clip has no room for a long pause
 
 
@@ -67,12 +69,23 @@ class Recogniser:
         return checked(whisper, clip, decoding, self._presence)
 
     def _in_another_language(self, clip: Clip, english: Decoding) -> Decoding | None:
-        """The detector alone would take accented English for the speaker's first language."""
-        has_words = not (english.ran_on or repeats(english.text)) and split_labels(english.text)[0]
-        confidence = english.confidence if has_words else 0
-        if confidence >= _MIN_ENGLISH_CONFIDENCE:
+        """Weigh the detector's odds by how well the clip reads in each of the two languages.
+
+        The detector alone would take accented English for the speaker's first language.
+        """
+        if (confidence := _confidence(english)) >= _MIN_ENGLISH_CONFIDENCE:
             return None
-        if (language := self._multilingual.detect(clip)) == ENGLISH:
+        probabilities = self._multilingual.language_probabilities(clip)
+        if (language := clip.prior.likeliest(probabilities)) == ENGLISH:
             return None
         [other] = self._multilingual.decode([clip._replace(language=language)])
-        return other if other.confidence > confidence else None
+        weight = (_confidence(other) / max(confidence, _GUESS_CONFIDENCE)) ** _EVIDENCE_TOKENS
+        needed = min_odds(len(clip.samples)) * probabilities[ENGLISH]
+        return other if weight * probabilities[language] >= needed else None
+
+
+def _confidence(decoding: Decoding) -> float:
+    """A loop or a sound label counts as a guess, however sure of it the model is."""
+    if decoding.ran_on or repeats(decoding.text) or not split_labels(decoding.text)[0]:
+        return _GUESS_CONFIDENCE
+    return decoding.confidence
