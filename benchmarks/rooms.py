@@ -157,6 +157,30 @@ def quiet_callers(count):
         row(name, *(f"{each}/{len(callers)}" for each in np.sum(tries, axis=0)))
 
 
+def fading_callers(count):
+    """Have each caller say the second half of a long utterance more quietly."""
+    print("| Heard whole after a drop of | In the same turn | After 0.4 s | Over the reply |")
+    long = [each for each in [*clips("words"), *clips("paused")] if len(each) > 4 * RATE_HZ]
+    long = long[:: max(1, len(long) // count)][:count]
+    for drop_db in 12, 16, 20:
+        whole = np.zeros(3, int)
+        for samples in long:
+            first, second = np.array_split(samples, 2)
+            first, second = at_level(first, CALLER_DBFS), at_level(second, CALLER_DBFS - drop_db)
+            for column, pause_s in enumerate((0, 0.4, None)):
+                call = RoomCall(replies())
+                if pause_s is None:
+                    take_turn(call, first)
+                    call.listen(4, AudioDelta)
+                else:
+                    call.say(first)
+                call.listen(1 if pause_s is None else pause_s)
+                call.say(second)
+                call.listen(2.5)
+                whole[column] += not has_set_aside(call)
+        row(f"{drop_db} dB", *(f"{each}/{len(long)}" for each in whole))
+
+
 def has_set_aside(call):
     return any(each.what == "background speech" for each in call.set_aside)
 
@@ -239,7 +263,8 @@ def row(*cells):
 
 
 def main():
-    measures = (backgrounds, distant_talkers, quiet_callers, loud_sounds, clean_calls)
+    callers = (quiet_callers, fading_callers, loud_sounds, clean_calls)
+    measures = (backgrounds, distant_talkers, *callers)
     parts = {each.__name__: each for each in measures}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(parts)}, echoes")

@@ -5,6 +5,7 @@ from collections import deque
 
 from duplex.audio.formats import Samples, from_pcm16
 from duplex.session.context import Context
+from duplex.session.effects import SetAside
 from duplex.session.listening.faint_speech import LONG_PAUSE_S, MIN_WORD_S, PAUSE_S, FaintSpeech
 from duplex.session.listening.input_buffer import Frame
 from duplex.session.listening.talker import MEMORY_FRAMES, Talker, level_of, loudest, pitches_of
@@ -45,6 +46,7 @@ class Foreground:
         self._voice = Voice()
         self._turn_db = -math.inf  # as of this frame
         self._talker = Talker()
+        self._tail = Talker()  # the faint frames that the turn has taken in since its last loud one
         self._opening_db: list[float] = []
         self._background_db: deque[float] = deque(maxlen=MEMORY_FRAMES)
         self._background_until_s = self._near_at_s = self._due_until_s = -math.inf
@@ -85,6 +87,7 @@ class Foreground:
         elif self._was_near and (was_near or not self.is_undecided):
             return self._follow(frame, samples, level_db)
         elif frame.in_turn and now_s - self._near_at_s <= self._hold_s:
+            self._tail.add(samples, level_db)
             return True
         else:
             self._add_faint(frame, samples, level_db)
@@ -153,6 +156,8 @@ class Foreground:
             if not (frame.agent_speaks or self._has_background):
                 self._turn_db = -math.inf  # each turn on a quiet line is measured afresh
         self._near_at_s = self._now_s
+        if not self._tail.is_empty:
+            self._tail = Talker()
         if self._stretch and not self._stretch.is_reported:
             self._stretch = None  # it was the soft start of this speech
         is_sure = frame.probability >= _SURE
@@ -181,8 +186,7 @@ class Foreground:
 
     def _add_faint(self, frame: Frame, samples: Samples, level_db: float) -> None:
         if self._stretch is None:
-            doubt = self._prior_doubt()
-            self._stretch = FaintSpeech(frame, prior_doubt=doubt, noise_db=self._noise_db)
+            self._stretch = self._begin_stretch(frame)
             if not self._has_background:
                 self._background_db.clear()
         stretch = self._stretch
@@ -192,6 +196,16 @@ class Foreground:
             self._background_until_s = self._now_s + _BACKGROUND_MEMORY_S
             if not stretch.is_undecided:
                 self._report(stretch)
+
+    def _begin_stretch(self, frame: Frame) -> FaintSpeech:
+        talker, caller, caller_db = Talker(), self._voice, self._level_db
+        if frame.in_turn:
+            talker, self._tail = self._tail, talker
+            caller, caller_db = caller.including(self._talker.frames), self._turn_db
+        doubt, noise_db = self._prior_doubt(), self._noise_db
+        return FaintSpeech(
+            frame, talker, caller, caller_db=caller_db, prior_doubt=doubt, noise_db=noise_db
+        )
 
     def _prior_doubt(self) -> float:
         """Return what is held against faint speech that begins now, before it is heard."""
@@ -204,11 +218,11 @@ class Foreground:
     def _admits_faint(self, stretch: FaintSpeech, frame: Frame) -> bool:
         """If a stretch proves to be the caller's, follow the caller at its level."""
         fall_db = self._recent_db[0] - self._recent_db[-1]
-        if not stretch.proves_to_be(self._voice, self._level_db, frame, fall_db):
+        if not stretch.proves_to_be_caller(frame, fall_db):
             return False
         self._talker, self._opening_db = stretch.talker, list(stretch.talker.levels_db)
         self._turn_db, self._near_at_s = stretch.talker.level_db, self._now_s
-        self._stretch, self._background_until_s = None, -math.inf
+        self._stretch, self._tail, self._background_until_s = None, Talker(), -math.inf
         return True
 
     def _report(self, stretch: FaintSpeech) -> None:
@@ -216,5 +230,6 @@ class Foreground:
             return
         stretch.is_reported = True
         below_db = self._turn_db - loudest(self._background_db)
-        reason = f"from {stretch.start_s:.1f} s, it is {below_db:.0f} dB below the caller"
-        self._context.set_aside("background speech", reason)
+        reason = f"it is {below_db:.0f} dB below the caller"
+        span_ms = round(1000 * stretch.start_s), round(1000 * stretch.end_s)
+        self._context.effects.append(SetAside("background speech", reason, span_ms=span_ms))

@@ -38,6 +38,10 @@ class Talker:
         return loudest(self.levels_db)
 
     @property
+    def seconds(self) -> float:
+        return sum(map(len, self.frames)) / LISTEN_RATE_HZ
+
+    @property
     def vowels_db(self) -> Collection[float]:
         self._measure()
         return self._vowels_db

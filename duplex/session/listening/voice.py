@@ -22,13 +22,17 @@ _CLOSEST_SHARE = 0.1
 class Voice:
     """A `Voice` is what is remembered of the caller's latest turns."""
 
-    def __init__(self) -> None:
-        self._frames: deque[Samples] = deque(maxlen=_MEMORY_FRAMES)
+    def __init__(self, frames: Iterable[Samples] = ()) -> None:
+        self._frames = deque(frames, _MEMORY_FRAMES)
         self._timbres: Samples | None = None  # most calls have no faint speech to compare
 
     def learn(self, frames: Iterable[Samples]) -> None:
         self._frames.extend(frames)
         self._timbres = None
+
+    def including(self, frames: Iterable[Samples]) -> "Voice":
+        """Return a copy that also knows these frames."""
+        return Voice([*self._frames, *frames])
 
     def distance(self, frames: Collection[Samples]) -> float:
         """Return how unlike this voice some speech is, or 0 if nothing is known of either.

@@ -101,6 +101,22 @@ def test_a_caller_who_has_got_quieter_can_interrupt(rig):
     assert rig.all(ResponseEnded)[0].status == "cancelled"
 
 
+@pytest.mark.parametrize(("words", "is_heard"), [("stop count ", True), ("nine ten ", False)])
+def test_a_faint_sentence_stops_a_reply_only_if_it_sounds_like_the_caller(rig, words, is_heard):
+    rig.play("stop count")
+    rig.play_until(AudioDelta)
+    rig.play(500, below(16, words * 3), 600)
+    assert bool(background(rig)) != is_heard
+    assert len(rig.all(SpeechStarted)) == 1 + is_heard
+
+
+@pytest.mark.parametrize("pause_ms", [0, 200])
+def test_a_caller_who_drops_within_a_turn_is_heard_to_its_end(rig, pause_ms):
+    converse(rig, "my name is ada", pause_ms, below(16, "my name is ada " * 3))
+    assert rig.all(ResponseEnded)[0].text == "you said" + " my name is ada" * 4
+    assert not background(rig)
+
+
 def test_a_caller_who_fades_away_is_heard_to_the_end(rig):
     for db in range(0, 31, 6):
         converse(rig, 5000, below(db, "my name"))
@@ -162,7 +178,9 @@ def test_faint_speech_just_before_a_hang_up_is_recorded(rig):
     converse(rig, "my name is ada")
     rig.play(1000, voice(30, hz=200), 300)
     rig.send(Close("caller_hung_up"))
-    assert len(background(rig)) == 1
+    [stretch] = background(rig)
+    assert stretch.span_ms[0] == pytest.approx(1000 * rig.now - 1900, abs=100)
+    assert stretch.span_ms[1] - stretch.span_ms[0] == pytest.approx(1100, abs=150)
 
 
 def test_soft_words_within_a_turn_are_kept(rig):
