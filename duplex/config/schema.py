@@ -20,7 +20,6 @@ MAX_TOOLS_CHARS = 1_000_000
 UserText = Annotated[str, Meta(max_length=MAX_TEXT_CHARS)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 Phrase = Annotated[str, Meta(max_length=500)]
-Language = Annotated[str, Meta(pattern=rf"^(auto|{TAG_PATTERN})?$")]
 Keyword = Annotated[str, Meta(max_length=200)]
 TurnDetection = Literal["silence", "semantic", "manual"]
 LogLevel = Literal["debug", "info", "warning", "error"]
@@ -139,9 +138,9 @@ class Settings(Table, frozen=True, kw_only=True):
     speak: bool = True
     voice: Name | None = None
     speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
-    language: Language | None = None
+    language: str | None = None
     # With no `language`, the caller's is detected among these. The first is assumed until then.
-    languages: Annotated[tuple[Language, ...], Meta(max_length=1000)] = ()
+    languages: Annotated[tuple[str, ...], Meta(max_length=1000)] = ()
     # What the recogniser should expect: a sample of such speech, and names or jargon.
     transcription_prompt: UserText = ""
     keywords: Annotated[tuple[Keyword, ...], Meta(max_length=1000)] = ()

@@ -84,13 +84,15 @@ def test_the_model_is_told_of_silence_in_the_session_s_language():
     assert rig.all(events.ItemAdded)[-1].item.text == LANGUAGES["fr"].silence_note
 
 
-@pytest.mark.parametrize("changes", [{"language": "xx"}, {"languages": ["en", "xx"]}])
-def test_a_tag_that_names_no_language_is_refused(changes):
-    with pytest.raises(ConfigError, match=r'session\.languages?: "xx" is not a language'):
+@pytest.mark.parametrize("tag", ["xx", "english"])
+@pytest.mark.parametrize("key", ["language", "languages"])
+def test_a_tag_that_names_no_language_is_refused(key, tag):
+    changes = {key: tag if key == "language" else ["en", tag]}
+    with pytest.raises(ConfigError, match=rf'session\.{key}: "{tag}" is not a language'):
         load_config("cpu", {"session": changes})
     rig = Rig()
     rig.configure(**changes)
-    assert '"xx" is not a language' in rig.all(events.Rejected)[0].message
+    assert f'"{tag}" is not a language' in rig.all(events.Rejected)[0].message
 
 
 @pytest.mark.parametrize("tag", ["es-419", "zh-Hant-TW", "fil", "pt_BR", "de-DE-u-co-phonebk"])
