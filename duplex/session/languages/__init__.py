@@ -31,6 +31,7 @@ _ANY_OTHER = replace(
     stop_words=("stop",),
     backchannels=("ok", "okay"),
     answers=("ok", "okay"),
+    requests=(),
     greetings=(),
     dangling_words=(),
     digit_words=(),

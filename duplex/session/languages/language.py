@@ -43,6 +43,8 @@ class Language(msgspec.Struct, frozen=True, kw_only=True):
     """What a listener says to mean "go on", and what recognisers write down for a noise."""
     answers: tuple[str, ...]
     """Short answers to a question, such as "yes" and "thanks", and requests to repeat it."""
+    requests: tuple[str, ...]
+    """A sentence with one of these asks for an answer, though it has no question mark."""
     greetings: tuple[str, ...]
     """A caller who has been greeted says one of these, and then why they are calling."""
     dangling_words: tuple[str, ...]
@@ -75,6 +77,14 @@ class Language(msgspec.Struct, frozen=True, kw_only=True):
 
     def is_question(self, text: str) -> bool:
         return without_closers(text).endswith(self.question_marks)
+
+    def is_sentence(self, text: str) -> bool:
+        return without_closers(text).endswith(self.full_stops + self.question_marks)
+
+    def has_request(self, text: str) -> bool:
+        words = tuple(words_of(text))
+        rests = (words[at:] for at in range(len(words)))
+        return any(rest[: len(each)] == each for rest in rests for each in _phrases(self.requests))
 
     def is_digit(self, word: str) -> bool:
         """Whether a word is figures or the name of a digit."""

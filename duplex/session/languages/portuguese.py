@@ -20,6 +20,7 @@ PORTUGUESE = Language(
         *("certo", "claro", "ok", "okay", "exato", "correto", "perfeito", "por favor"),
         *("obrigado", "obrigada", "repita"),
     ),
+    requests=("diga", "me diz", "diz-me", "me avise", "avise-me", "confirme"),
     greetings=("oi", "olá", "bom dia", "boa tarde", "boa noite"),
     dangling_words=(
         *("o", "a", "os", "as", "um", "uma", "meu", "minha", "seu", "sua", "nosso", "e", "ou"),

@@ -43,6 +43,8 @@ class LastTurn:
 
     def note_turn(self, pcm: bytes, until: int) -> None:
         """A turn with this audio has ended, and its speech stopped at `until`."""
+        if until - len(pcm) // 2 - self._sounded_until > _MAX_PAUSE:
+            self._pcm = b""
         self._keep(pcm, until)
         self._letters = ""
 

@@ -1,7 +1,7 @@
 """A sound that does not stop a reply is kept, as it may prove to be an answer or a letter."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from duplex.session.context import Context
@@ -111,7 +111,18 @@ def _is_answer(
 
     Unless `is_whole`, the reply was cut off, and its last word is not its end.
     """
-    questions = (word for word in said if language.is_question(word.text))
-    return any(-_MAX_EARLY_MS <= at_ms - word.end_ms <= _MAX_LATE_MS for word in questions) or (
-        is_whole and bool(said) and said[-1].end_ms - at_ms <= _LAST_WORDS_MS
-    )
+    if is_whole and said and said[-1].end_ms - at_ms <= _LAST_WORDS_MS:
+        return True
+    ends_ms = _question_ends_ms(said, language)
+    return any(-_MAX_EARLY_MS <= at_ms - end_ms <= _MAX_LATE_MS for end_ms in ends_ms)
+
+
+def _question_ends_ms(said: Sequence[TimedWord], language: Language) -> Iterator[float]:
+    """Yield the end of each sentence that asks for an answer."""
+    sentence = ""
+    for word in said:
+        sentence += f" {word.text}"
+        if language.is_sentence(sentence):
+            if language.is_question(sentence) or language.has_request(sentence):
+                yield word.end_ms
+            sentence = ""

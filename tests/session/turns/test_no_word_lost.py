@@ -52,6 +52,7 @@ def recognised_as(rig, confidence=0.3, no_speech=0.2, **transcripts):
         (f"one two three four? {STATEMENT}", 1100),
         (f"one two three four? {STATEMENT}", 2000),
         (f"one two three four?” {STATEMENT}", 1100),
+        (f"let me know four. {STATEMENT}", 1100),
         (STATEMENT, 4100),
     ],
 )
@@ -61,7 +62,7 @@ def test_a_yes_that_does_not_stop_the_reply_is_answered_if_it_was_an_answer(rig,
     assert (first.status, first.text, second.text) == ("completed", text, "you said yeah")
 
 
-@pytest.mark.parametrize("text", [STATEMENT, f"{tones.COUNTING}?"])
+@pytest.mark.parametrize("text", [STATEMENT, f"{tones.COUNTING}?", f"one two three. {STATEMENT}"])
 def test_a_yes_far_from_any_question_makes_no_turn_but_is_recorded(rig, text):
     assert over(rig, text, 1000, "yeah") == []
     assert [(each.text, "answered" in each.reason) for each in rig.set_aside] == [("yeah", True)]
@@ -83,6 +84,12 @@ def test_a_turn_that_a_hang_up_cuts_off_is_recorded(rig):
     rig.play("my name is")
     rig.send(Close("caller_hung_up"))
     assert [each.reason for each in rig.set_aside] == ["the call ended first"]
+
+
+@pytest.mark.parametrize("written", ["Uh-huh.", "Oh, huh.", "Mm-hmm."])
+def test_a_hum_of_agreement_at_the_end_of_a_question_is_an_answer(rig, written):
+    recognised_as(rig, confidence=0.55, yeah=written)
+    assert over(rig, f"{tones.COUNTING}?", 4100, "yeah") == [written]
 
 
 def test_a_cough_at_the_end_of_a_question_is_no_answer(rig):
