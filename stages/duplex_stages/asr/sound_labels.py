@@ -10,15 +10,19 @@ _SOUND = re.compile(
     r"|crosstalk|foreign|non.english|speak(?:s|ing)|mumbl|murmur|whisper|chatter|paus|nois|sound"
     r"|static|music|laugh|laughter|chuckl|giggl|cough|sneez|sniff|sniffl|snor|snort|throat|sigh"
     r"|gasp|groan|grunt|yawn|breath|exhal|inhal|humm?|cry|cri|sobb?|scream|shout|whistl|applau[sd]"
-    r"|clapp?|cheer|beep|bleep|buzz|buzzer|ring(?:s|ing)|bell|doorbell|chim|click|knock|bang|thud"
-    r"|slamm?|door|footstep|typing|rustl|bark|chirp|wind|engine|sing(?:s|ing)|siren|gunshot"
+    r"|clapp?|cheer|beep|bleep|buzz|buzzer|ring(?:s|ing)|doorbell|chim|click|knock|bang|thud"
+    r"|slamm?|footstep|typing|rustl|bark|chirp|sing(?:s|ing)|siren|gunshot"
     r"|explosion|musik|musique|música|lach(?:t|en)|gelächter|huste[nt]|risa|riso|rire|aplauso|tos"
     r"|tosse|risada|sil[eê]ncio|applaudissement|toux|ruido|ruído|bruit)(?:e|e?s|ed|ing|ly)?\b"
+    # A thing names a sound only alone or with a verb: "door opens", but not "door code".
+    r"|\b(?:door|bell|wind|engine)s?(?:$| \w+(?:s|ing)\b)"
     r"|音乐|音樂|笑|掌声|掌聲|咳",
     re.IGNORECASE,
 )
 _MAX_LABEL_WORDS = 4
-_LAUGHTER = re.compile(r"\W*(?:(?:h[ae]h?\W*+){2,}|heh\W*)", re.IGNORECASE)
+_LAUGHTER = re.compile(
+    r"\W*(?:(?:h[ae]h?\W*+){2,}|(?:heh|(?:ja){3,}|哇?[哈呵]{2,})\W*)", re.IGNORECASE
+)
 
 
 def split_labels(text: str) -> tuple[str, str]:

@@ -34,6 +34,10 @@ def test_brackets_and_asterisks_around_words_stay(text):
         ("Sim (tosse) (risadas) [silêncio]", "Sim", "(tosse) (risadas) [silêncio]"),
         ("Oui (applaudissements)", "Oui", "(applaudissements)"),
         ("Ha ha ha.", "", "Ha ha ha."),
+        ("哈哈哈哈", "", "哈哈哈哈"),
+        ("Ja, ja, ja.", "Ja, ja, ja.", ""),
+        ("It is 12 (door code) (door opens)", "It is 12 (door code)", "(door opens)"),
+        ("Turn left (Bell Road) (wind)", "Turn left (Bell Road)", "(wind)"),
     ],
 )
 def test_the_name_of_a_sound_is_set_aside(text, words, labels):

@@ -12,6 +12,7 @@ from duplex.audio.formats import audible_span, to_pcm16
 from duplex.session.languages.english import ENGLISH
 from duplex.session.turns.barge_in import interrupts
 from duplex.stage.payloads import Utterance
+from duplex_stages.asr.whisper import numbers
 from duplex_stages.asr.whisper.clips import Clip
 from duplex_stages.asr.whisper.model import Decoding
 from duplex_stages.asr.whisper.stage import WhisperStage
@@ -145,6 +146,15 @@ def test_a_group_of_digits_is_heard_alone(asr, text, hint):
     assert speech.word_error_rate([text], [transcribed(asr, said(text, hint=hint)).text]) == 0
 
 
+@pytest.mark.parametrize(("written", "kept"), [("0199", "0199"), ("0199999", "0 1 9.")])
+def test_a_second_reading_drops_only_digits_that_were_not_said(asr, monkeypatch, written, kept):
+    whisper, greedy = asr._recogniser._main, Decoding(written, 0.55, 0, "en", False, 2, None)
+    named = greedy._replace(text="Zero. One. Nine.", confidence=0.8)
+    monkeypatch.setattr(whisper, "decode_again", lambda *_: named)
+    clip = Clip(speech.synthesise("Zero, one, nine, nine.", 16000), "en")
+    assert (numbers.digit_by_digit(whisper, clip, greedy) or greedy).text == kept
+
+
 def test_groups_of_digits_with_pauses_are_all_heard(asr):
     groups = ["Five one two,", "five five five,", "zero one nine nine."]
     samples = np.concatenate([np.pad(speech.synthesise(each, 16000), 8000) for each in groups])
@@ -198,6 +208,12 @@ def test_a_noise_gives_no_words_whatever_the_hint(asr, hint):
 def test_a_real_cough_or_sneeze_gives_no_words(asr, hint):
     for samples, _ in recorded("sounds", "cough") + recorded("sounds", "sneeze"):
         assert transcribed(asr, utterance(samples, hint=hint)).text == ""
+
+
+@pytest.mark.parametrize("language", ["es", "pt", "zh"])
+def test_a_real_cough_or_laugh_gives_no_words_in_another_language(asr, language):
+    for samples, _ in recorded("sounds", "cough") + recorded("sounds", "laugh"):
+        assert transcribed(asr, utterance(samples, language=language)).text == ""
 
 
 def test_a_sneeze_that_is_cut_close_gives_no_sentence(asr):

@@ -119,6 +119,11 @@ def is_miscounted(text: str, bursts: Sequence[int]) -> bool:
     return written < short - max(spare, 0)
 
 
+def has_room(text: str, bursts: Sequence[int]) -> bool:
+    """Whether bursts with so many syllables are enough for the text, said a digit at a time."""
+    return syllables(in_figures(text)) + text.count("7") <= sum(bursts)
+
+
 def differ_only_in_digits(text: str, other: str) -> bool:
     """Whether `text` is `other` with other digits. A price or a time is not a string of digits."""
     if _QUANTITY.search(other) or digits(text) == digits(other):

@@ -26,7 +26,8 @@ _LONG_SENTENCE_WORDS = 10
 _TOKENS_PER_S = 8  # brisk English takes 5, and other languages get twice as many
 # Whisper opens the name of a sound with one of these. `Ġ` is the tokenizer's sign for a space.
 _LABEL_TOKENS = ("Ġ(", "Ġ[", "Ġ*", "(", "[", "*")
-_TIMESTAMP = re.compile(r"<\|[\d.]+\|>")
+# These are timestamps, and characters of which the model wrote only some bytes.
+_NOT_TEXT = re.compile(r"<\|[\d.]+\|>|\ufffd")
 
 
 class Decoding(NamedTuple):
@@ -163,7 +164,7 @@ class Whisper:
         results = self._engine.generate(encoded, prompts, limit, beams)
         return [
             Decoding(
-                _TIMESTAMP.sub("", self._tokenizer.decode(result.tokens)).strip(),
+                _NOT_TEXT.sub("", self._tokenizer.decode(result.tokens)).strip(),
                 math.exp(result.score),
                 result.no_speech,
                 language,

@@ -34,12 +34,20 @@ def digit_by_digit(whisper: Whisper, clip: Clip, greedy: Decoding) -> Decoding |
         is_clear
         and dictation.ends_in_digit(text)
         and dictation.differ_only_in_digits(text, greedy.text)
+        and not _loses_digits(text, greedy, clip)
     ):
         return named._replace(text=text)
     if not (greedy.ran_on and is_number):
         return None
     searched = whisper.decode_again(clip, greedy, greedy.window_s, whisper.config.beam_size)
     return None if searched.ran_on or not dictation.ends_in_digit(searched.text) else searched
+
+
+def _loses_digits(text: str, greedy: Decoding, clip: Clip) -> bool:
+    """With names, Whisper may write "nine nine" once, though the speech has room for both."""
+    if greedy.ran_on or len(dictation.digits(text)) >= len(dictation.digits(greedy.text)):
+        return False
+    return dictation.has_room(greedy.text, syllables_in_bursts(clip.samples))
 
 
 def in_pieces(

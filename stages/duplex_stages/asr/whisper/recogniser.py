@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from duplex.stage.payloads import Transcript
 from duplex_stages.asr.sound_labels import split_labels
 from duplex_stages.asr.speech_presence import SpeechPresence
@@ -17,6 +19,7 @@ from duplex_stages.asr.whisper.repetition import repeats
 _MIN_ENGLISH_CONFIDENCE = 0.55
 _GUESS_CONFIDENCE = 0.2
 _EVIDENCE_TOKENS = 4  # a confidence is that of one token, and a reading weighs as this many
+_MAX_NOISE_S, _MIN_NOISE_LABEL = 3, 0.45
 _MIN_PAUSED_S = 2  # a shorter clip has no room for a long pause
 
 
@@ -66,7 +69,20 @@ class Recogniser:
                     whisper, decoding = self._multilingual, other
             elif decoding.language == ENGLISH:
                 whisper, [decoding] = self._main, self._main.decode([clip])
-        return checked(whisper, clip, decoding, self._presence)
+        heard = checked(whisper, clip, decoding, self._presence)
+        if heard.text and whisper is not self._main and self._is_noise(clip, heard):
+            return replace(heard, text="", language=None, discarded=heard.text)
+        return heard
+
+    def _is_noise(self, clip: Clip, heard: Transcript) -> bool:
+        """In other languages Whisper seldom labels a sound, so the English model is asked."""
+        is_guess = heard.confidence < _GUESS_CONFIDENCE
+        is_doubtful = is_guess or heard.no_speech > heard.thresholds.no_speech
+        if not (clip.is_final and clip.seconds <= _MAX_NOISE_S and is_doubtful):
+            return False
+        clip = Clip(clip.samples, ENGLISH)
+        [english] = self._main.decode([clip])
+        return self._main.label_and_word_probabilities(clip, english)[0] > _MIN_NOISE_LABEL
 
     def _in_another_language(self, clip: Clip, english: Decoding) -> Decoding | None:
         """Weigh the detector's odds by how well the clip reads in each of the two languages.
