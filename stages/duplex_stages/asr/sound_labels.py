@@ -14,8 +14,8 @@ _SOUND = re.compile(
     r"|slamm?|footstep|typing|rustl|bark|chirp|sing(?:s|ing)|siren|gunshot"
     r"|explosion|musik|musique|música|lach(?:t|en)|gelächter|huste[nt]|risa|riso|rire|aplauso|tos"
     r"|tosse|risada|sil[eê]ncio|applaudissement|toux|ruido|ruído|bruit)(?:e|e?s|ed|ing|ly)?\b"
-    # A thing names a sound only alone or with a verb: "door opens", but not "door code".
-    r"|\b(?:door|bell|wind|engine)s?(?:$| \w+(?:s|ing)\b)"
+    # A thing names a sound only as the last word or with a verb: "door opens", not "door code".
+    r"|\b(?:door|bell|wind|engine)s?(?:$| (?:\w+(?:s|ing|ed)|shut)\b)"
     r"|音乐|音樂|笑|掌声|掌聲|咳",
     re.IGNORECASE,
 )

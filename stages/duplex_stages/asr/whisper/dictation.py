@@ -121,7 +121,9 @@ def is_miscounted(text: str, bursts: Sequence[int]) -> bool:
 
 def has_room(text: str, bursts: Sequence[int]) -> bool:
     """Whether bursts with so many syllables are enough for the text, said a digit at a time."""
-    return syllables(in_figures(text)) + text.count("7") <= sum(bursts)
+    written = in_figures(text)
+    # A lone zero may have been "oh", but a number that is said with zeros has several.
+    return syllables(written) + written.count("7") + max(0, written.count("0") - 1) <= sum(bursts)
 
 
 def differ_only_in_digits(text: str, other: str) -> bool:

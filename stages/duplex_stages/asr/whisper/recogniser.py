@@ -19,6 +19,7 @@ from duplex_stages.asr.whisper.repetition import repeats
 _MIN_ENGLISH_CONFIDENCE = 0.55
 _GUESS_CONFIDENCE = 0.2
 _EVIDENCE_TOKENS = 4  # a confidence is that of one token, and a reading weighs as this many
+_MAX_WEIGHT = 5  # so the readings cannot change the language unless the detector leans that way too
 _MAX_NOISE_S, _MIN_NOISE_LABEL = 3, 0.45
 _MIN_PAUSED_S = 2  # a shorter clip has no room for a long pause
 
@@ -71,7 +72,8 @@ class Recogniser:
                 whisper, [decoding] = self._main, self._main.decode([clip])
         heard = checked(whisper, clip, decoding, self._presence)
         if heard.text and whisper is not self._main and self._is_noise(clip, heard):
-            return replace(heard, text="", language=None, discarded=heard.text)
+            discarded = f"{heard.discarded} {heard.text}".strip()
+            return replace(heard, text="", language=None, discarded=discarded)
         return heard
 
     def _is_noise(self, clip: Clip, heard: Transcript) -> bool:
@@ -92,11 +94,12 @@ class Recogniser:
         if (confidence := _confidence(english)) >= _MIN_ENGLISH_CONFIDENCE:
             return None
         probabilities = self._multilingual.language_probabilities(clip)
-        if (language := clip.prior.likeliest(probabilities)) == ENGLISH:
+        language = clip.prior.likeliest(probabilities)
+        needed = min_odds(len(clip.samples)) * probabilities[ENGLISH]
+        if _MAX_WEIGHT * probabilities[language] < needed:
             return None
         [other] = self._multilingual.decode([clip._replace(language=language)])
         weight = (_confidence(other) / max(confidence, _GUESS_CONFIDENCE)) ** _EVIDENCE_TOKENS
-        needed = min_odds(len(clip.samples)) * probabilities[ENGLISH]
         return other if weight * probabilities[language] >= needed else None
 
 
