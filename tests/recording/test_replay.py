@@ -140,6 +140,7 @@ def test_what_the_recording_cannot_tell_is_marked(tmp_path):
     [
         ("session.silense_ms=3", 'did you mean "silence_ms"'),
         ("stages.llm.threads=2", "try --against"),
+        ("session.language=english", "is not a language"),
         ("session.input_format.rate_hz=8000", "recorded audio"),
         ("silence", "KEY=VALUE"),
     ],

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import msgspec
 
 from duplex.config.errors import ConfigError, convert
-from duplex.config.schema import Config, Settings
+from duplex.config.schema import Config, Settings, check_languages
 from duplex.recording.encoding import Fields, plain, revive
 from duplex.recording.reader import Step
 
@@ -28,7 +28,13 @@ def overridden(config: Config, overrides: Mapping[str, object]) -> Config:
             if f"{key}.".startswith(f"{fixed}."):
                 raise ConfigError(f"{key}: {why}")
         tables = _with(tables, key.split("."), value)
-    return convert(tables, Config)
+    changed = convert(tables, Config)
+    try:
+        if overrides.keys() & {"session.language", "session.languages"}:
+            check_languages(changed.session)
+    except ValueError as error:
+        raise ConfigError(f"session.{error}") from None
+    return changed
 
 
 def caller_inputs(
