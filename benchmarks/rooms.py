@@ -159,7 +159,7 @@ def quiet_callers(count):
 
 def fading_callers(count):
     """Have each caller say the second half of a long utterance more quietly."""
-    print("| Heard whole after a drop of | In the same turn | After 0.4 s | Over the reply |")
+    print("| Nothing set aside after a drop of | At once | After 0.4 s | Over the reply |")
     long = [each for each in [*clips("words"), *clips("paused")] if len(each) > 4 * RATE_HZ]
     long = long[:: max(1, len(long) // count)][:count]
     for drop_db in 12, 16, 20:

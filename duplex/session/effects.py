@@ -55,7 +55,7 @@ class SetAside(msgspec.Struct, frozen=True):
     text: str = ""
     """The words, if they are in no item. The log leaves them out."""
     span_ms: tuple[int, ...] = ()
-    """Where a sound starts and ends in the caller's audio."""
+    """Where a sound starts in the caller's audio, and where it ended or was set aside."""
 
 
 class ToolRan(msgspec.Struct, frozen=True):

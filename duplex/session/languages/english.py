@@ -19,7 +19,7 @@ ENGLISH = Language(
         *("yes", "yeah", "yep", "yup", "sure", "okay", "ok", "all right", "alright", "right"),
         *("please", "correct", "exactly", "fine", "good", "great", "no", "nope"),
         *("thanks", "thank you", "repeat", "repeat that", "pardon"),
-        *("uh-huh", "oh huh", "mm-hmm", "mhm"),
+        *("uh-huh", "oh huh", "mm-hmm", "mhm", "mhmm"),
     ),
     requests=("tell me", "let me know", "let us know", "please confirm", "please say", "just say"),
     greetings=("hi", "hello", "hey", "hi there", "good morning", "good afternoon", "good evening"),

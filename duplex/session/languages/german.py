@@ -20,7 +20,7 @@ GERMAN = Language(
         *("genau", "gut", "richtig", "stimmt", "passt", "natürlich", "in ordnung", "einverstanden"),
         *("bitte", "danke", "wie bitte", "wiederholen"),
     ),
-    requests=("sag mir", "sagen sie", "bescheid", "bestätige bitte", "bestätigen sie"),
+    requests=("sag mir", "sagen sie", "mir bescheid", "bestätige bitte", "bestätigen sie"),
     greetings=("hallo", "hi", "guten tag", "guten morgen", "guten abend", "grüß gott", "moin"),
     dangling_words=(
         *("der", "die", "den", "dem", "des", "eine", "einen", "einem", "einer", "mein", "meine"),

@@ -11,8 +11,8 @@ MIN_WORD_S = 0.15
 # is heard out, up to a pause like that at the end of a turn.
 PAUSE_S, LONG_PAUSE_S = 0.2, 0.45
 _FIRST_LOOK_S, _MAX_UNDECIDED_S = 1.5, 2.5
-# Over a reply or at the end of a turn it is judged once, and after no more than this. While it is
-# held, it would become the start of whatever the caller said.
+# Over a reply or at the end of a turn it is judged once, when there is this much. While it is held,
+# it would become the start of whatever the caller said.
 _MAX_OVERLAPPING_S = 0.8
 # Babble trips the detector only now and then. Unlike a caller, it is no louder when it does.
 _MIN_OVER_NOISE_DB = 14
@@ -47,7 +47,7 @@ class FaintSpeech:
         self.overlaps = self.is_reported = False
         self.is_undecided = True
         self._caller, self._caller_db = caller, caller_db
-        self._follows_turn = frame.in_turn
+        self.follows_turn = frame.in_turn
         self._prior_doubt, self._noise_db = prior_doubt, noise_db
         self._fall_db = 0.0  # the most that the level has fallen in two frames
         self._distance: float | None = None  # None until the latest frames have been compared
@@ -74,7 +74,7 @@ class FaintSpeech:
         age_s, pause_s = now_s - self.start_s, now_s - self.end_s
         is_heard_out = pause_s >= LONG_PAUSE_S or age_s >= _MAX_UNDECIDED_S
         is_word = self.speech_s >= MIN_WORD_S
-        if frame.agent_speaks or self._follows_turn:
+        if frame.agent_speaks or self.follows_turn:
             is_long = max(self.end_s - self.start_s, self.talker.seconds) > _MAX_OVERLAPPING_S
             is_due = is_heard_out or (is_long and is_word)
             self.is_undecided, early_doubt = not is_due, _MAX_OVERLAPPING_DOUBT
@@ -97,7 +97,7 @@ class FaintSpeech:
         return (
             self._prior_doubt
             + self._distance
-            + _DOUBT_AFTER_TURN * self._follows_turn
+            + _DOUBT_AFTER_TURN * self.follows_turn
             + _DOUBT_PER_S * min(self.speech_s, _TELLING_S)
             + _DOUBT_PER_DB * (caller_db - peak_db - _NEUTRAL_DROP_DB)
             + _DOUBT_IF_REVERBERANT * is_reverberant

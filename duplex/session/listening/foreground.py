@@ -62,6 +62,11 @@ class Foreground:
         """The latest frames may yet be admitted as the start of a turn, so they must be kept."""
         return bool(self._stretch and self._stretch.is_undecided)
 
+    @property
+    def may_go_on(self) -> bool:
+        """The turn has run into faint speech, which may yet prove to be more of it."""
+        return bool(self._stretch and self._stretch.is_undecided and self._stretch.follows_turn)
+
     def admits(self, frame: Frame, *, is_echo: bool) -> bool:
         """Return whether a frame is the caller's speech. Every frame must be shown, in order."""
         self._now_s = now_s = frame.end / LISTEN_RATE_HZ
@@ -84,7 +89,7 @@ class Foreground:
         if not frame.is_speech:
             self._noise_db += _NOISE_RATE * (level_db - self._noise_db)
         # With held speech before it, one loud frame would be long enough to begin a turn.
-        elif self._was_near and (was_near or not self.is_undecided):
+        elif self._was_near and (was_near or frame.in_turn or not self.is_undecided):
             return self._follow(frame, samples, level_db)
         elif frame.in_turn and now_s - self._near_at_s <= self._hold_s:
             self._tail.add(samples, level_db)
@@ -94,7 +99,7 @@ class Foreground:
         return self._stretch is not None and self._admits_faint(self._stretch, frame)
 
     def forget_faint(self, until: int) -> None:
-        """Faint speech that has proved to be echo must not be admitted as the caller's."""
+        """Faint speech that was echo, or has left the buffer, must not be admitted later."""
         stretch = self._stretch
         if stretch and stretch.is_undecided and stretch.end_s <= until / LISTEN_RATE_HZ:
             self._stretch = None
@@ -220,7 +225,11 @@ class Foreground:
         fall_db = self._recent_db[0] - self._recent_db[-1]
         if not stretch.proves_to_be_caller(frame, fall_db):
             return False
-        self._talker, self._opening_db = stretch.talker, list(stretch.talker.levels_db)
+        if frame.in_turn:
+            self._voice.learn(self._talker.frames)
+        else:
+            self._opening_db = list(stretch.talker.levels_db)
+        self._talker = stretch.talker
         self._turn_db, self._near_at_s = stretch.talker.level_db, self._now_s
         self._stretch, self._tail, self._background_until_s = None, Talker(), -math.inf
         return True

@@ -272,7 +272,7 @@ class ServerFloor:
         answers = self._context.answers_turns
         if turn.transcription and turn.transcription.done and answers and config.speculate:
             self._dialogue.speculate(turn.transcription, turn.voiced_at)
-        if not pause_ms:
+        if not pause_ms or (self._foreground.may_go_on and not must_end):
             return
         speculation = self._responder.speculator.speculation
         if pause_ms >= turn.required_pause_ms(speculation, self._dialogue.last_words):
@@ -358,6 +358,7 @@ class ServerFloor:
             self._let_go(turn)
             self._responder.speculator.drop()
         self._buffer.forget_before(position)
+        self._foreground.forget_faint(until=position)
         self._vad.skip_to(position)
         self._position = self._silent_until = self._idle_since = position
 

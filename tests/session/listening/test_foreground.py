@@ -6,6 +6,8 @@ import pytest
 from duplex.session.core import Close
 from duplex.session.events import (
     AudioDelta,
+    ClearInput,
+    Commit,
     Respond,
     ResponseEnded,
     SpeechStarted,
@@ -115,6 +117,19 @@ def test_a_caller_who_drops_within_a_turn_is_heard_to_its_end(rig, pause_ms):
     converse(rig, "my name is ada", pause_ms, below(16, "my name is ada " * 3))
     assert rig.all(ResponseEnded)[0].text == "you said" + " my name is ada" * 4
     assert not background(rig)
+
+
+def test_a_turn_waits_for_the_verdict_on_its_faint_last_word(rig):
+    converse(rig, "my name is ada", 380, below(16, "my name is"))
+    assert [each.text for each in rig.all(Transcribed)] == ["my name is ada my name is"]
+
+
+@pytest.mark.parametrize("command", [ClearInput(), Commit()])
+def test_faint_speech_that_the_client_has_dealt_with_makes_no_turn(rig, command):
+    rig.play("my name is ada", 380, below(16, "my name is"))
+    rig.send(command)
+    rig.play(3000)
+    assert len(rig.all(SpeechStarted)) == 1
 
 
 def test_a_caller_who_fades_away_is_heard_to_the_end(rig):
