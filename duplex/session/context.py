@@ -110,9 +110,15 @@ class Context:
         self.effects.append(event)
 
     def set_aside(
-        self, what: str, reason: str, item_ids: tuple[str, ...] = (), *, text: str = ""
+        self,
+        what: str,
+        reason: str,
+        item_ids: tuple[str, ...] = (),
+        *,
+        text: str = "",
+        span_ms: tuple[int, ...] = (),
     ) -> None:
-        self.effects.append(SetAside(what, reason, item_ids, text))
+        self.effects.append(SetAside(what, reason, item_ids, text, span_ms))
 
     def begin_turn(self) -> None:
         self._turn += 1

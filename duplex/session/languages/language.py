@@ -63,8 +63,7 @@ class Language(msgspec.Struct, frozen=True, kw_only=True):
     def begins_with_stop_word(self, text: str) -> bool:
         """One other word may come before it, as in "oh, wait"."""
         words = tuple(words_of(text))
-        phrases = _phrases(self.stop_words)
-        return any(words[at : at + len(each)] == each for each in phrases for at in (0, 1))
+        return any(_has_phrase_at(words, at, self.stop_words) for at in (0, 1))
 
     def hint_after(self, said: str) -> str:
         """Return the hint for a word that goes on from `said`. Alone, "five" is heard as "bye"."""
@@ -83,8 +82,7 @@ class Language(msgspec.Struct, frozen=True, kw_only=True):
 
     def has_request(self, text: str) -> bool:
         words = tuple(words_of(text))
-        rests = (words[at:] for at in range(len(words)))
-        return any(rest[: len(each)] == each for rest in rests for each in _phrases(self.requests))
+        return any(_has_phrase_at(words, at, self.requests) for at in range(len(words)))
 
     def is_digit(self, word: str) -> bool:
         """Whether a word is figures or the name of a digit."""
@@ -143,6 +141,10 @@ def length_in_words(text: str) -> float:
     """Figures do not count, and two characters of a script with no spaces count as one word."""
     words = (word for word in words_of(text) if not word.isdigit())
     return sum(0.5 if _IS_CHARACTER.match(word) else 1 for word in words)
+
+
+def _has_phrase_at(words: tuple[str, ...], at: int, entries: tuple[str, ...]) -> bool:
+    return any(words[at : at + len(each)] == each for each in _phrases(entries))
 
 
 @lru_cache(maxsize=64)

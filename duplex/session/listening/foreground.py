@@ -5,7 +5,6 @@ from collections import deque
 
 from duplex.audio.formats import Samples, from_pcm16
 from duplex.session.context import Context
-from duplex.session.effects import SetAside
 from duplex.session.listening.faint_speech import LONG_PAUSE_S, MIN_WORD_S, PAUSE_S, FaintSpeech
 from duplex.session.listening.input_buffer import Frame
 from duplex.session.listening.talker import MEMORY_FRAMES, Talker, level_of, loudest, pitches_of
@@ -241,4 +240,4 @@ class Foreground:
         below_db = self._turn_db - loudest(self._background_db)
         reason = f"it is {below_db:.0f} dB below the caller"
         span_ms = round(1000 * stretch.start_s), round(1000 * stretch.end_s)
-        self._context.effects.append(SetAside("background speech", reason, span_ms=span_ms))
+        self._context.set_aside("background speech", reason, span_ms=span_ms)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from duplex.session.context import Context
-from duplex.session.effects import SetAside
 from duplex.session.history.conversation import TimedWord
 from duplex.session.languages.language import Language
 from duplex.session.listening.transcription import Transcription
@@ -95,7 +94,7 @@ class Overheard:
 
     def set_aside(self, heard: Transcription | None, span_ms: tuple[int, int], reason: str) -> None:
         what, text = "a sound made no turn", (heard.text or heard.discarded) if heard else ""
-        self._context.effects.append(SetAside(what, reason, text=text, span_ms=span_ms))
+        self._context.set_aside(what, reason, text=text, span_ms=span_ms)
 
     def _is_in_run(self, start_ms: int, reply: Response) -> bool:
         last = self._run[-1] if self._run else None
