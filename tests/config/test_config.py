@@ -92,7 +92,7 @@ def test_a_file_saved_on_windows_is_read(tmp_path, encoding):
         ("stages.llm.nice", 3, "stages.llm.nice: differs from asr's"),
         ("session.speed", float("nan"), "session.speed: expected a finite number"),
         ("session.voice", "en_US-ljspeech", 'session.voice: .*mean "en_US-ljspeech-medium"'),
-        ("session.language", "english", "is not a language"),
+        ("session.language", "english", 'session.language: "english" is not a language'),
         ("server.host", "", "server.host: expected"),
         ("turns.audio_judge", True, "no edge carries session's Pause"),
         ("server", 3, "server: expected a table"),

@@ -93,7 +93,13 @@ def test_noise_does_not_turn_a_sentence_in_another_language_into_english(asr, la
 
 @pytest.mark.parametrize(
     ("odds", "in_english", "in_french", "expected"),
-    [(7, 0.1, 0.45, "fr"), (300, 0.3, 0.28, "fr"), (45, 0.4, 0.2, "en"), (1.5, 0.3, 0.7, "en")],
+    [
+        (7, 0.1, 0.45, "fr"),
+        (300, 0.3, 0.28, "fr"),
+        (45, 0.4, 0.2, "en"),
+        (2, 0.3, 0.4, "en"),
+        (1.5, 0.3, 0.7, "en"),
+    ],
 )
 def test_the_detector_is_weighed_with_both_readings(
     asr, monkeypatch, odds, in_english, in_french, expected
