@@ -21,7 +21,7 @@ from duplex.session.core import Close, Open
 from duplex.session.turns.dialogue import Dialogue
 from tests.recording.recorded import replay
 from tests.support.receiver import receiving
-from tests.support.serving import SCRIPTED, hosting, serving
+from tests.support.serving import SCRIPTED, hosting, recording_of, serving, until
 
 
 @pytest.fixture
@@ -54,12 +54,6 @@ def call(reports, session_id="abc"):
 def figure(reports, name, **labels):
     samples = (sample for family in reports.collect() for sample in family.samples)
     return next(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 def test_the_signature_is_that_of_the_specifications_own_example(monkeypatch, tmp_path):
@@ -162,12 +156,6 @@ async def test_every_way_of_ending_gives_its_reason(receiver, tmp_path, monkeypa
         reports.append((await receiver.next()).report)
         return reports[-1]["ended"]
 
-    def recording_of(report):
-        return next(tmp_path.glob(f"r/*{report['session_id']}.mcap"), None)
-
-    def is_whole(path):
-        return path and path.read_bytes().endswith(b"MCAP0\r\n")
-
     async def cut(socket):
         socket.transport.abort()
 
@@ -185,15 +173,15 @@ async def test_every_way_of_ending_gives_its_reason(receiver, tmp_path, monkeypa
         assert await ending(lambda socket: socket.send(crash)) == "server_error"
         assert await ending(lambda socket: socket.wait_closed()) == "idle"
         assert await ending(part) == "agent_hung_up"
-        await until(lambda: is_whole(recording_of(reports[-1])))
-        path = recording_of(reports[-1])
+        path = await recording_of(reports[-1]["session_id"], tmp_path / "r")
         assert "hang_up [hidden]" in await asyncio.to_thread(replay, path, "--against", address)
         again = (await receiver.next()).report
         assert (again["agent"], again["ended"]) == ("clinic", "agent_hung_up")
         async with httpx.AsyncClient(trust_env=False) as client:
             assert "duplex_reports_pending{" in (await client.get(f"http://{address}/metrics")).text
     for report in reports:
-        assert json.loads(replay(recording_of(report), "--json")) == report
+        path = await recording_of(report["session_id"], tmp_path / "r")
+        assert json.loads(replay(path, "--json")) == report
 
 
 async def test_reports_outlast_a_kill_and_a_shutdown_reports_the_calls_that_it_cuts(

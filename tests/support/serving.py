@@ -16,6 +16,7 @@ from pathlib import Path
 import httpx
 import psutil
 import uvicorn
+from mcap.writer import MCAP0_MAGIC as MAGIC
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
@@ -41,6 +42,25 @@ def wait_until(condition, timeout_s=60):
         assert time.monotonic() < deadline, "the condition never came to hold"
         time.sleep(0.02)
     return result
+
+
+async def until(condition, timeout_s=60):
+    """Wait as `wait_until` does, and let the event loop run meanwhile."""
+    async with asyncio.timeout(timeout_s):
+        while not (result := condition()):
+            await asyncio.sleep(0.02)
+    return result
+
+
+async def recording_of(session_id, folder):
+    """Wait for a call's whole recording. A running server finishes it just after the call ends."""
+
+    def whole():
+        paths = folder.glob(f"*{session_id}.mcap")
+        return [path for path in paths if path.read_bytes()[len(MAGIC) :].endswith(MAGIC)]
+
+    [path] = await until(whole)
+    return path
 
 
 class Server:

@@ -15,7 +15,7 @@ import soundfile
 
 from tests.support import scripted, tones
 from tests.support.caller import RATE_HZ
-from tests.support.serving import SCRIPTED, serving
+from tests.support.serving import SCRIPTED, serving, until
 
 pytestmark = pytest.mark.slow
 
@@ -35,13 +35,6 @@ class GatedAsr(scripted.Asr):
 
     def close(self, job):
         job.state.unlink()
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not (result := condition()):
-            await asyncio.sleep(0.02)
-    return result
 
 
 async def test_one_piece_is_heard_at_a_time_and_a_killed_gateway_loses_its_turn(

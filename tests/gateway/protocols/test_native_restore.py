@@ -16,7 +16,7 @@ from duplex.gateway.protocols.native.seal import Origin, SnapshotClaims, seal
 from tests.recording.recorded import replay
 from tests.support import tones
 from tests.support.native_caller import calling_natively
-from tests.support.serving import SCRIPTED, SCRIPTED_LEAD, serving
+from tests.support.serving import SCRIPTED, SCRIPTED_LEAD, recording_of, serving, until
 from tests.web.relay import relaying
 
 KEY = "sesame"
@@ -32,12 +32,6 @@ def folder(tmp_path_factory):
 def server(folder):
     with serving(*KEYED, "--record", folder, "--set", "server.min_headroom=0") as server:
         yield server
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.02)
 
 
 async def saved(caller, text):
@@ -84,11 +78,8 @@ async def test_a_call_goes_on_at_another_server_when_its_own_is_killed(server, f
             assert (ended["text"], ended["turn"]) == ("you said hang red blue", 3)
             assert len(caller.all("response_started")) == 3
 
-    def recordings():
-        return list(folder.glob(f"*{opened['session_id']}.mcap"))
-
-    await until(lambda: any(path.read_bytes().endswith(b"MCAP0\r\n") for path in recordings()))
-    assert "you said hang red blue" in replay(recordings()[0], "--check")
+    path = await recording_of(opened["session_id"], folder)
+    assert "you said hang red blue" in replay(path, "--check")
 
 
 async def test_a_snapshot_admits_by_itself_only_while_its_call_is_young(server):

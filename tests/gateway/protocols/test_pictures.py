@@ -14,7 +14,7 @@ from duplex import events
 from tests.recording.recorded import replay
 from tests.support.caller import calling, words_of
 from tests.support.pictures import data_uri, painted, saved
-from tests.support.serving import SCRIPTED, serving, wait_until
+from tests.support.serving import SCRIPTED, recording_of, serving
 
 SEEING = "--set=stages.llm.kind=tests.support.scripted:SeeingLlm"
 SPREAD = "--set=server.gateways=2", "--set=stages.llm.replicas=[{}, {}]"
@@ -137,8 +137,7 @@ async def test_a_native_call_shows_pictures_and_its_recording_keeps_them(server,
             if isinstance(event, events.ResponseEnded):
                 assert event.text == "red blue one"
                 break
-    [path] = wait_until(lambda: [*folder.glob(f"*{opened.session_id}.mcap")])
-    wait_until(lambda: path.read_bytes().endswith(b"MCAP0\r\n") and path.stat().st_size > 100)
+    path = await recording_of(opened.session_id, folder)
     assert re.search("Camera +2 pictures", replay(path))
     replay(path, "--check")
     replay(path, "--html", page := tmp_path / "call.html")

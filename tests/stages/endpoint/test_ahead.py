@@ -15,13 +15,7 @@ from duplex.session.events import AppendAudio
 from duplex.stage.payloads import Activity
 from tests.stages.endpoint.mock import DONE, HANG, OK, chunk, listening, says, status
 from tests.stages.llm.openai_chat import HI, RULES, answer, stage_at
-from tests.support.serving import SCRIPTED
-
-
-async def until(condition):
-    async with asyncio.timeout(10):
-        while not condition():
-            await asyncio.sleep(0.005)
+from tests.support.serving import SCRIPTED, until
 
 
 async def connected(stage, endpoint, callers):

@@ -16,7 +16,7 @@ from duplex.session import events
 from tests.support import tones
 from tests.support.native_caller import calling_natively
 from tests.support.pictures import painted
-from tests.support.serving import duplex, serving
+from tests.support.serving import duplex, recording_of, serving
 from tests.support.speech import SENTENCES, synthesise
 
 CLIPS = to_pcm16(tones.speak("red green blue please")), to_pcm16(tones.speak("hello ada thank you"))
@@ -117,7 +117,7 @@ async def test_speech_over_the_model_stops_it_and_the_call_replays(leading, reco
         while (reply := await next_reply(caller))["status"] != "completed":
             assert reply["status"] == "cancelled"
         assert np.abs(reply["audio"]).max() > 0.01
-    [path] = recordings.glob(f"*{session}*")
+    path = await recording_of(session, recordings)
     assert "did the same" in duplex("replay", path, "--check").stdout
 
 
@@ -132,7 +132,7 @@ async def test_a_camera_is_seen_second_by_second_and_the_call_replays(leading, r
         await caller.next("audio_delta")
     assert opened["sees"]
     assert reply["status"] == "completed"
-    [path] = recordings.glob(f"*{opened['session_id']}*")
+    path = await recording_of(opened["session_id"], recordings)
     fed = [each.get("payload", {}) for step in read_recording(path).steps for each in step.effects]
     assert [each["image"]["width"] for each in fed if "image" in each] == [1280, 480]
     assert "did the same" in duplex("replay", path, "--check").stdout
@@ -151,7 +151,7 @@ async def test_an_answer_depends_on_the_picture_and_the_call_replays(answering, 
     red, twin, blue = await asyncio.gather(*map(call, ("red", "red", "blue")))
     assert red["image_tokens"] == 3 * 64
     assert twin["text"] == red["text"] != blue["text"]
-    [path] = recordings.glob(f"*{red['session']}*")
+    path = await recording_of(red["session"], recordings)
     assert "did the same" in duplex("replay", path, "--check").stdout
 
 
@@ -196,7 +196,7 @@ async def test_speech_over_a_reply_is_answered_and_the_call_replays(answering, r
         first, second = await next_reply(caller), await next_reply(caller)
     assert (first["status"], second["status"]) == ("cancelled", "completed")
     assert np.abs(second["audio"]).max() > 0.01
-    [path] = recordings.glob(f"*{session}*")
+    path = await recording_of(session, recordings)
     assert "did the same" in duplex("replay", path, "--check").stdout
 
 

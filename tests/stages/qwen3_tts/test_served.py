@@ -17,7 +17,7 @@ from tests.stages.qwen3_tts import speaking
 from tests.stages.qwen3_tts.speaking import CLIP, TRANSCRIPT, said, voiced
 from tests.support import tones
 from tests.support.native_caller import calling_natively
-from tests.support.serving import duplex, serving
+from tests.support.serving import duplex, recording_of, serving
 from tests.support.turnless_callers import calling_live
 
 pytestmark = pytest.mark.slow
@@ -153,7 +153,7 @@ async def test_a_barge_in_keeps_what_was_heard_and_the_call_replays(server, fold
     assert text.startswith(first["text"])
     assert len(first["text"]) < len(text) / 2
     assert np.abs(second["audio"]).max() > 0.01
-    [path] = (folder / "calls").glob(f"*{session}*")
+    path = await recording_of(session, folder / "calls")
     assert "did the same" in duplex("replay", path, "--check").stdout
 
 

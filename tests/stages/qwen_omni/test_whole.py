@@ -15,7 +15,7 @@ from duplex.stage.payloads import Tool
 from tests.stages.minicpmo.test_whole import next_reply
 from tests.support.native_caller import calling_natively
 from tests.support.pictures import painted
-from tests.support.serving import duplex, serving
+from tests.support.serving import duplex, recording_of, serving
 from tests.support.speech import SENTENCES, synthesise
 
 CONFIG = """
@@ -108,7 +108,7 @@ async def test_speech_over_a_reply_stops_it_and_is_answered_and_the_call_replays
     assert second["status"] != "cancelled"
     assert second["cached_tokens"] > 0
     assert np.abs(second["audio"]).max() > 0.01
-    [path] = folder.glob(f"*{session}*")
+    path = await recording_of(session, folder)
     assert "did the same" in duplex("replay", path, "--check").stdout
 
 
