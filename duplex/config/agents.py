@@ -64,7 +64,7 @@ def _read_text(file: object, path: str) -> str:
 def _check(agent: Agent, config: Config) -> None:
     """Raises `ValueError`, which names the key."""
     settings, voices = agent.settings, config.voice_names()
-    check_languages(settings)
+    check_languages(settings, config.abilities.heard_languages)
     check_tools(tuple(tool.definition for tool in agent.tools))
     if voices and settings.voice and settings.voice not in voices:
         raise ValueError(

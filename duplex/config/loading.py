@@ -47,11 +47,6 @@ def load_config(
     if not isinstance(agents := table.get("agents", {}), dict):
         raise ConfigError("agents: expected one table for each agent, such as [agents.clinic]")
     config = convert(table | {"stages": {}, "agents": {}}, Config)
-    try:
-        check_tools(config.session.tools)
-        check_languages(config.session)
-    except ValueError as error:
-        raise ConfigError(f"session.{error}") from None
     stages = {name: _stage(name, tables) for name in tables}
     config = msgspec.structs.replace(config, stages=stages)
     routes = route(config)
@@ -61,6 +56,11 @@ def load_config(
             hint = nearest(config.session.voice or "", voices)
             raise ConfigError(f"session.voice: is not one of stages.{name}.voices{hint}")
     able = abilities(config, routes)
+    try:
+        check_tools(config.session.tools)
+        check_languages(config.session, able.heard_languages)
+    except ValueError as error:
+        raise ConfigError(f"session.{error}") from None
     is_greeting_spoken = config.session.greeting and config.session.speak and not able.lead
     if is_greeting_spoken and "Say" not in routes[SESSION]:
         raise ConfigError("session.greeting: no edge leads to a stage that speaks an exact text")

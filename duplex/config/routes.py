@@ -58,12 +58,14 @@ def abilities(config: Config, routes: Routes) -> Abilities:
     kinds = {name: find_kind(stage.kind) for name, stage in config.stages.items()}
     entries = routes[SESSION]
     writer = config.stages[entries["Prompt"]] if "Prompt" in entries else None
+    recogniser = config.stages.get(entries.get("Utterance", ""))
     model = entries.get("Picture") or entries.get("Prompt")
     return Abilities(
         lead=kinds[entries["Sound"]].lead if "Sound" in entries else None,
         detects_speech="Audio" in entries,
         transcribes="Utterance" in entries,
         streams="Utterance" in entries and kinds[entries["Utterance"]].streams,
+        heard_languages=recogniser.heard_languages() if recogniser else (),
         judges_words="Prompt" in entries and Completeness in kinds[entries["Prompt"]].gives,
         hears=writer is not None and kinds[entries["Prompt"]].hears and writer.allows_audio(),
         sees=model is not None and kinds[model].sees and config.stages[model].allows_pictures(),

@@ -179,12 +179,12 @@ class Settings(Table, frozen=True, kw_only=True):
         return () if choice == "none" else self.tools
 
 
-def check_languages(settings: Settings) -> None:
-    """Raises `ValueError`, which names the key."""
+def check_languages(settings: Settings, heard: tuple[str, ...]) -> None:
+    """Raises `ValueError`, which names the key. `heard` is `Abilities.heard_languages`."""
     if named := settings.named_language:
-        check_tag(named, "language")
+        check_tag(named, "language", heard)
     for tag in settings.languages:
-        check_tag(tag, "languages")
+        check_tag(tag, "languages", heard)
 
 
 PhoneAddress = Annotated[str, Meta(pattern=r"^(\+[0-9]{5,15}|sip:\S+)$")]
@@ -419,6 +419,8 @@ class Abilities(Table, frozen=True, kw_only=True):
     detects_speech: bool = True
     transcribes: bool = True
     streams: bool = False
+    # The codes of the languages that the recogniser knows. If it does not say, any is accepted.
+    heard_languages: tuple[str, ...] = ()
     judges_words: bool = False
     hears: bool = False
     sees: bool = False

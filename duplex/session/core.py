@@ -90,12 +90,14 @@ Input = Open | Close | Link | Tick | JobOutput | Command
 _ROUTINE = {events.AppendAudio, Activity, Tick, events.Played}
 
 
-def changed_settings(settings: Settings, changes: dict[str, object]) -> Settings:
+def changed_settings(
+    settings: Settings, changes: dict[str, object], heard_languages: tuple[str, ...] = ()
+) -> Settings:
     """Raises `RefusedError`, which names the setting at fault."""
     try:
         given = convert(changes, Settings)  # only what changes, since the tools may be large
         check_tools(given.tools)
-        check_languages(given)
+        check_languages(given, heard_languages)
     except (ConfigError, ValueError) as error:
         raise RefusedError("invalid_value", str(error)) from None
     return msgspec.structs.replace(settings, **{name: getattr(given, name) for name in changes})
@@ -328,7 +330,8 @@ class Core:
             case events.ClearInput():
                 self._floor.clear()
             case events.Configure(changes):
-                settings = changed_settings(self._context.settings, changes)
+                heard = self._context.config.abilities.heard_languages
+                settings = changed_settings(self._context.settings, changes, heard)
                 configure = partial(self._configure, settings, new_voice="voice" in changes)
                 self._if_it_fits(settings, None, configure, partial(self._refuse, command))
             case events.AddItem(is_frame=True):

@@ -82,6 +82,10 @@ class StageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         """True if, with these keys, the work of a `remote` stage costs nothing."""
         return False
 
+    def heard_languages(self) -> tuple[str, ...]:
+        """The codes of the languages that this recogniser knows, or none if it cannot say."""
+        return ()
+
     def first_probe_ms(self) -> int | None:
         """How little speech this recogniser can tell from a noise, if that has been measured."""
         return None

@@ -1,6 +1,7 @@
 """Languages are named by BCP 47 tags, such as "de", "es-419" and "zh-Hant-TW"."""
 
 import re
+from collections.abc import Collection
 
 TAG_PATTERN = r"[A-Za-z]{2,3}([-_][A-Za-z0-9]{1,8}){0,8}"
 
@@ -53,9 +54,11 @@ def is_same_tag(one: str, other: str) -> bool:
     return one.replace("_", "-").lower() == other.replace("_", "-").lower()
 
 
-def check_tag(tag: str, key: str) -> None:
-    """Raises `ValueError`, which names `key`."""
+def check_tag(tag: str, key: str, heard: Collection[str] = ()) -> None:
+    """Raises `ValueError`, which names `key`. `heard` has the recogniser's codes, if known."""
     if not is_language(tag):
         raise ValueError(
             f'{key}: "{tag[:40]}" is not a language; give a BCP 47 tag such as "de" or "es-419"'
         )
+    if heard and code_of(tag) not in heard:
+        raise ValueError(f'{key}: the recogniser does not know "{tag}", only {" ".join(heard)}')

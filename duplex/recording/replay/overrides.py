@@ -31,7 +31,7 @@ def overridden(config: Config, overrides: Mapping[str, object]) -> Config:
     changed = convert(tables, Config)
     try:
         if overrides.keys() & {"session.language", "session.languages"}:
-            check_languages(changed.session)
+            check_languages(changed.session, changed.abilities.heard_languages)
     except ValueError as error:
         raise ConfigError(f"session.{error}") from None
     return changed

@@ -31,6 +31,7 @@ _NAMES = (
     "vi:vietnamese,yi:yiddish,yo:yoruba,yue:cantonese,zh:chinese"
 )
 _CODES = {name: code for code, name in (each.split(":") for each in _NAMES.split(","))}
+WHISPER_LANGUAGES = tuple(map(code_of, _CODES.values()))
 
 
 def language_code(tag: str) -> str:

@@ -95,6 +95,29 @@ def test_a_tag_that_names_no_language_is_refused(key, tag):
     assert f'"{tag}" is not a language' in rig.all(events.Rejected)[0].message
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"session.language": "zu"}, r'session\.language: .* "zu", only af .* zh$'),
+        ({"session.languages": ["en", "xh-ZA"]}, r'session\.languages: .* "xh-ZA"'),
+        ({"agents.clinic.language": "zu"}, r'clinic\.language: .* "zu"'),
+        ({"session.language": "de", "stages.asr.multilingual_model": ""}, '"de", only en$'),
+    ],
+)
+def test_a_config_is_refused_if_its_recogniser_lacks_the_language(changes, message):
+    with pytest.raises(ConfigError, match=message):
+        load_config("cpu", changes)
+
+
+def test_a_session_keeps_its_language_if_the_recogniser_lacks_the_new_one():
+    rig = Rig(config="cpu")
+    rig.configure(language="jv")
+    rig.configure(language="zu")
+    [refusal] = rig.all(events.Rejected)
+    assert 'the recogniser does not know "zu"' in refusal.message
+    assert rig.core.snapshot()[0].language == "jv"
+
+
 @pytest.mark.parametrize("tag", ["es-419", "zh-Hant-TW", "fil", "pt_BR", "de-DE-u-co-phonebk"])
 def test_any_other_tag_is_taken(tag):
     assert load_config("cpu", {"session.language": tag}).session.language == tag

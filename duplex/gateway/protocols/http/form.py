@@ -14,7 +14,6 @@ from duplex.gateway.protocols.http import segmenter
 from duplex.gateway.protocols.http.exchange import Exchange
 from duplex.gateway.protocols.http.transcript import TextFormat
 from duplex.session.events import RefusedError
-from duplex.stage.language_tags import check_tag
 
 _UPLOAD_TIMEOUT_S = 900
 _MAX_FIELDS = 1100  # each keyword is one
@@ -53,10 +52,6 @@ class Fields(msgspec.Struct):
     )
 
     def __post_init__(self) -> None:
-        if self.language not in ("", "auto"):
-            check_tag(self.language, "language")
-        for tag in self.languages:
-            check_tag(tag, "languages")
         if self.stream and self.response_format not in ("json", "text"):
             raise ValueError("stream gives only text, so response_format must be json or text")
 

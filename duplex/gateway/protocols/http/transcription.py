@@ -18,6 +18,7 @@ from duplex.gateway.protocols.http.segmenter import Piece, Segmenter
 from duplex.gateway.protocols.http.transcript import FileTranscript, Segment
 from duplex.gateway.protocols.http.upload import decode
 from duplex.pipeline.priority import Priority
+from duplex.session.core import changed_settings
 from duplex.session.languages.choice import session_tag, spoken_after
 from duplex.stage.language_tags import code_of
 from duplex.stage.payloads import LISTEN_RATE_HZ, Transcript, Utterance
@@ -56,7 +57,11 @@ async def transcribe(
 def _settings(config: Config, asked: Fields) -> Settings:
     settings = settings_for(config, asked.model)
     if asked.language or asked.languages:
-        settings = replace(settings, language=asked.language or "auto", languages=asked.languages)
+        named: dict[str, object] = {
+            "language": asked.language or "auto",
+            "languages": asked.languages,
+        }
+        settings = changed_settings(settings, named, config.abilities.heard_languages)
     return replace(
         settings,
         transcription_prompt=asked.prompt or settings.transcription_prompt,

@@ -175,7 +175,9 @@ class NativeCodec(Codec):
             raise RefusedError("model_not_found", f"there is no agent {model[:100]!r}{hint}")
         own = self._with_own_detection(self._choose(model, preset))
         defaults = self._lifecycle.apply_preset(own, preset)
-        settings = changed_settings(defaults, hello.settings)
+        settings = changed_settings(
+            defaults, hello.settings, self._config.abilities.heard_languages
+        )
         self._default_instructions = defaults.instructions
         secret_id = self.guest.secret_id if self.guest else None
         agent, variables = (self.agent.name if self.agent else None), binding_of(preset).variables

@@ -59,7 +59,7 @@ class CallCodec(RealtimeCodec):
             raise RefusedError("invalid_value", cause)
         if self._client.query_params.get("intent") == "transcription":
             preset.type = "transcription"
-        self._object = SessionObject(model or "duplex", self._config.abilities.max_reply_tokens)
+        self._object = SessionObject(model or "duplex", self._config.abilities)
         settings = self._object.open(self._choose(model, claimed), preset)
         if asked:
             settings = self._object.open(settings, asked)

@@ -33,7 +33,7 @@ class RealtimeCodec(Codec):
     def __init__(self, lifecycle: Lifecycle, client: HTTPConnection, transport: Transport) -> None:
         super().__init__(lifecycle, client, transport)
         model = client.query_params.get("model", "duplex")
-        self._object = SessionObject(model, self._config.abilities.max_reply_tokens)
+        self._object = SessionObject(model, self._config.abilities)
         self._numbers = itertools.count(1)
         self._transcripts = TranscriptEvents()
         self._responses: dict[str, ResponseEvents] = {}
@@ -125,7 +125,7 @@ class RealtimeCodec(Codec):
         if file is None:
             return [events.Configure(changes)]
         # The update is two commands, and neither may take effect if the other would not.
-        changed_settings(self._config.session, changes)
+        changed_settings(self._config.session, changes, self._config.abilities.heard_languages)
         clone = await clone_command(file, transcript, can_clone=self._config.abilities.clones)
         return [clone, events.Configure(changes)]
 

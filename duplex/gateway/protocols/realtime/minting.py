@@ -55,7 +55,7 @@ async def mint_secret(
     if binding.agent:
         _, defaults = Agents(config).assign(binding.agent, binding.variables)
     # A preset that no session could start with is refused now, not in the browser.
-    described = SessionObject(binding.agent or "duplex", config.abilities.max_reply_tokens)
+    described = SessionObject(binding.agent or "duplex", config.abilities)
     settings = described.open(defaults, preset)
     session = described.describe(settings) | {"id": f"sess_{token_hex(6)}"}
     now = time.time()

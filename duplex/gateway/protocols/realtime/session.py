@@ -4,7 +4,7 @@ import msgspec
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from duplex.config.schema import Settings
+from duplex.config.schema import Abilities, Settings
 from duplex.gateway.auth.access import unknown_secret
 from duplex.gateway.protocols.realtime import requests, settings
 from duplex.session.core import changed_settings
@@ -16,9 +16,9 @@ DROPPED = "input_audio_buffer.dropped"
 class SessionObject:
     """A `SessionObject` keeps those choices. An update's take effect only if it is accepted."""
 
-    def __init__(self, model: str = "duplex", max_reply_tokens: int | None = None) -> None:
+    def __init__(self, model: str, abilities: Abilities) -> None:
         self._model = model
-        self._max_reply_tokens = max_reply_tokens
+        self._abilities = abilities
         self.transcription: requests.InputTranscription | None = None
         """Turns are always transcribed. This says whether the client has asked to be told."""
         self.tells_lag = False
@@ -26,7 +26,7 @@ class SessionObject:
 
     def open(self, defaults: Settings, session: requests.Session) -> Settings:
         """Return the settings of a session that starts so. Raises `RefusedError`."""
-        opened = changed_settings(defaults, self.propose(session))
+        opened = changed_settings(defaults, self.propose(session), self._abilities.heard_languages)
         self.accept()
         return opened
 
@@ -50,7 +50,7 @@ class SessionObject:
         self.transcription, self.tells_lag = self._proposed
 
     def describe(self, current: Settings) -> dict[str, object]:
-        fields = settings.describe(current, self.transcription, self._max_reply_tokens)
+        fields = settings.describe(current, self.transcription, self._abilities.max_reply_tokens)
         return {"model": self._model} | fields
 
 
@@ -64,4 +64,4 @@ def read_preset(preset: bytes) -> requests.Session:
 
 def apply_preset(defaults: Settings, preset: bytes) -> Settings:
     """Return the settings that a preset gives on another protocol. Raises `RefusedError`."""
-    return SessionObject().open(defaults, read_preset(preset))
+    return SessionObject("duplex", Abilities()).open(defaults, read_preset(preset))

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from duplex.stage.contract import Count
 from duplex.stage.payloads import Thresholds
+from duplex_stages.asr.spoken_language import ENGLISH, WHISPER_LANGUAGES
 from duplex_stages.options import DType, ModelConfig, dtype_tolerance
 
 FULL_WINDOW_S = 30
@@ -104,6 +105,13 @@ class WhisperConfig(ModelConfig, frozen=True, kw_only=True):
     @property
     def caches_silence(self) -> bool:
         return self.runs_on_onnx and self.profile.takes_cached_silence
+
+    def heard_languages(self) -> tuple[str, ...]:
+        """Only a published model's are known before it is loaded."""
+        model = self.multilingual_model or self.model
+        if not model.startswith("openai/whisper-"):
+            return ()
+        return (ENGLISH,) if model.endswith(".en") else WHISPER_LANGUAGES
 
     def first_probe_ms(self) -> int | None:
         return self.profile.first_probe_ms if self.caches_silence else None
