@@ -21,7 +21,10 @@ ENGLISH = Language(
         *("thanks", "thank you", "repeat", "repeat that", "pardon"),
         *("uh-huh", "oh huh", "mm-hmm", "mhm", "mhmm"),
     ),
-    requests=("tell me", "let me know", "let us know", "please confirm", "please say", "just say"),
+    requests=(
+        *("tell me", "let me know", "let us know", "please confirm", "please say", "just say"),
+        *("say yes", "say okay", "answer yes", "reply yes", "yes or no"),
+    ),
     greetings=("hi", "hello", "hey", "hi there", "good morning", "good afternoon", "good evening"),
     dangling_words=(
         *("a", "an", "the", "my", "your", "our", "their", "his", "its", "some", "any", "very"),

@@ -20,7 +20,10 @@ FRENCH = Language(
         *("exactement", "c'est ça", "parfait", "très bien", "entendu", "s'il vous plaît"),
         *("s'il te plaît", "merci", "répétez"),
     ),
-    requests=("dis-moi", "dites-moi", "confirmez", "de confirmer", "veuillez confirmer"),
+    requests=(
+        *("dis-moi", "dites-moi", "dites oui"),
+        *("confirmez", "de confirmer", "veuillez confirmer"),
+    ),
     greetings=("bonjour", "bonsoir", "salut"),
     dangling_words=(
         *("le", "la", "les", "un", "une", "des", "du", "mon", "ma", "mes", "ton", "ta", "votre"),

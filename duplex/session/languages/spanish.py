@@ -20,7 +20,7 @@ SPANISH = Language(
         *("sí", "si", "no", "vale", "claro", "bueno", "bien", "ok", "okay", "de acuerdo", "dale"),
         *("correcto", "exacto", "perfecto", "por favor", "por supuesto", "gracias", "repita"),
     ),
-    requests=("dime", "dígame", "avísame", "avíseme", "confírmame", "confírmeme"),
+    requests=("dime", "dígame", "avísame", "avíseme", "confírmame", "confírmeme", "diga sí"),
     greetings=("hola", "buenas", "buenos días", "buenas tardes", "buenas noches"),
     dangling_words=(
         *("el", "la", "los", "las", "un", "una", "unos", "unas", "mi", "mis", "tu", "tus", "su"),

@@ -1,5 +1,6 @@
 """A sound that does not stop a reply is kept, as it may prove to be an answer or a letter."""
 
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -22,6 +23,8 @@ _MAX_KEPT = 16
 # A run is the sounds in a row that did not stop a reply, but may have been letters or digits.
 _MAX_RUN = 6
 _MAX_SYMBOL_MS = 1000
+# A sentence may go on after "Dr.", "Sra." or "a.m.".
+_ABBREVIATION = re.compile(r"[A-Z][a-z]{0,3}\.|(?:\w\.){2,}")
 
 
 class OverheardSound(NamedTuple):
@@ -124,4 +127,5 @@ def _question_ends_ms(said: Sequence[TimedWord], language: Language) -> Iterator
         if language.is_sentence(sentence):
             if language.is_question(sentence) or language.has_request(sentence):
                 yield word.end_ms
-            sentence = ""
+            if not _ABBREVIATION.fullmatch(word.text.strip()):
+                sentence = ""

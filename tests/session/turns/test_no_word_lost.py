@@ -53,6 +53,9 @@ def recognised_as(rig, confidence=0.3, no_speech=0.2, **transcripts):
         (f"one two three four? {STATEMENT}", 2000),
         (f"one two three four?” {STATEMENT}", 1100),
         (f"let me know four. {STATEMENT}", 1100),
+        (f"say yes to book. {STATEMENT}", 1100),
+        (f"let me know if Dr. {STATEMENT} {STATEMENT}", 5500),
+        (f"let me know if 9 a.m. {STATEMENT} {STATEMENT}", 5800),
         (STATEMENT, 4100),
     ],
 )
