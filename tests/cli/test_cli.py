@@ -17,7 +17,7 @@ from duplex.cli import app
 from duplex.client import file_call
 from duplex.client.microphone import talk
 from tests.support import scripted, tones
-from tests.support.serving import ROOT, SCRIPTED, SCRIPTED_LEAD, duplex, serving
+from tests.support.serving import ROOT, SCRIPTED, SCRIPTED_LEAD, duplex, serving, until
 from tests.support.unruly_lead import UNRULY
 
 
@@ -131,6 +131,8 @@ async def test_with_no_file_the_call_uses_the_microphone_and_the_speaker(url, mo
     lines = asyncio.Queue()
     talking = asyncio.create_task(talk(url, None, lambda *line: lines.put_nowait(line)))
     shown = dict([await asyncio.wait_for(lines.get(), 30) for _ in range(4)])
+    # The server ends a reply by its own clock, and the speaker may be behind that.
+    await until(lambda: tones.hear(from_pcm16(card.played)) == "you said blue")
     talking.cancel()
     await asyncio.wait([talking])
     assert (shown["You"], shown["Agent"]) == ("blue", "you said blue")
