@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from websockets.asyncio.client import connect
 
 from tests.support import tones
 from tests.support.caller import calling, words_of
+from tests.support.drowsy import Switch
 from tests.support.serving import SCRIPTED, duplex, serving, wait_until
 
 
@@ -22,8 +24,14 @@ def is_gone(process):
 
 
 @pytest.fixture(scope="module")
-def server():
-    with serving(*SCRIPTED) as server:
+def server(tmp_path_factory):
+    """A test can hold up the loading of its language model."""
+    folder = tmp_path_factory.mktemp("gate")
+    with (
+        mock.patch.dict(os.environ, DROWSY_FOLDER=str(folder)),
+        serving(*SCRIPTED, "--set=stages.llm.kind=tests.support.drowsy:Llm") as server,
+    ):
+        server.switch = Switch(server.address, folder)
         yield server
 
 
@@ -32,9 +40,10 @@ async def test_a_killed_stage_fails_the_reply_in_flight_and_is_restarted(server)
         await caller.type("hang")
         await caller.next("response.created")
         victim = server.pid_of("llm")
-        os.kill(victim, signal.SIGKILL)
-        await caller.next("response.output_audio.delta")  # of the apology
-        health = server.health()
+        with server.switch.waking("held"):  # or it might be back before health is asked
+            os.kill(victim, signal.SIGKILL)
+            await caller.next("response.output_audio.delta")  # of the apology
+            health = server.health()
         assert health.status_code == 503
         assert "stage llm" in health.json()["reason"]
         failed = await caller.response()
