@@ -144,8 +144,7 @@ async def test_a_report_that_the_disk_refuses_is_still_sent(receiver, folder):
 
 async def test_every_way_of_ending_gives_its_reason(receiver, tmp_path, monkeypatch):
     monkeypatch.delattr(Dialogue, "retrieve")
-    more = {"server.max_idle_s": 2, "server.record": str(tmp_path / "r")}
-    more |= {"agents.clinic.hang_up": True}
+    more = {"server.record": str(tmp_path / "r"), "agents.clinic.hang_up": True}
     reports = []
 
     async def ending(act):
@@ -171,7 +170,6 @@ async def test_every_way_of_ending_gives_its_reason(receiver, tmp_path, monkeypa
         assert await ending(lambda socket: socket.close(None)) == "caller_hung_up"
         assert await ending(cut) == "connection_lost"
         assert await ending(lambda socket: socket.send(crash)) == "server_error"
-        assert await ending(lambda socket: socket.wait_closed()) == "idle"
         assert await ending(part) == "agent_hung_up"
         path = await recording_of(reports[-1]["session_id"], tmp_path / "r")
         assert "hang_up [hidden]" in await asyncio.to_thread(replay, path, "--against", address)
@@ -179,6 +177,10 @@ async def test_every_way_of_ending_gives_its_reason(receiver, tmp_path, monkeypa
         assert (again["agent"], again["ended"]) == ("clinic", "agent_hung_up")
         async with httpx.AsyncClient(trust_env=False) as client:
             assert "duplex_reports_pending{" in (await client.get(f"http://{address}/metrics")).text
+    # This limit has a server of its own, since on a busy machine it would end the other calls too.
+    more |= {"server.max_idle_s": 0.5}
+    async with hosting(duplex.create_app(configured(receiver.url, **more))) as address:
+        assert await ending(lambda socket: socket.wait_closed()) == "idle"
     for report in reports:
         path = await recording_of(report["session_id"], tmp_path / "r")
         assert json.loads(replay(path, "--json")) == report
