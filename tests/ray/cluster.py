@@ -53,11 +53,20 @@ def deploy(config, overrides, **autoscaling):
 def replicas():
     """The address of each replica that listens, and its process."""
     return {
-        f"127.0.0.1:{each.laddr.port}": psutil.Process(each.pid)
+        f"127.0.0.1:{each.laddr.port}": process
         for each in psutil.net_connections("tcp")
         if each.status == "LISTEN" and 30000 <= each.laddr.port <= 31000 and each.pid
-        if "ServeReplica" in psutil.Process(each.pid).cmdline()[0]
+        if (process := _replica(each.pid))
     }
+
+
+def _replica(pid):
+    """Return the process if it is a replica. It may have ended since its socket was listed."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        if any("ServeReplica" in title for title in process.cmdline()[:1]):
+            return process
+    return None
 
 
 def get(address, path):

@@ -203,8 +203,9 @@ async def test_a_replica_in_a_crash_loop_gets_no_callers_and_is_replaced(pair):
 
     def kill_stages():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if get(address, "/health").is_success:
-                sick.children()[0].kill()
+            # The last one killed may be reaped between these two questions.
+            if get(address, "/health").is_success and (stages := sick.children()):
+                stages[0].kill()
         return "crash loop" in get(address, "/health").text
 
     await until(kill_stages)
@@ -217,13 +218,17 @@ async def test_a_replica_in_a_crash_loop_gets_no_callers_and_is_replaced(pair):
 
 
 async def test_replicas_come_with_sessions_and_go_with_them():
+    def leads_to_the_empty_one():
+        """Between one replica and the other, HAProxy may have nowhere to send a request."""
+        return (reply := get(ADDRESS, "/health")).is_success and reply.json()["sessions"] == 0
+
     quick = {"upscale_delay_s": 0, "downscale_delay_s": 0, "look_back_period_s": 2}
     await asyncio.to_thread(redeploy, SMALL, max_replicas=2, metrics_interval_s=1, **quick)
     assert len(replicas()) == 1
     async with contextlib.AsyncExitStack() as stack:
         calls = [await calling(stack) for _ in range(2)]
         await until(lambda: len(replicas()) == 2 and in_rotation() == 1)
-        await until(lambda: get(ADDRESS, "/health").json()["sessions"] == 0)
+        await until(leads_to_the_empty_one)
         calls += [await calling(stack) for _ in range(2)]
         assert sessions() == [2, 2]
         assert all(await asyncio.gather(*map(is_answered, calls)))
