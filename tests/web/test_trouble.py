@@ -22,8 +22,9 @@ KEY = "open sesame"
 
 @pytest.fixture(scope="module")
 def strict_server():
+    """A test needs the page to learn from /health, within the grace, that a server is loading."""
     find_chromium()
-    settings = (f'api_key="{KEY}"', "max_sessions=1", "resume_grace_s=0.5")
+    settings = (f'api_key="{KEY}"', "max_sessions=1", "resume_grace_s=2")
     with serving(*SCRIPTED, *(f"--set=server.{setting}" for setting in settings)) as server:
         yield server
 
@@ -80,6 +81,7 @@ async def test_a_failed_reply_is_marked(visit):
 
 
 async def test_a_missing_or_wrong_key_is_explained_and_the_message_is_kept(browser, strict_server):
+    await until(lambda: strict_server.health().json()["sessions"] == 0)
     async with visiting(browser, strict_server.address) as visit:
         key = visit.page.get_by_label("API key")
         await visit.type("hello")
