@@ -7,7 +7,6 @@ the same times always give the same effects.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import msgspec
 
@@ -21,12 +20,12 @@ from duplex.session.context import Context
 from duplex.session.effects import Effect, HangUp, Wake
 from duplex.session.events import Command, RefusedError
 from duplex.session.extraction import Extraction
+from duplex.session.fit_check import FitCheck
 from duplex.session.history.conversation import Item
 from duplex.session.history.limits import check_clip
 from duplex.session.history.prompting import fixed_size
 from duplex.session.history.window import size_of
 from duplex.session.model_led.floor import ModelFloor
-from duplex.session.speaking.generation import Generation
 from duplex.session.steady import Steady
 from duplex.session.turns.dialogue import Dialogue
 from duplex.session.turns.floor import ServerFloor
@@ -34,7 +33,6 @@ from duplex.stage.payloads import LISTEN_RATE_HZ, Activity, Payload, Voice
 
 _MIN_CHECKED_BYTES = 1000
 """Instructions, tools and system items that come to less than this fit any model."""
-_CHECK_TIMEOUT_S = 5
 
 
 class Past(msgspec.Struct, frozen=True):
@@ -107,39 +105,6 @@ def _is_streamed(command: Command) -> bool:
     """Whether it is of a kind that clients send all the time, and so may overtake a frame."""
     is_frame = isinstance(command, events.AddItem) and command.is_frame
     return is_frame or type(command) in _ROUTINE
-
-
-class FitCheck(NamedTuple):
-    """A `FitCheck` holds a large change until the model says if it fits. Only a "no" refuses it."""
-
-    probe: Generation
-    accept: Callable[[], None]
-    refuse: Callable[[RefusedError], None]
-    probe_alone: Callable[[], Generation | None] | None
-    """Asks again without what has been said, as the caller's last turn may be at fault."""
-
-    @property
-    def gives_up_at(self) -> float:
-        return self.probe.started_at + _CHECK_TIMEOUT_S
-
-    def is_decided(self, context: Context) -> bool:
-        return self.probe.is_accepted or self.probe.done or context.now >= self.gives_up_at
-
-    def narrowed(self) -> "FitCheck":
-        """Return the check to go on with, once its probe has been answered."""
-        outcome = self.probe.outcome
-        is_too_long = isinstance(outcome, Failed) and outcome.share_that_fits is not None
-        if is_too_long and self.probe_alone and (probe := self.probe_alone()):
-            return self._replace(probe=probe, probe_alone=None)
-        return self
-
-    def settle(self) -> None:
-        match self.probe.outcome:
-            case Failed(message, share_that_fits=float()):
-                cause = f"the instructions, tools and system items leave no room to talk: {message}"
-                self.refuse(RefusedError("context_length_exceeded", cause))
-            case _:
-                self.accept()
 
 
 class Core:
