@@ -65,7 +65,7 @@ class RoomCall(Rig):
 
     def __init__(self, replies, *, line=None, background=None, process=None, **options):
         self._replies, self._line, self._process = replies, line, process
-        self._background = np.zeros(STEP, np.float32) if background is None else background
+        self.background = np.zeros(STEP, np.float32) if background is None else background
         self._ears, self._sent = {}, 0
         super().__init__(**options)
         self.configure(input_format=FORMAT, output_format=FORMAT, turn_detection="silence")
@@ -75,7 +75,7 @@ class RoomCall(Rig):
         for near in samples.reshape(-1, STEP):
             self.wait(STEP / RATE_HZ)
             played = from_pcm16(self._player.read(2 * STEP))
-            heard = near + self._background.take(self._sent + np.arange(STEP), mode="wrap")
+            heard = near + self.background.take(self._sent + np.arange(STEP), mode="wrap")
             self._sent += STEP
             if self._line:
                 heard = self._line.carry(played, heard)

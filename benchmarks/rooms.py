@@ -114,6 +114,31 @@ def backgrounds(count):
         row(label, *ended, f"{np.median(later):.2f} s", f"{cancelled}/{count}")
 
 
+def lasting_backgrounds(count):
+    """Turn a television on after the caller's first turn, and leave the caller silent for 40 s."""
+    print("| Television | Makes a turn | Turns in all | Answer heard | A noise makes a turn |")
+    answers = clips("sounds", "getgoing", "command_no")
+    noises = clips("sounds", "office_door", "office_knock", "office_drawer", "office_key")
+    for below_db, reverb_s in (20, 0.4), (20, 0), (28, 0.4), (28, 0):
+        turns, heard = [], np.zeros(2, int)
+        for index in range(count):
+            call = introduced(index, replies()[1:2])
+            call.background = others(index, below_db, reverb_s=reverb_s)
+            started = call.count(SpeechStarted)
+            call.listen(40)
+            turns.append(call.count(SpeechStarted) - started)
+            for column, sounds in enumerate((answers, noises)):
+                call = introduced(index, replies()[:1])
+                call.background = others(index, below_db, reverb_s=reverb_s)
+                call.listen(9, ResponseEnded)
+                call.listen(1)
+                started = call.count(SpeechStarted)
+                call.say(at_level(sounds[index * 3 % len(sounds)], CALLER_DBFS))
+                heard[column] += call.count(SpeechStarted) > started
+        counts = [f"{each}/{count}" for each in (np.count_nonzero(turns), *heard)]
+        row(f"-{below_db} dB, reverberation {reverb_s} s", counts[0], str(sum(turns)), *counts[1:])
+
+
 def distant_talkers(count):
     print("| A distant talker makes a turn | Over a reply | 1 s after it | 5 s after it |")
     for below_db, reverb_s in (20, 0.4), (30, 0.4), (20, 0), (30, 0):
@@ -264,7 +289,7 @@ def row(*cells):
 
 def main():
     callers = (quiet_callers, fading_callers, loud_sounds, clean_calls)
-    measures = (backgrounds, distant_talkers, *callers)
+    measures = (backgrounds, lasting_backgrounds, distant_talkers, *callers)
     parts = {each.__name__: each for each in measures}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(parts)}, echoes")

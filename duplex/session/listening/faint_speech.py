@@ -61,7 +61,7 @@ class FaintSpeech:
         self.end_s = frame.end / LISTEN_RATE_HZ
         self.speech_s += (frame.end - frame.start) / LISTEN_RATE_HZ
         self.overlaps |= frame.agent_speaks or frame.in_turn
-        if self.is_undecided:
+        if self.is_undecided and frame.is_speech:
             self.talker.add(samples, level_db)
             self._distance = None
 

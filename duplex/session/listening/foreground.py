@@ -23,6 +23,8 @@ _HOLD_S = 0.8
 _SURE = 0.9
 _MIN_VOWELS_TO_RISE = 3
 _OPENING_FRAMES = 12
+# A word may have no clear pitch either, but it stays loud for longer than this.
+_MAX_KNOCK_FRAMES = 2
 
 # Faint speech is a background once there is this much, until the line has been without it so long.
 _MIN_BACKGROUND_S = 0.4
@@ -34,6 +36,7 @@ _MAX_TRY_S = 5.0
 _DUE_S = 4.0
 _DOUBT_IF_LATE, _DOUBT_OVER_BACKGROUND, _TRUST_PER_TRY = 0.15, 0.4, 0.3
 _NOISE_RATE = 0.04
+_MIN_OVER_NOISE_DB = 6  # steady noise does not swing so far
 
 
 class Foreground:
@@ -50,8 +53,9 @@ class Foreground:
         self._background_db: deque[float] = deque(maxlen=MEMORY_FRAMES)
         self._background_until_s = self._near_at_s = self._due_until_s = -math.inf
         self._stretch: FaintSpeech | None = None
-        self._was_near = False
         self._ignored_tries = 0
+        self._has_talked_on = False  # a stretch was too long for a try
+        self._loud_frames = 0  # in a row, up to the latest
         self._noise_db = -100.0
         self._recent_db = deque([self._noise_db], maxlen=3)
         self._now_s = 0.0
@@ -84,11 +88,14 @@ class Foreground:
         samples = from_pcm16(frame.pcm)
         level_db = level_of(samples)
         self._recent_db.append(level_db)
-        was_near, self._was_near = self._was_near, frame.is_speech and self._is_near(frame)
+        is_near = frame.is_speech and self._is_near(frame)
+        self._loud_frames = self._loud_frames + 1 if is_near else 0
         if not frame.is_speech:
             self._noise_db += _NOISE_RATE * (level_db - self._noise_db)
+            if self._goes_on_undetected(level_db):
+                self._add_faint(frame, samples, level_db)
         # With held speech before it, one loud frame would be long enough to begin a turn.
-        elif self._was_near and (was_near or frame.in_turn or not self.is_undecided):
+        elif is_near and (self._loud_frames > 1 or frame.in_turn or not self.is_undecided):
             return self._follow(frame, samples, level_db)
         elif frame.in_turn and now_s - self._near_at_s <= self._hold_s:
             self._tail.add(samples, level_db)
@@ -109,8 +116,9 @@ class Foreground:
         if stretch is None or stretch.speech_s < MIN_WORD_S:
             return
         self._report(stretch)
-        is_try = not stretch.overlaps and stretch.end_s - stretch.start_s <= _MAX_TRY_S
-        self._ignored_tries = self._ignored_tries + 1 if is_try else 0
+        is_long = stretch.end_s - stretch.start_s > _MAX_TRY_S
+        self._has_talked_on |= is_long
+        self._ignored_tries = 0 if is_long or stretch.overlaps else self._ignored_tries + 1
 
     def note_turn(self) -> None:
         """Keep the level and voice of the speech admitted last, which has been committed."""
@@ -123,6 +131,7 @@ class Foreground:
         self._level_db = self._turn_db = heard_db
         self._voice.learn(self._talker.frames)  # the loud frames alone may be all of a cough
         self._ignored_tries = 0
+        self._has_talked_on &= self._has_background
         self._near_at_s, self._due_until_s = -math.inf, self._now_s + _DUE_S
 
     @property
@@ -142,6 +151,14 @@ class Foreground:
             level_db = sum(self._recent_db) / len(self._recent_db)
         return level_db >= self._gate_db()
 
+    def _goes_on_undetected(self, level_db: float) -> bool:
+        """The detector loses a distant voice for seconds at a time, but its sound does not stop."""
+        stretch = self._stretch
+        if stretch is None or stretch.speech_s < MIN_WORD_S:
+            return False
+        is_alike = abs(level_db - stretch.talker.level_db) < _MIN_MARGIN_DB
+        return is_alike and level_db > self._noise_db + _MIN_OVER_NOISE_DB
+
     def _gate_db(self) -> float:
         gate_db = self._turn_db - _MARGIN_DB
         if self._has_background:
@@ -155,7 +172,8 @@ class Foreground:
         """Take in a frame that is loud enough, and return whether it is the caller's."""
         if not frame.in_turn:
             # The detector is already tripped by a background, so a door would pass for speech.
-            if self._has_background and math.isnan(*pitches_of([samples])):
+            may_be_knock = self._has_background and self._loud_frames <= _MAX_KNOCK_FRAMES
+            if may_be_knock and math.isnan(*pitches_of([samples])):
                 return False
             if not (frame.agent_speaks or self._has_background):
                 self._turn_db = -math.inf  # each turn on a quiet line is measured afresh
@@ -213,6 +231,8 @@ class Foreground:
 
     def _prior_doubt(self) -> float:
         """Return what is held against faint speech that begins now, before it is heard."""
+        if self._has_talked_on:
+            return _DOUBT_OVER_BACKGROUND - _TRUST_PER_TRY * self._ignored_tries
         if self._ignored_tries:
             return -_TRUST_PER_TRY * self._ignored_tries
         if self._has_background:

@@ -221,3 +221,35 @@ def test_a_loud_ring_that_the_detector_is_unsure_of_does_not_raise_the_level(rig
     converse(rig, below(25, "my name"), "red red red", below(25, "is ada " * 4))
     assert rig.all(ResponseEnded)[0].text.endswith("is ada " * 3 + "is ada")
     assert not background(rig)
+
+
+def test_a_television_that_the_detector_keeps_losing_is_not_a_caller_who_tries_again(
+    rig, monkeypatch
+):
+    converse(rig, "hello", voice(0, syllables=6))
+    usual, lost_until = tones.activity, rig.now + 60
+
+    def activity(samples):
+        is_lost = rig.now < lost_until and (lost_until - rig.now) % 4 < 3
+        return [0.01 if is_lost else each for each in usual(samples)]
+
+    monkeypatch.setattr(tones, "activity", activity)
+    rig.play(voice(28, hz=200, syllables=60), 2000)
+    assert (turns(rig), len(background(rig))) == (1, 1)
+
+
+def test_a_talker_who_has_gone_on_for_long_is_not_let_in_by_two_short_phrases(rig):
+    converse(rig, "hello", voice(0, syllables=6))
+    short = voice(20, hz=131, syllables=5)
+    rig.play(1000, voice(20, hz=131, syllables=20), 2000, short, 2000, short, 2000)
+    assert (turns(rig), len(background(rig))) == (1, 3)
+
+
+@pytest.mark.parametrize(("length_ms", "is_turn"), [(60, False), (200, True)])
+def test_over_a_television_a_word_with_no_pitch_is_heard_but_a_knock_is_not(
+    rig, length_ms, is_turn
+):
+    converse(rig, "hello", voice(0, syllables=6))
+    behind = voice(28, hz=200, syllables=10)
+    rig.play(1000, behind[: 24000 * 4], tones.cough(length_ms), behind)
+    assert len(rig.all(SpeechStarted)) == 1 + is_turn
