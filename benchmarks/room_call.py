@@ -10,6 +10,7 @@ from duplex.session import events
 from duplex.stage import payloads
 from duplex_stages.vad.silero import SileroConfig, SileroStage, SileroState
 from tests.session.rig import Rig
+from tests.stages.jobs import transcribed
 
 RATE_HZ = payloads.LISTEN_RATE_HZ
 STEP = RATE_HZ // 50
@@ -61,9 +62,15 @@ class Line:
 
 
 class RoomCall(Rig):
-    """The agent says `replies` in turn. The recogniser finds words in anything: the worst case."""
+    """The agent says `replies` in turn.
 
-    def __init__(self, replies, *, line=None, background=None, process=None, **options):
+    Unless a `recogniser` stage is given, one finds words in anything, which is the worst case.
+    """
+
+    def __init__(
+        self, replies, *, line=None, background=None, process=None, recogniser=None, **options
+    ):
+        self._recogniser = recogniser
         self._replies, self._line, self._process = replies, line, process
         self.background = np.zeros(STEP, np.float32) if background is None else background
         self._ears, self._sent = {}, 0
@@ -103,6 +110,8 @@ class RoomCall(Rig):
                 ear.pcm += pcm
                 [heard] = silero().listen([ear], ear.frames) if ear.frames else [[]]
                 return [payloads.Activity(512, heard)] if heard else []
+            case payloads.Utterance() if self._recogniser:
+                return [transcribed(self._recogniser, payload), End()]
             case payloads.Utterance():
                 return [payloads.Transcript("Stop, I have another question."), End()]
             case payloads.Prompt() if payload.max_tokens != 0:

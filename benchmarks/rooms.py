@@ -12,8 +12,10 @@ from itertools import cycle
 import numpy as np
 
 from benchmarks.room_call import RATE_HZ, Line, RoomCall, at_level, impulse_response
+from duplex import load_config
 from duplex.audio.files import read_audio
 from duplex.session.events import AudioDelta, Paused, ResponseEnded, SpeechStarted, SpeechStopped
+from duplex_stages.asr.whisper.stage import WhisperStage
 from tests.support import people, speech
 
 CALLER_DBFS = -24
@@ -283,13 +285,32 @@ def echoes(count, canceller):
         )
 
 
+def words_over_echoes(_count):
+    """Say each short sound over a reply and its echo, to the default recogniser."""
+    print('| Echo | "Stop" or "no" stops the reply | A noise or a backchannel does |')
+    config = load_config("cpu", {"stages.asr.threads": 1})
+    options = {"recogniser": WhisperStage(config.stages["asr"]), "config": "cpu"}
+    sounds = [each for each in people.rows("sounds") if each["kind"] != "sentence"]
+    for delay_s, loss_db, reverb_s in (0, 200, 0), (0.3, 20, 0.2), (0.3, 6, 0.4), (0.9, 6, 0):
+        stops = defaultdict(list)
+        for index, each in enumerate(sounds):
+            call = introduced(1, line=Line(delay_s, loss_db, reverb_s), **options)
+            call.listen(2.5 + index % 4 / 2)
+            call.say(at_level(read_audio(each["path"], RATE_HZ), CALLER_DBFS))
+            call.listen(0.8)
+            ended = call.all(ResponseEnded)
+            stops[each["expect"]].append(any(reply.status == "cancelled" for reply in ended))
+        label = f"{delay_s} s, -{loss_db} dB, reverberation {reverb_s} s" if delay_s else "None"
+        row(label, *(f"{sum(stops[kind])}/{len(stops[kind])}" for kind in ("stop", "continue")))
+
+
 def row(*cells):
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main():
     callers = (quiet_callers, fading_callers, loud_sounds, clean_calls)
-    measures = (backgrounds, lasting_backgrounds, distant_talkers, *callers)
+    measures = (backgrounds, lasting_backgrounds, distant_talkers, *callers, words_over_echoes)
     parts = {each.__name__: each for each in measures}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(parts)}, echoes")

@@ -17,6 +17,7 @@ from duplex.session.listening.echo_path import (
     find_delay,
     played_powers,
 )
+from duplex.session.listening.echo_removal import EchoRemover
 from duplex.session.listening.input_buffer import Frame
 from duplex.session.listening.loudspeaker import Loudspeaker
 from duplex.stage.payloads import LISTEN_RATE_HZ
@@ -36,18 +37,17 @@ _COMPARE_EVERY_S = 0.25
 _MIN_CALLER_FRAMES = 3
 # Until an echo's path is known, they must also hold this share of its power.
 _MAX_UNEXPLAINED = 0.7
-# The soft end of the caller's word may lie under the echo, so this much after it is not erased.
-_HOLD_S = 0.2
 # Input that arrives this much later than it has been doing has had a gap, and not only jitter.
 _MAX_JITTER_S = 0.2
 _MAX_DRIFT = 0.002
 
 
 class Echo:
-    """The `Echo` detector finds the echo's path, and then erases the frames that are only echo."""
+    """The `Echo` detector finds the echo's path, and then the frames that are only echo."""
 
     def __init__(self, speaker: Loudspeaker) -> None:
         self._speaker = speaker
+        self._remover = EchoRemover(speaker)
         self._reply_number = 0
         self._path: EchoPath | None = None
         self._met_lately = False
@@ -67,18 +67,19 @@ class Echo:
         return now < self._speaker.silent_from + delay_s + _TAIL_S
 
     def masks(self, frame: Frame, now: float) -> bool:
-        """Return whether a frame is only echo, and erase it if so. Every frame must be shown."""
+        """Return whether a frame is only echo, and have echo removed. Every frame must be shown."""
         self._follow_clock(frame, now)
         if self._reply_number != self._speaker.reply_number:
             self._follow_replies()
         if not self.is_possible(now):
             return False
         self._remember(frame)
-        if self._path and self._covers_latest(self._path):
-            self._met_lately |= frame.is_speech
-            if frame.start - self._passed_until >= _HOLD_S * LISTEN_RATE_HZ:
-                frame.buffer.erase(frame.start, frame.end)
-            return True
+        if path := self._path:
+            is_echo, played_at = self._covers_latest(path), self._time_of(frame.end) - path.delay_s
+            self._remover.take(frame, self._heard, played_at, is_echo=is_echo)
+            if is_echo:
+                self._met_lately |= frame.is_speech
+                return True
         if frame.is_speech:
             self._passed_until = frame.end
             self._uncompared_s += (frame.end - frame.start) / LISTEN_RATE_HZ

@@ -61,10 +61,10 @@ class InputBuffer:
         assert self.start <= start <= end <= self.end
         return bytes(self._pcm[2 * (start - self.start) : 2 * (end - self.start)])
 
-    def erase(self, start: int, end: int) -> None:
-        """Replace a stretch with silence."""
-        assert self.start <= start <= end <= self.end
-        self._pcm[2 * (start - self.start) : 2 * (end - self.start)] = bytes(2 * (end - start))
+    def overwrite(self, start: int, pcm: bytes) -> None:
+        assert self.start <= start <= self.end - len(pcm) // 2
+        at = 2 * (start - self.start)
+        self._pcm[at : at + len(pcm)] = pcm
 
     def forget_before(self, position: int) -> None:
         if position > self.start:

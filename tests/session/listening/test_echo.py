@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from duplex.audio.formats import AudioFormat, to_pcm16
+from duplex.audio.formats import AudioFormat, from_pcm16, to_pcm16
+from duplex.audio.resample import resample
 from duplex.session.events import AudioDelta, ResponseEnded, SpeechStarted
 from duplex.session.listening.echo import Echo
 from duplex.session.listening.input_buffer import Frame, InputBuffer
@@ -31,17 +32,23 @@ def answers(rig):
 
 def masked(ours, heard):
     """Return which frames of `heard` are taken for echo, when `ours` is played from the start."""
+    return listen(ours, heard)[0]
+
+
+def listen(ours, heard, played_as=WIDEBAND):
+    """Return those verdicts, and what is left of `heard`."""
     speaker = Loudspeaker()
     echo, buffer, verdicts = Echo(speaker), InputBuffer(WIDEBAND), []
-    speaker.begin(WIDEBAND)
-    speaker.add(to_pcm16(ours), SAID, now=0, played_by=len(ours) / 16000)
+    speaker.begin(played_as)
+    audio = played_as.encode(resample(ours, 16000, played_as.rate_hz))
+    speaker.add(audio, SAID, now=0, played_by=len(ours) / 16000)
     for end in range(512, len(heard), 512):
         buffer.append(to_pcm16(heard[end - 512 : end]))
         is_speech = heard[end - 512 : end].std() > 0.003
         frame = Frame(buffer, end - 512, end, 1, is_speech, False, False, True, True)
         is_echo = echo.masks(frame, end / 16000)
         verdicts += [is_echo] * bool(is_speech)
-    return verdicts
+    return verdicts, from_pcm16(buffer.read(0, buffer.end))
 
 
 @pytest.mark.parametrize("delay_s", [0.05, 0.9, 1.5])
@@ -51,6 +58,18 @@ def test_echo_through_a_room_and_g711_is_masked_after_its_first_moments(ours, de
     heard = 0.4 * np.convolve(np.pad(ours, (int(delay_s * 16000), 0)), room)
     g711 = AudioFormat("pcmu", 16000)
     assert np.mean(masked(ours, g711.decode(g711.encode(heard)))[8:]) > 0.95
+
+
+@pytest.mark.parametrize("played_as", [AudioFormat("pcmu", 8000), WIDEBAND, AudioFormat()])
+def test_a_word_over_a_loud_echo_is_kept_whole_and_the_echo_is_taken_from_under_it(ours, played_as):
+    ours = resample(resample(ours, 16000, 8000), 8000, 16000)
+    echo = 0.5 * np.pad(ours, (14_400, 0))
+    word = speech.synthesise("Stop.", 16000, "en_US-john-medium")[:9600]
+    said, heard = slice(44_000, 44_000 + len(word)), echo.copy()
+    heard[said] += (word := word * ours.max() / word.max())
+    _, left = listen(ours, heard, played_as)
+    assert not left[30_000:38_000].any()
+    assert np.sum((left[said] - word) ** 2) < min(np.sum(echo[said] ** 2), np.sum(word**2)) / 10
 
 
 @pytest.mark.parametrize("voice", ["en_US-ljspeech-medium", "en_US-john-medium"])
