@@ -20,6 +20,14 @@ _SOUND = re.compile(
     re.IGNORECASE,
 )
 _MAX_LABEL_WORDS = 4
+_ASIDE = re.compile(r" in (?:the )?(?:background|distance)| \w+ly$|\.$", re.IGNORECASE)
+# A label is a caption, which has none of the small words of speech.
+_SPOKEN = re.compile(
+    r"\d|[?!]|\b(?:i|me|my|you|your|we|our|it|is|are|was|the|that|this|for|or|not|please|yes|okay"
+    r"|no(?! audio| sound| speech))\b",
+    re.IGNORECASE,
+)
+_ACTION = re.compile(r"^\w+s throat$|(?:s|ing|shut)$", re.IGNORECASE)
 _LAUGHTER = re.compile(
     r"\W*(?:(?:h[ae]h?\W*+){2,}|(?:heh|(?:ja){3,}|哇?[哈呵]{2,})\W*)", re.IGNORECASE
 )
@@ -33,10 +41,7 @@ def split_labels(text: str) -> tuple[str, str]:
     labels = []
 
     def take(match: re.Match[str]) -> str:
-        inside = match[0][1:-1].replace("_", " ")
-        is_short = len(inside.split()) <= _MAX_LABEL_WORDS and not re.search(r"\d", inside)
-        is_all = match[0] == text.strip() and re.fullmatch(r"[^\d]{4,}", inside)
-        if not (is_all or (is_short and _SOUND.search(inside))):
+        if not _is_label(match[0], is_alone=match[0] == text.strip()):
             return match[0]
         labels.append(match[0])
         return " "
@@ -45,3 +50,29 @@ def split_labels(text: str) -> tuple[str, str]:
     if _LAUGHTER.fullmatch(words) or not any(map(str.isalnum, words)):
         return "", text.strip()
     return words, " ".join(labels)
+
+
+def _is_label(enclosed: str, *, is_alone: bool) -> bool:
+    inside = _ASIDE.sub("", enclosed[1:-1].replace("_", " ").strip())
+    parts = re.split(r" and |, ", inside)
+    return not _SPOKEN.search(inside) and all(
+        _is_caption(part) if is_alone else _is_sure_label(part, enclosed[0]) for part in parts
+    )
+
+
+def _is_caption(text: str) -> bool:
+    """With no other words, "(water splashes)" names a sound too, but "[John Smith]" does not."""
+    is_name = text.istitle() and not text.endswith("ing")
+    return bool(_SOUND.search(text)) or (len(text) > 3 and not is_name)
+
+
+def _is_sure_label(text: str, bracket: str) -> bool:
+    """Among words, "(dog barks)" is one, but not "(sore throat)", "(music lessons)" or "*pause*".
+
+    A label that is left there does less harm than a word that is lost.
+    """
+    sounds, count = [*_SOUND.finditer(text)], len(text.split())
+    if not sounds or count > _MAX_LABEL_WORDS:
+        return False
+    is_action = (count == 1 and bracket == "(") or bool(_ACTION.search(text))
+    return bracket == "[" or (is_action and sounds[-1].end() == len(text))

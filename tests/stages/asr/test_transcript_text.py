@@ -17,6 +17,14 @@ WORD, PHRASE, SENTENCE = 16000, 28000, 64000
         *("Ann (my sister) called", "I *really* do", "The big one (single) please"),
         *("The other account (checking)", "Ha Long Bay"),
         *("The clinic (Bellevue) please", "My plan (Crystal Gold)", "Press * then door then *"),
+        *("The syrup (for my cough)", "Two classes (music and art) please", "Please *pause* it"),
+        *(
+            "The TV (no sound) is broken",
+            "Dr. Lee (the throat specialist)",
+            "I am ill (sore throat)",
+        ),
+        *("Leave it there (the front door)", "For visitors (non-English speakers)"),
+        *("My son's class (music lessons)", "(Yes, that is right.)", "[John Smith]", "(Tuesday)"),
     ],
 )
 def test_brackets_and_asterisks_around_words_stay(text):
@@ -30,6 +38,13 @@ def test_brackets_and_asterisks_around_words_stay(text):
         ("Yes (clears throat) please *coughs*", "Yes please", "(clears throat) *coughs*"),
         ("(water splashes)", "", "(water splashes)"),
         ("No (sighing) (doorbell rings) *sobbing*", "No", "(sighing) (doorbell rings) *sobbing*"),
+        ("[ Silence ]", "", "[ Silence ]"),
+        ("(no audio)", "", "(no audio)"),
+        ("(Birds tweeting)", "", "(Birds tweeting)"),
+        ("(speaking in foreign language)", "", "(speaking in foreign language)"),
+        ("(laughter and applause)", "", "(laughter and applause)"),
+        ("Hi (dog barks in the background)", "Hi", "(dog barks in the background)"),
+        ("So (laughs softly) yes [MUSIC PLAYING]", "So yes", "(laughs softly) [MUSIC PLAYING]"),
         ("[Musik] Hallo", "Hallo", "[Musik]"),
         ("Sim (tosse) (risadas) [silêncio]", "Sim", "(tosse) (risadas) [silêncio]"),
         ("Oui (applaudissements)", "Oui", "(applaudissements)"),
