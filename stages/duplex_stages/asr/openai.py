@@ -78,6 +78,10 @@ class _Result(msgspec.Struct):
     logprobs: list[_Token] | None = None
     language: Any = None
 
+    @property
+    def is_doubted(self) -> bool:
+        return min((each.no_speech_prob or 0 for each in self.segments or ()), default=0) > 0.5
+
 
 class _Answer(NamedTuple):
     result: _Result
@@ -204,14 +208,17 @@ class OpenAITranscriptionStage(StreamStage):
             utterance = replace(utterance, language=prior.expected)
             [answer] = [each async for each in self._failover.ask(utterance)]
             transcript = self._transcript(answer, prior.expected)
-        if transcript.text and await self._is_invented(transcript.text, utterance):
+        if transcript.text and await self._is_invented(transcript.text, answer.result, utterance):
             transcript = Transcript("", 0, 1, discarded=answer.discarded or answer.result.text)
         yield transcript
 
-    async def _is_invented(self, text: str, utterance: Utterance) -> bool:
+    async def _is_invented(self, text: str, result: _Result, utterance: Utterance) -> bool:
         if not self._config.check_speech:
             return False
-        return await asyncio.to_thread(is_invented, text, from_pcm16(utterance.pcm), self._presence)
+        samples = from_pcm16(utterance.pcm)
+        return await asyncio.to_thread(
+            is_invented, text, samples, self._presence, is_doubted=result.is_doubted
+        )
 
     def _transcript(self, answer: _Answer, named: str | None) -> Transcript:
         """Drop the invented segments, and report a `no_speech` of 0.

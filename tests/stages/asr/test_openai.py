@@ -206,9 +206,25 @@ async def test_words_that_are_written_for_a_real_cough_are_often_discarded(
     assert sum(bool(each.text) for each in heard) <= max_passed < len(coughs)
 
 
+@pytest.mark.parametrize(
+    ("written", "max_passed"),
+    [("Thank you.", 1), ("Thanks for watching!", 0), ("Untertitel der Amara.org-Community", 0)],
+)
+async def test_confident_words_are_discarded_for_a_cough_in_which_the_endpoint_heard_no_speech(
+    endpoint, written, max_passed
+):
+    endpoint.improvise = lambda fields: result(written, segments=[segment(written, 0.8, 0.7)])
+    stage, coughs = stage_at(endpoint, check_speech=True), recorded("sounds", "cough")
+    heard = [await hear(stage, utterance(samples).pcm) for samples, _ in coughs]
+    assert sum(bool(each.text) for each in heard) <= max_passed
+
+
 @pytest.mark.parametrize("gain", [1, 0.03])
-async def test_no_real_word_is_discarded_even_if_it_is_written_as_a_cough_would_be(endpoint, gain):
-    endpoint.improvise = lambda fields: result("Thank you.")
+@pytest.mark.parametrize(("written", "no_speech"), [("Thank you.", None), ("Stop.", 0.7)])
+async def test_no_real_word_is_discarded_for_a_stock_phrase_or_the_endpoints_doubt_alone(
+    endpoint, gain, written, no_speech
+):
+    endpoint.improvise = lambda fields: result(written, segments=[segment(written, 0.8, no_speech)])
     stage = stage_at(endpoint, check_speech=True)
     for samples, text in recorded("sounds", "stop") + recorded("sounds", "no"):
         assert (await hear(stage, utterance(gain * samples).pcm)).text, text
