@@ -22,6 +22,7 @@ CHINESE = Language(
         *("謝謝", "再说一遍", "再說一遍", "ok", "okay"),
     ),
     requests=("告诉我", "告訴我", "请确认", "請確認", "请说", "請說"),
+    or_words=("还是", "還是", "或者"),
     greetings=("你好", "您好"),
     dangling_words=(
         *("和", "跟", "或者", "还有", "還有", "但是", "可是", "不过", "不過", "因为", "因為"),
@@ -31,6 +32,7 @@ CHINESE = Language(
     digit_words=(
         *("零", "〇", "一", "幺", "二", "两", "兩", "三", "四", "五", "六", "七", "八", "九"),
     ),
+    number_words=("十", "百", "千", "万", "萬"),
     # Recognisers often write no marks in Chinese, and this particle asks by itself.
     question_marks=(*QUESTION_MARKS, "吗", "嗎"),
     apology="抱歉，出了点问题。请您再说一遍好吗？",

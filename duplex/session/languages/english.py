@@ -24,7 +24,9 @@ ENGLISH = Language(
     requests=(
         *("tell me", "let me know", "let us know", "please confirm", "please say", "just say"),
         *("say yes", "say okay", "answer yes", "reply yes", "yes or no"),
+        *("if you like", "if you'd like", "if you want", "if that suits", "if that works"),
     ),
+    or_words=("or",),
     greetings=("hi", "hello", "hey", "hi there", "good morning", "good afternoon", "good evening"),
     dangling_words=(
         *("a", "an", "the", "my", "your", "our", "their", "his", "its", "some", "any", "very"),
@@ -35,6 +37,11 @@ ENGLISH = Language(
     ),
     digit_words=(
         *("zero", "oh", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"),
+    ),
+    number_words=(
+        *("ten", "eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen"),
+        *("eighteen", "nineteen", "twenty", "thirty", "forty", "fifty", "sixty", "seventy"),
+        *("eighty", "ninety", "hundred", "thousand"),
     ),
     apology="Sorry, something went wrong. Could you say that again?",
     holding_phrase="One moment, please.",

@@ -24,6 +24,7 @@ FRENCH = Language(
         *("dis-moi", "dites-moi", "dites oui"),
         *("confirmez", "de confirmer", "veuillez confirmer"),
     ),
+    or_words=("ou",),
     greetings=("bonjour", "bonsoir", "salut"),
     dangling_words=(
         *("le", "la", "les", "un", "une", "des", "du", "mon", "ma", "mes", "ton", "ta", "votre"),
@@ -32,6 +33,10 @@ FRENCH = Language(
         *("sans", "chez", "est", "sont", "suis", "c'est", "je", "j'ai", "voudrais", "euh", "ben"),
     ),
     digit_words=("zéro", "un", "deux", "trois", "quatre", "cinq", "six", "sept", "huit", "neuf"),
+    number_words=(
+        *("dix", "onze", "douze", "treize", "quatorze", "quinze", "seize", "vingt", "vingts"),
+        *("trente", "quarante", "cinquante", "soixante", "septante", "nonante", "cent", "mille"),
+    ),
     apology="Désolé, il y a eu un problème. Pourriez-vous répéter ?",
     holding_phrase="Un instant, s'il vous plaît.",
     silence_note="(L'utilisateur n'a rien dit depuis un moment.)",

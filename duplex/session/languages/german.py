@@ -21,6 +21,7 @@ GERMAN = Language(
         *("bitte", "danke", "wie bitte", "wiederholen"),
     ),
     requests=("sag mir", "sagen sie", "mir bescheid", "bestätige bitte", "bestätigen sie"),
+    or_words=("oder",),
     greetings=("hallo", "hi", "guten tag", "guten morgen", "guten abend", "grüß gott", "moin"),
     dangling_words=(
         *("der", "die", "den", "dem", "des", "eine", "einen", "einem", "einer", "mein", "meine"),
@@ -31,6 +32,11 @@ GERMAN = Language(
     ),
     digit_words=(
         *("null", "eins", "zwei", "zwo", "drei", "vier", "fünf", "sechs", "sieben", "acht", "neun"),
+    ),
+    number_words=(
+        *("zehn", "elf", "zwölf", "dreizehn", "vierzehn", "fünfzehn", "sechzehn", "siebzehn"),
+        *("achtzehn", "neunzehn", "zwanzig", "dreißig", "vierzig", "fünfzig", "sechzig"),
+        *("siebzig", "achtzig", "neunzig", "hundert", "tausend"),
     ),
     apology="Entschuldigung, da ist etwas schiefgegangen. Könnten Sie das wiederholen?",
     holding_phrase="Einen Moment, bitte.",

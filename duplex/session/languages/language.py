@@ -45,11 +45,15 @@ class Language(msgspec.Struct, frozen=True, kw_only=True):
     """Short answers to a question, such as "yes" and "thanks", and requests to repeat it."""
     requests: tuple[str, ...]
     """A sentence with one of these asks for an answer, though it has no question mark."""
+    or_words: tuple[str, ...] = ()
+    """After a pause in a question, one of these begins a second question."""
     greetings: tuple[str, ...]
     """A caller who has been greeted says one of these, and then why they are calling."""
     dangling_words: tuple[str, ...]
     """A sentence that stops at one of these has more to come."""
     digit_words: tuple[str, ...]
+    number_words: tuple[str, ...] = ()
+    """The names of larger numbers, in which digits are also dictated, as in "twelve twenty"."""
     question_marks: tuple[str, ...] = QUESTION_MARKS
     full_stops: tuple[str, ...] = (".", "!", "。", "！", "।", "۔")
     """The other marks that close a sentence."""
@@ -68,7 +72,7 @@ class Language(msgspec.Struct, frozen=True, kw_only=True):
     def hint_after(self, said: str) -> str:
         """Return the hint for a word that goes on from `said`. Alone, "five" is heard as "bye"."""
         digits, last = [f"{word.capitalize()}." for word in self.digit_words], words_of(said)[-1:]
-        if digits and any(map(self.is_digit, last)):
+        if digits and any(map(self.is_number, last)):
             return " ".join(digits)
         if any(map(is_letter, last)):
             return last_written_words(said)
@@ -80,17 +84,22 @@ class Language(msgspec.Struct, frozen=True, kw_only=True):
     def is_sentence(self, text: str) -> bool:
         return without_closers(text).endswith(self.full_stops + self.question_marks)
 
+    def is_before_alternative(self, text: str, rest: str) -> bool:
+        """Whether `text` is a clause, and `rest` goes on as in "or would you rather"."""
+        is_clause = without_closers(text).endswith(self.pause_marks)
+        return is_clause and _has_phrase_at(tuple(words_of(rest)), 0, self.or_words)
+
     def has_request(self, text: str) -> bool:
         words = tuple(words_of(text))
         return any(_has_phrase_at(words, at, self.requests) for at in range(len(words)))
 
-    def is_digit(self, word: str) -> bool:
-        """Whether a word is figures or the name of a digit."""
-        return word.isdigit() or word in self.digit_words
+    def is_number(self, word: str) -> bool:
+        """Whether a word is figures or the name of a number."""
+        return word.isdigit() or word in self.digit_words or word in self.number_words
 
     def is_symbol(self, word: str) -> bool:
         """Whether a word may be part of a number or of a spelling."""
-        return is_letter(word) or self.is_digit(word)
+        return is_letter(word) or self.is_number(word)
 
     def is_answer(self, text: str) -> bool:
         """Whether a text is one of the answers, or two together, such as "no thanks"."""

@@ -21,6 +21,7 @@ PORTUGUESE = Language(
         *("obrigado", "obrigada", "repita"),
     ),
     requests=("diga", "me diz", "diz-me", "me avise", "avise-me", "confirme"),
+    or_words=("ou",),
     greetings=("oi", "olá", "bom dia", "boa tarde", "boa noite"),
     dangling_words=(
         *("o", "a", "os", "as", "um", "uma", "meu", "minha", "seu", "sua", "nosso", "e", "ou"),
@@ -31,6 +32,11 @@ PORTUGUESE = Language(
     digit_words=(
         *("zero", "um", "uma", "dois", "duas", "três", "quatro", "cinco", "seis", "meia", "sete"),
         *("oito", "nove"),
+    ),
+    number_words=(
+        *("dez", "onze", "doze", "treze", "catorze", "quatorze", "quinze", "dezesseis"),
+        *("dezessete", "dezoito", "dezenove", "vinte", "trinta", "quarenta", "cinquenta"),
+        *("sessenta", "setenta", "oitenta", "noventa", "cem", "mil"),
     ),
     apology="Desculpe, ocorreu um erro. Pode repetir?",
     holding_phrase="Um momento, por favor.",

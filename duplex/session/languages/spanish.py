@@ -21,6 +21,7 @@ SPANISH = Language(
         *("correcto", "exacto", "perfecto", "por favor", "por supuesto", "gracias", "repita"),
     ),
     requests=("dime", "dígame", "avísame", "avíseme", "confírmame", "confírmeme", "diga sí"),
+    or_words=("o", "u"),
     greetings=("hola", "buenas", "buenos días", "buenas tardes", "buenas noches"),
     dangling_words=(
         *("el", "la", "los", "las", "un", "una", "unos", "unas", "mi", "mis", "tu", "tus", "su"),
@@ -30,6 +31,11 @@ SPANISH = Language(
         *("necesito", "me", "se", "eh", "em", "este", "pues"),
     ),
     digit_words=("cero", "uno", "dos", "tres", "cuatro", "cinco", "seis", "siete", "ocho", "nueve"),
+    number_words=(
+        *("diez", "once", "doce", "trece", "catorce", "quince", "dieciséis", "diecisiete"),
+        *("dieciocho", "diecinueve", "veinte", "treinta", "cuarenta", "cincuenta", "sesenta"),
+        *("setenta", "ochenta", "noventa", "cien", "mil"),
+    ),
     apology="Lo siento, algo ha fallado. ¿Podría repetirlo?",
     holding_phrase="Un momento, por favor.",
     silence_note="(El usuario lleva un rato sin decir nada.)",

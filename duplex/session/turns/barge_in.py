@@ -24,11 +24,11 @@ def is_clear(heard: Transcription) -> bool:
 
 
 def meant_words(text: str, language: Language) -> list[str]:
-    """The words that are neither hums nor backchannels. Only a digit counts each time it comes."""
+    """The words that are neither hums nor backchannels. Only a number counts each time."""
     words = _without(words_of(text), language.backchannels)
     parts = (part for word in words for part in (word if word.isdigit() else [word]))
     meant = [part for part in parts if not _HUM.fullmatch(part)]
-    digits = [*filter(language.is_digit, meant)]
+    digits = [*filter(language.is_number, meant)]
     return [*digits, *dict.fromkeys(part for part in meant if part not in digits)]
 
 

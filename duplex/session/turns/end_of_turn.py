@@ -95,7 +95,7 @@ def _dangles(text: str, language: Language) -> bool:
 def _is_dictation(text: str, language: Language) -> bool:
     """Whether a turn stops in a number or a spelling, be it only at the first letter."""
     words = words_of(text)
-    if language.is_digit(words[-1]) or all(map(is_letter, words[-3:])):
+    if language.is_number(words[-1]) or all(map(is_letter, words[-3:])):
         return True
     is_word = _dangles(text, language) or _ABBREVIATION.search(text) or _is_label(text, language)
     return is_letter(words[-1]) and not is_word

@@ -120,12 +120,16 @@ def _is_answer(
 
 
 def _question_ends_ms(said: Sequence[TimedWord], language: Language) -> Iterator[float]:
-    """Yield the end of each sentence that asks for an answer."""
-    sentence = ""
-    for word in said:
+    """Yield the end of each sentence that asks for an answer, and of each part before an "or"."""
+    sentence, ends_ms = "", list[float]()
+    for index, word in enumerate(said):
         sentence += f" {word.text}"
         if language.is_sentence(sentence):
             if language.is_question(sentence) or language.has_request(sentence):
-                yield word.end_ms
+                yield from (*ends_ms, word.end_ms)
             if not _ABBREVIATION.fullmatch(word.text.strip()):
-                sentence = ""
+                sentence, ends_ms = "", []
+        elif language.is_before_alternative(
+            word.text, " ".join(each.text for each in said[index + 1 : index + 3])
+        ):
+            ends_ms.append(word.end_ms)

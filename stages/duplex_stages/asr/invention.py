@@ -33,8 +33,8 @@ _CREDITS = re.compile(
 def is_invented(text: str, samples: Samples, presence: SpeechPresence, *, is_doubted: bool) -> bool:
     """Whether the audio has no speech, or has doubtful speech and two signs of being a noise.
 
-    A whisper or a word in a bare room is as doubtful as a cough, and may show any one sign. The text
-    `is_doubted` if the endpoint itself says that there was probably no speech.
+    A whisper or a word in a bare room is as doubtful as a cough, and may show any one sign.
+    The text `is_doubted` if the endpoint itself says that there was probably no speech.
     """
     if len(samples) > _MAX_SOUND:
         return not presence.has_speech(samples)

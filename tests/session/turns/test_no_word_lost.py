@@ -56,6 +56,8 @@ def recognised_as(rig, confidence=0.3, no_speech=0.2, **transcripts):
         (f"say yes to book. {STATEMENT}", 1100),
         (f"let me know if Dr. {STATEMENT} {STATEMENT}", 5500),
         (f"let me know if 9 a.m. {STATEMENT} {STATEMENT}", 5800),
+        (f"one two three four, or {tones.COUNTING}?", 1100),
+        (f"four if you like. {STATEMENT}", 1100),
         (STATEMENT, 4100),
     ],
 )
@@ -65,7 +67,13 @@ def test_a_yes_that_does_not_stop_the_reply_is_answered_if_it_was_an_answer(rig,
     assert (first.status, first.text, second.text) == ("completed", text, "you said yeah")
 
 
-@pytest.mark.parametrize("text", [STATEMENT, f"{tones.COUNTING}?", f"one two three. {STATEMENT}"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(STATEMENT, f"{tones.COUNTING}?", f"one two three. {STATEMENT}"),
+        *(f"one two three, {tones.COUNTING}?", f"one two three, or {STATEMENT}"),
+    ],
+)
 def test_a_yes_far_from_any_question_makes_no_turn_but_is_recorded(rig, text):
     assert over(rig, text, 1000, "yeah") == []
     assert [(each.text, "answered" in each.reason) for each in rig.set_aside] == [("yeah", True)]
@@ -307,3 +315,9 @@ def test_a_lone_word_that_the_recogniser_doubts_may_be_the_start_of_more(confide
     rig.configure(turn_detection="semantic")
     rig.play("red")
     assert rig.play_until(events.SpeechStopped).end_ms - 250 == pytest.approx(waits_ms, abs=48)
+
+
+@pytest.mark.parametrize("text", ["It expires in twelve.", "Two five thirty.", "Eight hundred."])
+def test_a_turn_that_ends_in_the_name_of_any_number_may_go_on(text):
+    assert end_of_turn.is_broken_off(text, ENGLISH)
+    assert not end_of_turn.is_broken_off(f"{text} Thanks.", ENGLISH)
