@@ -59,7 +59,7 @@ def _settings(config: Config, asked: Fields) -> Settings:
     if asked.language or asked.languages:
         named: dict[str, object] = {
             "language": asked.language or "auto",
-            "languages": asked.languages,
+            "languages": asked.languages or settings.languages,
         }
         settings = changed_settings(settings, named, config.abilities.heard_languages)
     return replace(

@@ -18,7 +18,7 @@ KEYS = {
     "server.api_key": "sesame",
     "server.allowed_origins": ["https://ours.example"],
     "server.drain_s": 0.3,
-    "agents.desk": {"voice": "green", "keywords": ["Ada"]},
+    "agents.desk": {"voice": "green", "keywords": ["Ada"], "languages": ["en", "es"]},
     "http": {"max_requests": 2, "max_upload_mb": 2, "max_audio_s": 60},
 }
 

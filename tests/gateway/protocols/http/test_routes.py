@@ -216,7 +216,8 @@ async def test_silence_gives_no_segments(served):
     [
         ({"prompt": "Hi.", "keywords": ["a", "b"], "language": "de"}, "Hi. a, b de"),
         ({"languages": ["de", "fr"]}, "auto de fr"),
-        ({"model": "desk"}, "Ada None"),
+        ({"model": "desk"}, "Ada None en es"),
+        ({"model": "desk", "language": "auto"}, "Ada auto en es"),
     ],
 )
 async def test_the_recogniser_is_given_the_hints(served, fields, given):
