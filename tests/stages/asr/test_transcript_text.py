@@ -149,3 +149,16 @@ def test_a_recogniser_is_given_its_own_code_for_a_language_that_has_several():
 def test_a_language_that_an_endpoint_gives_by_name_is_known():
     names = "Greek", "hebrew", "haitian creole", "lao", "pt-BR", "None"
     assert [*map(language_named, names)] == ["el", "he", "ht", "lo", "pt", None]
+
+
+@pytest.mark.parametrize(
+    ("text", "written"),
+    [
+        ("It is 961O.", "It is 9610."),
+        ("890, O8O-O or 601o", "890, 080-0 or 6010"),
+        *((each, each) for each in ("I am with O2", "SO15 2OB", "H2O", "At 10 o'clock", "O-O-O")),
+        *((each, each) for each in ("A 2-on-2 game", "At 10-o'clock", "The 20oz cup")),
+    ],
+)
+def test_an_oh_among_figures_is_a_zero(text, written):
+    assert dictation.with_zeros(text) == written

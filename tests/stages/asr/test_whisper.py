@@ -1,5 +1,6 @@
 """The `whisper` stage is tested with the default config's real models."""
 
+import re
 import threading
 from types import SimpleNamespace
 
@@ -150,6 +151,26 @@ def test_a_run_of_one_digit_is_counted(asr, digits, take):
 )
 def test_a_group_of_digits_is_heard_alone(asr, text, hint):
     assert speech.word_error_rate([text], [transcribed(asr, said(text, hint=hint)).text]) == 0
+
+
+def test_a_real_number_for_which_whisper_writes_a_full_stop_is_heard(asr):
+    said = [samples for samples, text in recorded("words", "wideband") if "oh eight five" in text]
+    if not said:
+        pytest.skip("needs that recording")
+    assert "3085" in re.sub(r"\D", "", transcribed(asr, utterance(said[0])).text)
+
+
+@pytest.mark.parametrize(
+    ("written", "named"), [("10109", "One. Oh. One. Nine."), ("019", "Oh. " + "One. Nine. " * 5)]
+)
+def test_a_second_reading_neither_drops_an_oh_nor_adds_digits_for_which_there_is_no_room(
+    asr, monkeypatch, written, named
+):
+    whisper, greedy = asr._recogniser._main, Decoding(written, 0.55, 0, "en", False, 2, None)
+    second = greedy._replace(text=named, confidence=0.8)
+    monkeypatch.setattr(whisper, "decode_again", lambda *_: second)
+    clip = Clip(speech.synthesise("Oh one nine.", 16000), "en")
+    assert numbers.digit_by_digit(whisper, clip, greedy) is None
 
 
 @pytest.mark.parametrize(("written", "kept"), [("0199", "0199"), ("0199999", "0 1 9.")])

@@ -7,6 +7,7 @@ from duplex_stages.asr import hints
 from duplex_stages.asr.bursts import after_last_gap, syllables_in_bursts
 from duplex_stages.asr.sound_labels import split_labels
 from duplex_stages.asr.speech_presence import SpeechPresence
+from duplex_stages.asr.spoken_language import ENGLISH
 from duplex_stages.asr.whisper import dictation, numbers
 from duplex_stages.asr.whisper.clips import PIECE_MARGIN, Clip
 from duplex_stages.asr.whisper.config import FULL_WINDOW_S
@@ -15,6 +16,7 @@ from duplex_stages.asr.whisper.model import Decoding, Whisper
 from duplex_stages.asr.whisper.repetition import copies, fold, repeats
 
 _MAX_SHORT_S = 2  # so short a clip holds a word or two, so a loop in it is Whisper's
+_MIN_NUMBER_S = 1
 _MIN_GREEDY_CONFIDENCE = 0.75  # above this, a beam search seldom finds better words
 _MAX_SOUND_WORDS = 3  # Whisper seldom makes more different words than this of a cough or a bark
 _SURE_LABEL = 0.5  # a sentence in loud noise has up to 0.2
@@ -34,6 +36,7 @@ def checked(
         clip, decoding = clip._replace(hint=""), unhinted
     in_pieces = None
     if clip.is_final:
+        decoding = _without_blank(whisper, clip, decoding)
         if number := numbers.digit_by_digit(whisper, clip, decoding):
             decoding = number
         in_pieces = numbers.in_pieces(whisper, clip, decoding, presence)
@@ -54,6 +57,8 @@ def checked(
             text = ""
     elif decoding.ran_on and (text := fold(text)) != decoding.text:
         discarded.append(decoding.text)
+    if decoding.language == ENGLISH:
+        text = dictation.with_zeros(text)
     alone = _transcript(whisper, decoding, text, discarded)
     return next_symbol(whisper, clip, alone) or alone
 
@@ -144,6 +149,15 @@ def _without_hint(whisper: Whisper, clip: Clip, hinted: Decoding) -> Decoding | 
     is_one_word = len(set(hinted.text.lower().split())) == 1
     is_word_heard = bool(split_labels(unhinted.text)[0]) and not unhinted.is_invented
     return None if is_word_heard and is_sure and is_one_word else unhinted
+
+
+def _without_blank(whisper: Whisper, clip: Clip, greedy: Decoding) -> Decoding:
+    """A number can be written in so many ways that a lone full stop is likelier than any one."""
+    if any(map(str.isalnum, greedy.text)) or clip.seconds < _MIN_NUMBER_S:
+        return greedy
+    searched = whisper.decode_again(clip, greedy, greedy.window_s, whisper.config.beam_size)
+    is_number = len(dictation.digits(searched.text)) >= dictation.MIN_CHECKED_RUN
+    return searched if is_number and not searched.ran_on else greedy
 
 
 def _without_loop(whisper: Whisper, clip: Clip, decoding: Decoding) -> Decoding:

@@ -34,7 +34,7 @@ def digit_by_digit(whisper: Whisper, clip: Clip, greedy: Decoding) -> Decoding |
         is_clear
         and dictation.ends_in_digit(text)
         and dictation.differ_only_in_digits(text, greedy.text)
-        and not _loses_digits(text, greedy, clip)
+        and not _counts_worse(text, greedy, clip)
     ):
         return named._replace(text=text)
     if not (greedy.ran_on and is_number):
@@ -43,11 +43,19 @@ def digit_by_digit(whisper: Whisper, clip: Clip, greedy: Decoding) -> Decoding |
     return None if searched.ran_on or not dictation.ends_in_digit(searched.text) else searched
 
 
-def _loses_digits(text: str, greedy: Decoding, clip: Clip) -> bool:
-    """With names, Whisper may write "nine nine" once, though the speech has room for both."""
-    if greedy.ran_on or len(dictation.digits(text)) >= len(dictation.digits(greedy.text)):
+def _counts_worse(text: str, greedy: Decoding, clip: Clip) -> bool:
+    """With names, Whisper may leave out an "oh", write "nine nine" once, or repeat a pair.
+
+    In figures it adds digits mostly to a run, and the speech then has no room for them.
+    """
+    added = len(dictation.digits(text)) - len(dictation.digits(greedy.text))
+    if greedy.ran_on or not added:
         return False
-    return dictation.has_room(greedy.text, syllables_in_bursts(clip.samples))
+    bursts = syllables_in_bursts(clip.samples)
+    if added > 0:
+        return added > 1 and not dictation.has_room(text, bursts)
+    has_run = dictation.longest_run(greedy.text) >= MIN_CHECKED_RUN
+    return not has_run or dictation.has_room(greedy.text, bursts)
 
 
 def in_pieces(
