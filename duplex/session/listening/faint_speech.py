@@ -41,7 +41,7 @@ class FaintSpeech:
         noise_db: float,
     ) -> None:
         """`talker` has the faint frames that a turn took in before this one, if there are any."""
-        self.start_s = self.end_s = frame.start / LISTEN_RATE_HZ
+        self.start_s = self.end_s = self.detected_until_s = frame.start / LISTEN_RATE_HZ
         self.speech_s = 0.0
         self.talker = talker
         self.overlaps = self.is_reported = False
@@ -61,7 +61,10 @@ class FaintSpeech:
         self.end_s = frame.end / LISTEN_RATE_HZ
         self.speech_s += (frame.end - frame.start) / LISTEN_RATE_HZ
         self.overlaps |= frame.agent_speaks or frame.in_turn
-        if self.is_undecided and frame.is_speech:
+        if not frame.is_speech:
+            return
+        self.detected_until_s = self.end_s
+        if self.is_undecided:
             self.talker.add(samples, level_db)
             self._distance = None
 

@@ -32,6 +32,8 @@ _BACKGROUND_MEMORY_S = 6.0
 # A caller who is not heard says a little, waits, and tries again. A television goes on.
 _WAIT_S = 1.5
 _MAX_TRY_S = 5.0
+_TELEVISION_MEMORY_S = 20.0
+_MAX_UNDETECTED_S = 2.0
 # Faint speech is more in doubt if it comes later than this after a reply, and less with each try.
 _DUE_S = 4.0
 _DOUBT_IF_LATE, _DOUBT_OVER_BACKGROUND, _TRUST_PER_TRY = 0.15, 0.4, 0.3
@@ -54,7 +56,7 @@ class Foreground:
         self._background_until_s = self._near_at_s = self._due_until_s = -math.inf
         self._stretch: FaintSpeech | None = None
         self._ignored_tries = 0
-        self._has_talked_on = False  # a stretch was too long for a try
+        self._talked_on_until_s = -math.inf  # the end of the last stretch too long for a try
         self._loud_frames = 0  # in a row, up to the latest
         self._noise_db = -100.0
         self._recent_db = deque([self._noise_db], maxlen=3)
@@ -117,7 +119,8 @@ class Foreground:
             return
         self._report(stretch)
         is_long = stretch.end_s - stretch.start_s > _MAX_TRY_S
-        self._has_talked_on |= is_long
+        if is_long:
+            self._talked_on_until_s = stretch.end_s
         self._ignored_tries = 0 if is_long or stretch.overlaps else self._ignored_tries + 1
 
     def note_turn(self) -> None:
@@ -131,7 +134,6 @@ class Foreground:
         self._level_db = self._turn_db = heard_db
         self._voice.learn(self._talker.frames)  # the loud frames alone may be all of a cough
         self._ignored_tries = 0
-        self._has_talked_on &= self._has_background
         self._near_at_s, self._due_until_s = -math.inf, self._now_s + _DUE_S
 
     @property
@@ -156,6 +158,8 @@ class Foreground:
         stretch = self._stretch
         if stretch is None or stretch.speech_s < MIN_WORD_S:
             return False
+        if self._now_s - stretch.detected_until_s > _MAX_UNDETECTED_S:
+            return False  # it may be music, which must not join a caller's tries into one stretch
         is_alike = abs(level_db - stretch.talker.level_db) < _MIN_MARGIN_DB
         return is_alike and level_db > self._noise_db + _MIN_OVER_NOISE_DB
 
@@ -231,7 +235,7 @@ class Foreground:
 
     def _prior_doubt(self) -> float:
         """Return what is held against faint speech that begins now, before it is heard."""
-        if self._has_talked_on:
+        if self._now_s - self._talked_on_until_s < _TELEVISION_MEMORY_S:
             return _DOUBT_OVER_BACKGROUND - _TRUST_PER_TRY * self._ignored_tries
         if self._ignored_tries:
             return -_TRUST_PER_TRY * self._ignored_tries

@@ -253,3 +253,21 @@ def test_over_a_television_a_word_with_no_pitch_is_heard_but_a_knock_is_not(
     behind = voice(28, hz=200, syllables=10)
     rig.play(1000, behind[: 24000 * 4], tones.cough(length_ms), behind)
     assert len(rig.all(SpeechStarted)) == 1 + is_turn
+
+
+def test_faint_music_does_not_keep_out_a_caller_who_tries_again(rig, monkeypatch):
+    converse(rig, "hello", voice(0, syllables=6))
+    usual, is_music = tones.activity, False
+    monkeypatch.setattr(tones, "activity", lambda x: [0.01 if is_music else p for p in usual(x)])
+    for _ in range(3):
+        is_music = False
+        rig.play(voice(30, hz=131, syllables=5))
+        is_music = True
+        rig.play(voice(32, hz=200, syllables=10))
+    assert turns(rig) > 1
+
+
+def test_a_television_that_stopped_long_ago_is_not_held_against_a_quiet_caller(rig):
+    converse(rig, "hello", voice(0, syllables=6))
+    rig.play(1000, voice(20, hz=200, syllables=20), 30_000, voice(20, reverb_s=0.5), 2000)
+    assert (turns(rig), len(background(rig))) == (2, 1)
