@@ -23,8 +23,8 @@ _MAX_KEPT = 16
 # A run is the sounds in a row that did not stop a reply, but may have been letters or digits.
 _MAX_RUN = 6
 _MAX_SYMBOL_MS = 1000
-# A sentence may go on after "Dr.", "Sra." or "a.m.".
-_ABBREVIATION = re.compile(r"[A-Z][a-z]{0,3}\.|(?:\w\.){2,}")
+# A sentence may go on after a title, an initial or "a.m.".
+_ABBREVIATION = re.compile(r"(?:Dra?|Mr?s?|Prof|St|Sra?|Srta|Hr|Fr|Nr|[A-Z])\.|(?:\w\.){2,}")
 
 
 class OverheardSound(NamedTuple):

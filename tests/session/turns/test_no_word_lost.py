@@ -79,6 +79,10 @@ def test_a_yes_far_from_any_question_makes_no_turn_but_is_recorded(rig, text):
     assert [(each.text, "answered" in each.reason) for each in rig.set_aside] == [("yeah", True)]
 
 
+def test_a_request_that_ends_in_a_short_name_does_not_run_on_into_the_next_sentence(rig):
+    assert over(rig, f"let me know, Anna. {STATEMENT} {STATEMENT}", 5500, "yeah") == []
+
+
 @pytest.mark.parametrize(("pause_ms", "text"), [(1000, "yeah"), (0, "")], ids=["kept", "unread"])
 def test_a_sound_over_a_reply_is_recorded_if_the_caller_hangs_up_first(rig, pause_ms, text):
     rig.send(Respond(say=f"{tones.COUNTING}?"))
