@@ -11,7 +11,7 @@ _SOUND = re.compile(
     r"|static|music|laugh|laughter|chuckl|giggl|cough|sneez|sniff|sniffl|snor|snort|throat|sigh"
     r"|gasp|groan|grunt|yawn|breath|exhal|inhal|humm?|cry|cri|sobb?|scream|shout|whistl|applau[sd]"
     r"|clapp?|cheer|beep|bleep|buzz|buzzer|ring(?:s|ing)|doorbell|chim|click|knock|bang|thud"
-    r"|slamm?|footstep|typing|rustl|bark|chirp|sing(?:s|ing)|siren|gunshot"
+    r"|slamm?|footstep|typing|rustl|bark|chirp|sing(?:s|ing)|siren|horn|gunshot"
     r"|explosion|musik|musique|música|lach(?:t|en)|gelächter|huste[nt]|risa|riso|rire|aplauso|tos"
     r"|tosse|risada|sil[eê]ncio|applaudissement|toux|ruido|ruído|bruit)(?:e|e?s|ed|ing|ly)?\b"
     # A thing names a sound only as the last word or with a verb: "door opens", not "door code".
@@ -23,11 +23,11 @@ _MAX_LABEL_WORDS = 4
 _ASIDE = re.compile(r" in (?:the )?(?:background|distance)| \w+ly$|\.$", re.IGNORECASE)
 # A label is a caption, which has none of the small words of speech.
 _SPOKEN = re.compile(
-    r"\d|[?!]|\b(?:i|me|my|you|your|we|our|it|is|are|was|the|that|this|for|or|not|please|yes|okay"
-    r"|no(?! audio| sound| speech))\b",
+    r"\d|[?!]|\b(?:i|me|my|you|your|we|our|it|is|are|was|that|this|for|or|not|please|yes|okay"
+    r"|no(?! audi| sound| speech))\b",
     re.IGNORECASE,
 )
-_ACTION = re.compile(r"^\w+s throat$|(?:s|ing|shut)$", re.IGNORECASE)
+_ACTION = re.compile(r"^\w+s (?:\w+ )?throat$|(?:s|ing|shut)$", re.IGNORECASE)
 _LAUGHTER = re.compile(
     r"\W*(?:(?:h[ae]h?\W*+){2,}|(?:heh|(?:ja){3,}|哇?[哈呵]{2,})\W*)", re.IGNORECASE
 )
@@ -39,9 +39,10 @@ def split_labels(text: str) -> tuple[str, str]:
     Other brackets stay, as in "(415) 555-0132" and "401(k)".
     """
     labels = []
+    is_alone = not any(map(str.isalnum, _ENCLOSED.sub("", text)))
 
     def take(match: re.Match[str]) -> str:
-        if not _is_label(match[0], is_alone=match[0] == text.strip()):
+        if not _is_label(match, is_alone=is_alone):
             return match[0]
         labels.append(match[0])
         return " "
@@ -52,27 +53,25 @@ def split_labels(text: str) -> tuple[str, str]:
     return words, " ".join(labels)
 
 
-def _is_label(enclosed: str, *, is_alone: bool) -> bool:
-    inside = _ASIDE.sub("", enclosed[1:-1].replace("_", " ").strip())
-    parts = re.split(r" and |, ", inside)
-    return not _SPOKEN.search(inside) and all(
-        _is_caption(part) if is_alone else _is_sure_label(part, enclosed[0]) for part in parts
-    )
+def _is_label(enclosed: re.Match[str], *, is_alone: bool) -> bool:
+    inside = _ASIDE.sub("", enclosed[0][1:-1].replace("_", " ").strip())
+    if _SPOKEN.search(inside):
+        return False
+    if is_alone:  # then "(water splashes)" names a sound too, but "[John Smith]" does not
+        is_name = inside.istitle() and " " in inside and not inside.endswith("ing")
+        return bool(_SOUND.search(inside)) or (len(inside) > 3 and not is_name)
+    # A caller's aside follows what it is about, so it does not open the text.
+    is_set_off = enclosed[0].startswith("[") or not enclosed.start()
+    return all(_is_sure_label(part, is_set_off=is_set_off) for part in inside.split(" and "))
 
 
-def _is_caption(text: str) -> bool:
-    """With no other words, "(water splashes)" names a sound too, but "[John Smith]" does not."""
-    is_name = text.istitle() and not text.endswith("ing")
-    return bool(_SOUND.search(text)) or (len(text) > 3 and not is_name)
-
-
-def _is_sure_label(text: str, bracket: str) -> bool:
+def _is_sure_label(text: str, *, is_set_off: bool) -> bool:
     """Among words, "(dog barks)" is one, but not "(sore throat)", "(music lessons)" or "*pause*".
 
     A label that is left there does less harm than a word that is lost.
     """
-    sounds, count = [*_SOUND.finditer(text)], len(text.split())
-    if not sounds or count > _MAX_LABEL_WORDS:
+    sounds, words = [*_SOUND.finditer(text)], text.lower().split()
+    if not sounds or len(words) > _MAX_LABEL_WORDS or words[0] == "the":
         return False
-    is_action = (count == 1 and bracket == "(") or bool(_ACTION.search(text))
-    return bracket == "[" or (is_action and sounds[-1].end() == len(text))
+    is_action = (len(words) == 1 and words != ["pause"]) or bool(_ACTION.search(text))
+    return is_set_off or (is_action and sounds[-1].end() == len(text))

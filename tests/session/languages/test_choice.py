@@ -99,7 +99,7 @@ def test_a_tag_that_names_no_language_is_refused(key, tag):
     ("changes", "message"),
     [
         ({"session.language": "zu"}, r'session\.language: .* "zu", only af .* zh$'),
-        ({"session.languages": ["en", "xh-ZA"]}, r'session\.languages: .* "xh-ZA"'),
+        ({"session.languages": ["en", "yue-HK"]}, r'session\.languages: .* "yue-HK"'),
         ({"agents.clinic.language": "zu"}, r'clinic\.language: .* "zu"'),
         ({"session.language": "de", "stages.asr.multilingual_model": ""}, '"de", only en$'),
     ],

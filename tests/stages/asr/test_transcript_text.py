@@ -24,7 +24,7 @@ WORD, PHRASE, SENTENCE = 16000, 28000, 64000
             "I am ill (sore throat)",
         ),
         *("Leave it there (the front door)", "For visitors (non-English speakers)"),
-        *("My son's class (music lessons)", "(Yes, that is right.)", "[John Smith]", "(Tuesday)"),
+        *("My son's class (music lessons)", "(Yes, that is right.)", "[John Smith]", "(No.)"),
     ],
 )
 def test_brackets_and_asterisks_around_words_stay(text):
@@ -45,6 +45,11 @@ def test_brackets_and_asterisks_around_words_stay(text):
         ("(laughter and applause)", "", "(laughter and applause)"),
         ("Hi (dog barks in the background)", "Hi", "(dog barks in the background)"),
         ("So (laughs softly) yes [MUSIC PLAYING]", "So yes", "(laughs softly) [MUSIC PLAYING]"),
+        *((each, "", each) for each in ("*cough* *cough*", "(dramatic music).", "(Niesen)")),
+        *((each, "", each) for each in ("[Car Horn]", "(knocking on the door)", "[Birds]")),
+        ("[No audible response]", "", "[No audible response]"),
+        ("*sigh* okay (clears her throat)", "okay", "*sigh* (clears her throat)"),
+        ("(upbeat music) Hello there.", "Hello there.", "(upbeat music)"),
         ("[Musik] Hallo", "Hallo", "[Musik]"),
         ("Sim (tosse) (risadas) [silêncio]", "Sim", "(tosse) (risadas) [silêncio]"),
         ("Oui (applaudissements)", "Oui", "(applaudissements)"),
@@ -157,7 +162,10 @@ def test_a_language_that_an_endpoint_gives_by_name_is_known():
         ("It is 961O.", "It is 9610."),
         ("890, O8O-O or 601o", "890, 080-0 or 6010"),
         *((each, each) for each in ("I am with O2", "SO15 2OB", "H2O", "At 10 o'clock", "O-O-O")),
-        *((each, each) for each in ("A 2-on-2 game", "At 10-o'clock", "The 20oz cup")),
+        *(
+            (each, each)
+            for each in ("A 2-on-2 game", "At 10-o'clock", "The 20oz cup", "E. coli O157")
+        ),
     ],
 )
 def test_an_oh_among_figures_is_a_zero(text, written):

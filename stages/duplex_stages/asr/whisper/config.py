@@ -111,7 +111,9 @@ class WhisperConfig(ModelConfig, frozen=True, kw_only=True):
         model = self.multilingual_model or self.model
         if not model.startswith("openai/whisper-"):
             return ()
-        return (ENGLISH,) if model.endswith(".en") else WHISPER_LANGUAGES
+        if model.endswith(".en"):
+            return (ENGLISH,)
+        return tuple(code for code in WHISPER_LANGUAGES if code != "yue" or "large-v3" in model)
 
     def first_probe_ms(self) -> int | None:
         return self.profile.first_probe_ms if self.caches_silence else None

@@ -18,7 +18,9 @@ _DIGIT = re.compile(rf"\d|\b(?:{DIGIT_WORDS})\b", re.IGNORECASE)
 _RUN = re.compile(rf"(\d)(?:\W*\1)+|\b({DIGIT_WORDS})(?:\W+\2\b)+", re.IGNORECASE)
 _FIGURES = dict(zip(DIGIT_WORDS.split("|"), "00123456789", strict=True))
 _NAMED_DIGITS = re.compile(rf"\b(?:{DIGIT_WORDS})\b(?:[.,]? (?:{DIGIT_WORDS})\b)+", re.IGNORECASE)
-_FIGURES_AND_OHS = re.compile(r"(?<![\w-])(?=[Oo-]*\d)[\dOo](?:-?[\dOo]){2,}(?![-']?\w)")
+_FIGURES_AND_OHS = re.compile(
+    r"(?<![\w-])(?!O-?\d+\b)(?=[Oo-]*\d)[\dOo](?:-?[\dOo]){2,}(?![-']?\w)"
+)
 _SYLLABLE = re.compile(r"(?!e\b)[aeiouy]+")
 _TWO_FIGURE_WORD = re.compile(r"\b(?:1\d|\d0)\b")  # such as "twelve" or "eighty"
 _LONG_NAME = re.compile(r"7|seven|0|zero", re.IGNORECASE)
@@ -61,7 +63,7 @@ def in_figures(text: str) -> str:
 
 
 def with_zeros(text: str) -> str:
-    """Whisper writes some of a number's "oh"s as letters, as in "961O". "O2" may be a name."""
+    """Whisper writes some of a number's "oh"s as letters, as in "961O". "O157" may be a name."""
     return _FIGURES_AND_OHS.sub(lambda number: number[0].upper().replace("O", "0"), text)
 
 
