@@ -33,7 +33,7 @@ _BACKGROUND_MEMORY_S = 6.0
 _WAIT_S = 1.5
 _MAX_TRY_S = 5.0
 _TELEVISION_MEMORY_S = 20.0
-_MAX_UNDETECTED_S = 2.0
+_MAX_UNDETECTED_S, _MAX_UNDETECTED_DB = 2.0, 6
 # Faint speech is more in doubt if it comes later than this after a reply, and less with each try.
 _DUE_S = 4.0
 _DOUBT_IF_LATE, _DOUBT_OVER_BACKGROUND, _TRUST_PER_TRY = 0.15, 0.4, 0.3
@@ -118,7 +118,7 @@ class Foreground:
         if stretch is None or stretch.speech_s < MIN_WORD_S:
             return
         self._report(stretch)
-        is_long = stretch.end_s - stretch.start_s > _MAX_TRY_S
+        is_long = stretch.detected_until_s - stretch.start_s > _MAX_TRY_S
         if is_long:
             self._talked_on_until_s = stretch.end_s
         self._ignored_tries = 0 if is_long or stretch.overlaps else self._ignored_tries + 1
@@ -160,7 +160,7 @@ class Foreground:
             return False
         if self._now_s - stretch.detected_until_s > _MAX_UNDETECTED_S:
             return False  # it may be music, which must not join a caller's tries into one stretch
-        is_alike = abs(level_db - stretch.talker.level_db) < _MIN_MARGIN_DB
+        is_alike = abs(level_db - stretch.talker.level_db) < _MAX_UNDETECTED_DB
         return is_alike and level_db > self._noise_db + _MIN_OVER_NOISE_DB
 
     def _gate_db(self) -> float:

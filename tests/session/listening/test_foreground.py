@@ -269,5 +269,5 @@ def test_faint_music_does_not_keep_out_a_caller_who_tries_again(rig, monkeypatch
 
 def test_a_television_that_stopped_long_ago_is_not_held_against_a_quiet_caller(rig):
     converse(rig, "hello", voice(0, syllables=6))
-    rig.play(1000, voice(20, hz=200, syllables=20), 30_000, voice(20, reverb_s=0.5), 2000)
+    rig.play(1000, voice(20, hz=200, syllables=20), 30_000, voice(30, reverb_s=0.5), 2000)
     assert (turns(rig), len(background(rig))) == (2, 1)
