@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import msgspec
-from mcap.writer import Writer
+from mcap.writer import MCAP0_MAGIC, Writer
 from typer.testing import CliRunner
 
 from duplex import load_config
@@ -16,7 +16,7 @@ from duplex.recording.writer import recorders
 from duplex.session import events
 from duplex.session.core import Core
 from tests.session.rig import Rig
-from tests.support.serving import SCRIPTED
+from tests.support.serving import SCRIPTED, until
 
 
 def record(folder, script, **options):
@@ -43,6 +43,19 @@ def record(folder, script, **options):
     rig = asyncio.run(run())
     [path] = folder.iterdir()
     return path, rig
+
+
+async def recording_of(session_id, folder):
+    """Wait for a call's whole recording. A running server finishes it just after the call ends."""
+
+    def whole():
+        paths = folder.glob(f"*{session_id}.mcap")
+        return [
+            path for path in paths if path.read_bytes()[len(MCAP0_MAGIC) :].endswith(MCAP0_MAGIC)
+        ]
+
+    [path] = await until(whole)
+    return path
 
 
 def barge_in(rig):

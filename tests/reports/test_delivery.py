@@ -19,9 +19,9 @@ from duplex.session import events
 from duplex.session.assignment import Assignment
 from duplex.session.core import Close, Open
 from duplex.session.turns.dialogue import Dialogue
-from tests.recording.recorded import replay
+from tests.recording.recorded import recording_of, replay
 from tests.support.receiver import receiving
-from tests.support.serving import SCRIPTED, hosting, recording_of, serving, until
+from tests.support.serving import SCRIPTED, hosting, serving, until
 
 
 @pytest.fixture

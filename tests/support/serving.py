@@ -16,7 +16,6 @@ from pathlib import Path
 import httpx
 import psutil
 import uvicorn
-from mcap.writer import MCAP0_MAGIC as MAGIC
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
@@ -50,17 +49,6 @@ async def until(condition, timeout_s=60):
         while not (result := condition()):
             await asyncio.sleep(0.02)
     return result
-
-
-async def recording_of(session_id, folder):
-    """Wait for a call's whole recording. A running server finishes it just after the call ends."""
-
-    def whole():
-        paths = folder.glob(f"*{session_id}.mcap")
-        return [path for path in paths if path.read_bytes()[len(MAGIC) :].endswith(MAGIC)]
-
-    [path] = await until(whole)
-    return path
 
 
 class Server:

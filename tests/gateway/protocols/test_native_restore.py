@@ -13,10 +13,10 @@ import duplex
 from duplex.audio.formats import to_pcm16
 from duplex.gateway.auth.signing import Signer
 from duplex.gateway.protocols.native.seal import Origin, SnapshotClaims, seal
-from tests.recording.recorded import replay
+from tests.recording.recorded import recording_of, replay
 from tests.support import tones
 from tests.support.native_caller import calling_natively
-from tests.support.serving import SCRIPTED, SCRIPTED_LEAD, recording_of, serving, until
+from tests.support.serving import SCRIPTED, SCRIPTED_LEAD, serving, until
 from tests.web.relay import relaying
 
 KEY = "sesame"

@@ -11,10 +11,10 @@ from PIL import Image
 
 import duplex
 from duplex import events
-from tests.recording.recorded import replay
+from tests.recording.recorded import recording_of, replay
 from tests.support.caller import calling, words_of
 from tests.support.pictures import data_uri, painted, saved
-from tests.support.serving import SCRIPTED, recording_of, serving
+from tests.support.serving import SCRIPTED, serving
 
 SEEING = "--set=stages.llm.kind=tests.support.scripted:SeeingLlm"
 SPREAD = "--set=server.gateways=2", "--set=stages.llm.replicas=[{}, {}]"

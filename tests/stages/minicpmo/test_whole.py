@@ -13,10 +13,11 @@ from duplex.config.loading import load_config
 from duplex.config.replicas import flatten, replicate
 from duplex.recording.reader import read_recording
 from duplex.session import events
+from tests.recording.recorded import recording_of
 from tests.support import tones
 from tests.support.native_caller import calling_natively
 from tests.support.pictures import painted
-from tests.support.serving import duplex, recording_of, serving
+from tests.support.serving import duplex, serving
 from tests.support.speech import SENTENCES, synthesise
 
 CLIPS = to_pcm16(tones.speak("red green blue please")), to_pcm16(tones.speak("hello ada thank you"))

@@ -13,11 +13,12 @@ from openai import AsyncOpenAI
 from duplex.audio.files import read_audio, write_wav
 from duplex.audio.formats import from_pcm16
 from duplex.session import events
+from tests.recording.recorded import recording_of
 from tests.stages.qwen3_tts import speaking
 from tests.stages.qwen3_tts.speaking import CLIP, TRANSCRIPT, said, voiced
 from tests.support import tones
 from tests.support.native_caller import calling_natively
-from tests.support.serving import duplex, recording_of, serving
+from tests.support.serving import duplex, serving
 from tests.support.turnless_callers import calling_live
 
 pytestmark = pytest.mark.slow

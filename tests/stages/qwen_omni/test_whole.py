@@ -12,10 +12,11 @@ from duplex.config.errors import ConfigError
 from duplex.config.loading import load_config
 from duplex.session import events
 from duplex.stage.payloads import Tool
+from tests.recording.recorded import recording_of
 from tests.stages.minicpmo.test_whole import next_reply
 from tests.support.native_caller import calling_natively
 from tests.support.pictures import painted
-from tests.support.serving import duplex, recording_of, serving
+from tests.support.serving import duplex, serving
 from tests.support.speech import SENTENCES, synthesise
 
 CONFIG = """
